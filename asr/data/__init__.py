@@ -1,0 +1,1 @@
+"""Cuts, audio, features, augmentation and batches."""

@@ -1,0 +1,75 @@
+"""Utterances padded into batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
+
+from asr.data.manifests import Utterance
+from asr.errors import UserError
+from asr.ops.transfer import to_device
+
+Encode = Callable[[str], list[int]]
+
+
+@dataclass(frozen=True)
+class Padded:
+    """Sequences padded along dimension 1. Their lengths stay on the CPU, so reading them never waits for a GPU."""
+
+    values: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of(cls, sequences: list[Tensor]) -> "Padded":
+        return cls(pad_sequence(sequences, batch_first=True), torch.tensor([len(x) for x in sequences]))
+
+    def to(self, device: torch.device) -> "Padded":
+        return Padded(to_device(self.values, device), self.lengths)
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: list[str]
+    inputs: Padded  # features (B, T, bins), or audio (B, N) that the front end turns into them
+    tokens: Padded
+    ctc_targets: Padded | None = None
+
+    def to(self, device: torch.device) -> "Batch":
+        ctc_targets = self.ctc_targets and self.ctc_targets.to(device)
+        return replace(self, inputs=self.inputs.to(device), tokens=self.tokens.to(device), ctc_targets=ctc_targets)
+
+
+class SpeechDataset(Dataset[Batch | UserError]):
+    """Maps a list of utterance numbers to their batch."""
+
+    def __init__(
+        self,
+        utterances: Sequence[Utterance],
+        read: Callable[[int], Tensor],
+        encode: Encode,
+        encode_ctc: Encode | None = None,
+    ) -> None:
+        self.utterances, self._read, self._encode, self._encode_ctc = utterances, read, encode, encode_ctc
+
+    def __getitem__(self, indices: list[int]) -> Batch | UserError:
+        try:
+            inputs = Padded.of([self._read(index) for index in indices])
+        except UserError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+        chosen = [self.utterances[index] for index in indices]
+
+        def targets(encode: Encode) -> Padded:
+            return Padded.of([torch.tensor(encode(utterance.text), dtype=torch.int64) for utterance in chosen])
+
+        ctc_targets = targets(self._encode_ctc) if self._encode_ctc else None
+        return Batch([utterance.id for utterance in chosen], inputs, targets(self._encode), ctc_targets)
+
+    def load(self, batches: list[list[int]], device: torch.device, workers: int = 0) -> Iterator[Batch]:
+        # With a generator of its own, the loader leaves the global one alone.
+        for batch in DataLoader(self, None, sampler=batches, num_workers=workers, generator=torch.Generator()):
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch.to(device)

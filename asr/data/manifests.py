@@ -1,0 +1,70 @@
+"""lhotse manifests, and the light records that training holds instead of cuts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import soundfile
+from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
+
+from asr.errors import UserError, some
+
+SETS = ("train", "dev", "test")
+_AUDIO_SUFFIXES = (".wav", ".flac", ".sph", ".ogg", ".opus", ".mp3")  # lossless first
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    id: str
+    text: str
+    speaker: str
+    audio: str
+    start: float
+    duration: float
+    channel: int = 0
+
+
+def manifest_path(folder: Path, name: str) -> Path:
+    return folder / f"cuts_{name}.jsonl.gz"
+
+
+def utterance_of(cut: MonoCut) -> Utterance:
+    (supervision,) = cut.supervisions
+    audio, speaker = str(cut.recording.sources[0].source), supervision.speaker or cut.id
+    return Utterance(cut.id, supervision.text or "", speaker, audio, cut.start, cut.duration, cut.channel)
+
+
+def read_utterances(path: Path) -> list[Utterance]:
+    return [utterance_of(cut) for cut in CutSet.from_jsonl_lazy(path)]
+
+
+def index_audio(folder: Path) -> dict[str, Path]:
+    """The audio files under `folder` by relative path without suffix, since corpora get re-encoded."""
+    files = [path for path in folder.rglob("*") if path.suffix.lower() in _AUDIO_SUFFIXES]
+    files.sort(key=lambda path: _AUDIO_SUFFIXES.index(path.suffix.lower()), reverse=True)
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
+
+
+def read_recordings(paths: Iterable[Path]) -> list[Recording]:
+    """A recording for each file, named by its stem. Unreadable files are reported together."""
+    recordings, faults = [], []
+    for path in paths:
+        try:
+            info = soundfile.info(path)
+        except soundfile.LibsndfileError as error:
+            faults.append(f"{path} ({error.error_string.rstrip('.')})")
+            continue
+        source = AudioSource("file", list(range(info.channels)), str(path))
+        recordings.append(Recording(path.stem, [source], info.samplerate, info.frames, info.frames / info.samplerate))
+    if faults:
+        raise UserError(f"cannot read {len(faults)} audio file(s): {some(faults, 20)}. Restore them.")
+    return recordings
+
+
+def make_cut(
+    name: str, recording: Recording, text: str, speaker: str, start: float = 0.0, duration: float | None = None
+) -> MonoCut:
+    """One utterance, from the recording's first channel."""
+    duration = recording.duration - start if duration is None else duration
+    supervision = SupervisionSegment(name, recording.id, 0.0, duration, text=text, speaker=speaker)
+    return MonoCut(name, start, duration, 0, [supervision], recording=recording)

@@ -1,0 +1,53 @@
+"""The error for wrong input, and the checks that raise it."""
+
+import difflib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class UserError(ValueError):
+    """The user's input is wrong. The command prints the message alone and exits with 2."""
+
+
+class SettingError(UserError):
+    """One field is out of range. Whoever knows the field's section puts that in front of the name."""
+
+    def __init__(self, name: str, value: object, expected: str) -> None:
+        super().__init__(f"{name}={value} is not allowed: it must be {expected}")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?' for a near miss, else an empty string."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.65)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def some(names: Sequence[object], limit: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    shown = ", ".join(map(str, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def check_range(
+    name: str, value: float | None, low: float, high: float = math.inf, *, above: bool = False, below: bool = False
+) -> None:
+    """Require a finite low <= value <= high; `above` and `below` exclude that end. None passes."""
+    if value is None:
+        return
+    if math.isfinite(value) and (value > low if above else value >= low) and (value < high if below else value <= high):
+        return
+    expected = f"{'above' if above else 'at least'} {low:g}"
+    expected += f" and {'below' if below else 'at most'} {high:.10g}" if high < math.inf else " and finite"
+    raise SettingError(name, value, expected)
+
+
+def check_fields(owner: Any, names: str, low: float, high: float = math.inf, **ends: bool) -> None:
+    """`check_range` for each of the space-separated attributes of `owner`."""
+    for name in names.split():
+        check_range(name, getattr(owner, name), low, high, **ends)
+
+
+def check_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise SettingError(name, value, f"one of {', '.join(choices)}.{suggestion(str(value), choices)}")

@@ -1,0 +1,30 @@
+"""Batched edit distance, split into insertions, deletions and substitutions as Kaldi's compute-wer does."""
+
+import torch
+from torch import Tensor
+
+from asr.ops import _dispatch
+from asr.ops._checks import check_lengths
+from asr.ops.transfer import to_device
+
+MAX_TOKENS = 2**19 - 1  # the GPU kernel packs three counts into one int64
+
+
+def edit_distance(ref: Tensor, hyp: Tensor, ref_lengths: Tensor, hyp_lengths: Tensor) -> Tensor:
+    """(B, 3) insertions, deletions and substitutions that turn ref (B, R) into hyp (B, H).
+
+    Among equally cheap moves into a cell, insertion comes first, then deletion, then the diagonal.
+    A bad length on the CPU raises; on a GPU it gives that pair the counts -1.
+    """
+    if ref.dim() != 2 or hyp.dim() != 2 or len(ref) != len(hyp) or ref.is_floating_point() or hyp.is_floating_point():
+        raise ValueError(f"expected integer ref (B, R) and hyp (B, H); got {tuple(ref.shape)} and {tuple(hyp.shape)}")
+    if max(ref.shape[1], hyp.shape[1]) > MAX_TOKENS:
+        raise ValueError(f"a sequence may have at most {MAX_TOKENS} tokens")
+    device = ref.device
+    ref_lengths, ref_ok = check_lengths("ref_lengths", ref_lengths, len(ref), 0, ref.shape[1])
+    hyp_lengths, hyp_ok = check_lengths("hyp_lengths", hyp_lengths, len(ref), 0, hyp.shape[1])
+    counts = torch.empty(len(ref), 3, dtype=torch.int64, device=device)
+    if len(ref):
+        inputs = (to_device(x.long().contiguous(), device) for x in (ref, hyp, ref_lengths, hyp_lengths))
+        _dispatch.body(__name__, device).count_edits(*inputs, counts)
+    return counts.masked_fill_(~(to_device(ref_ok, device) & to_device(hyp_ok, device))[:, None], -1)

@@ -1,0 +1,80 @@
+"""The transducer's joint network and its exact loss, in one op."""
+
+import torch
+from torch import Tensor
+
+from asr.errors import check_range
+from asr.ops import _dispatch
+from asr.ops._checks import check_lengths, valid_targets
+from asr.ops.joint_rnnt.chunked import ChunkedLoss
+from asr.ops.joint_rnnt.lattice import pack
+from asr.ops.transfer import to_device
+
+
+def joint_rnnt_loss(
+    enc: Tensor,
+    pred: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    targets: Tensor,
+    frames: Tensor,
+    labels: Tensor,
+    blank: int = 0,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    *,
+    monotonic: bool = False,
+) -> Tensor:
+    """(B) negative log-likelihoods of `linear(relu(enc[:, :, None] + pred[:, None]), weight, bias)`.
+
+    Shapes: enc (B, T, H), pred (B, U + 1, H), weight (V, H), bias (V), targets (B, U), frames (B), labels (B).
+    Dropout acts after the ReLU; its mask depends only on `seed` and the position.
+    With `monotonic`, a frame emits at most one label (k2's "modified" lattice); more labels than frames
+    then give an infinite loss and no gradient.
+
+    `frames` and `labels` may stay on the CPU beside GPU inputs, which spares the work on padding.
+    A bad length or target on the CPU raises. On a GPU, where looking would wait for the device,
+    it makes that utterance's loss NaN.
+    """
+    _check_shapes(enc, pred, weight, bias, targets)
+    (batch, max_frames, _), max_labels, classes, device = enc.shape, targets.shape[1], weight.shape[0], enc.device
+    check_range("blank", blank, -classes, classes - 1)
+    check_range("dropout", dropout, 0, 1, below=True)
+    blank %= classes
+    frames, frames_ok = check_lengths("frames", frames, batch, 1, max_frames)
+    labels, labels_ok = check_lengths("labels", labels, batch, 0, max_labels)
+    targets, targets_ok = valid_targets(targets, labels, classes, blank)
+    if batch == 0:
+        return enc.sum((1, 2)).float()
+
+    kernels = _dispatch.body(__name__, device)
+    dtype = torch.promote_types(enc.dtype, pred.dtype)
+    if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device.type)
+    enc, pred = (x.to(kernels.working_dtype(dtype)).contiguous() for x in (enc, pred))
+    key = _seed_tensor(seed, device) if dropout else None
+    lattice = pack(to_device(targets, device), frames, labels, max_frames, blank, key, monotonic)
+    loss = ChunkedLoss.apply(enc, pred, weight, bias, lattice, blank, dropout, kernels)
+    ok = to_device(frames_ok, device) & to_device(labels_ok, device) & to_device(targets_ok, device)
+    return loss * torch.where(ok, 1.0, torch.nan)
+
+
+def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    if seed is None:
+        return torch.randint(2**62, (), device=device)
+    if isinstance(seed, Tensor):
+        return to_device(seed.long(), device)
+    return torch.full((), seed % 2**63, device=device)
+
+
+def _check_shapes(enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> None:
+    shapes = {"enc": enc, "pred": pred, "weight": weight, "bias": bias, "targets": targets}
+    if [x.dim() for x in shapes.values()] == [3, 3, 2, 1, 2]:
+        batch, _, width = enc.shape
+        if pred.shape == (batch, targets.shape[1] + 1, width) and weight.shape == (len(bias), width):
+            if len(targets) == batch:
+                return
+    given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in shapes.items())
+    raise ValueError(
+        f"expected enc (B, T, H), pred (B, U + 1, H), weight (V, H), bias (V), targets (B, U); got {given}"
+    )

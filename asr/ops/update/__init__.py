@@ -1,0 +1,6 @@
+"""Multi-tensor kernels behind the built-in optimizers. Private to asr.optim.
+
+A step reads the tensors three times: to measure the gradient, to advance the moments and measure the
+direction, and to apply it. The last pass computes the direction again, so no copy of it is kept.
+The reference is each rule's `direction` method.
+"""

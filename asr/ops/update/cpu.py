@@ -1,0 +1,158 @@
+"""numba kernels over float32 tensors, found by address. Each takes a run of blocks, so threads can share the work."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from asr.ops.update import tables as t
+
+BLOCK = 2**16
+
+# Sums may be reordered, which vectorises them; NaN and infinity keep their meaning.
+_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# No reordering: g * unscale * clip must not become g * (unscale * clip), which can underflow.
+_exact = numba.njit(cache=True, nogil=True, error_model="numpy")
+f32 = np.float32
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    pointer = numba.types.CPointer(numba.float32)
+    return pointer(address), lambda context, builder, _, args: builder.inttoptr(
+        args[0], context.get_value_type(pointer)
+    )
+
+
+@_exact
+def _block(tensor: NDArray, column: int, start: int) -> NDArray:
+    return numba.carray(_pointer(tensor[column] + 4 * start), min(BLOCK, tensor[t.SIZE] - start))
+
+
+@_exact
+def _steps(tensor: NDArray) -> NDArray:
+    return numba.carray(_pointer(tensor[t.STEP]), 1)
+
+
+@_exact
+def _clipped(gradient: f32, unscale: f32, bound: f32, clip: f32) -> f32:
+    return min(max(gradient * unscale, -bound), bound) * clip
+
+
+@_kernel
+def _squares(values: NDArray) -> float:
+    total = 0.0
+    for i in range(values.size):
+        total += np.float64(values[i]) * np.float64(values[i])
+    return total
+
+
+@_kernel
+def measure(blocks: NDArray, sums: NDArray, tensors: NDArray, groups: NDArray, unscale: float) -> None:
+    """sums[block] = the gradient's sum of squares, and the number of clamped elements."""
+    for b in range(len(blocks)):
+        tensor = tensors[blocks[b, 0]]
+        g, bound = _block(tensor, t.GRADIENT, blocks[b, 1]), groups[tensor[t.GROUP], t.MAX_GRAD_VALUE]
+        total, clamped = _squares(g) * unscale * unscale, 0
+        if bound < np.inf and np.isfinite(total):  # the clamp must not hide an infinity
+            total = 0.0
+            for i in range(g.size):
+                size = abs(g[i] * unscale)
+                total += min(size, bound) ** 2
+                clamped += size > bound
+        sums[b, 0], sums[b, 1] = total, clamped
+
+
+@_exact
+def _advance_adam(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32) -> None:
+    w, g = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start)
+    m, v = _block(tensor, t.FIRST_MOMENT, start), _block(tensor, t.SECOND_MOMENT, start)
+    bound, decay = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY])
+    keep1, keep2 = f32(group[t.BETA1]), f32(group[t.BETA2])
+    take1, take2 = f32(1 - group[t.BETA1]), f32(1 - group[t.BETA2])
+    for i in range(w.size):
+        d = _clipped(g[i], unscale, bound, clip) + decay * w[i]
+        m[i] = keep1 * m[i] + take1 * d
+        v[i] = keep2 * v[i] + take2 * d * d
+
+
+@_exact
+def _adam_direction(tensor: NDArray, start: int, group: NDArray, step: float, out: NDArray) -> None:
+    w = _block(tensor, t.WEIGHT, start)
+    m, v = _block(tensor, t.FIRST_MOMENT, start), _block(tensor, t.SECOND_MOMENT, start)
+    first = 1 - group[t.BETA1] ** step if group[t.BIAS_CORRECTION] else 1.0
+    second = np.sqrt(1 - group[t.BETA2] ** step) if group[t.BIAS_CORRECTION] else 1.0
+    gain, root_gain = f32(1 / first), f32(1 / second)
+    if group[t.AFTER_UPDATE]:
+        gain, root_gain = f32(second / first * (1 - group[t.LR] * group[t.DIRECTION_DECAY])), f32(1)
+    eps, decay = f32(group[t.EPS]), f32(group[t.DIRECTION_DECAY])
+    for i in range(w.size):
+        out[i] = gain * m[i] / (np.sqrt(v[i]) * root_gain + eps) + decay * w[i]
+
+
+@_exact
+def _sgd_direction(
+    tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32, advance: bool, out: NDArray
+) -> None:
+    w, g, m = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start), _block(tensor, t.FIRST_MOMENT, start)
+    bound, decay, momentum = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY]), f32(group[t.BETA1])
+    if advance or not momentum or group[t.NESTEROV]:
+        for i in range(w.size):
+            out[i] = _clipped(g[i], unscale, bound, clip) + decay * w[i]
+    if momentum and advance:
+        keep, take = (momentum, f32(1 - group[t.DAMPENING])) if _steps(tensor)[0] else (f32(0), f32(1))
+        for i in range(w.size):
+            m[i] = keep * m[i] + take * out[i]
+    if group[t.NESTEROV]:
+        for i in range(w.size):
+            out[i] += momentum * m[i]
+    elif momentum:
+        for i in range(w.size):
+            out[i] = m[i]
+
+
+@_exact
+def advance(
+    blocks: NDArray, sums: NDArray, tensors: NDArray, groups: NDArray, adam: bool, unscale: float, clip: float
+) -> None:
+    """Update the moments. sums[block] = the sums of squares of the direction and of the weights."""
+    direction = np.empty(BLOCK, f32)
+    for b in range(len(blocks)):
+        tensor, start = tensors[blocks[b, 0]], blocks[b, 1]
+        group, w = groups[tensor[t.GROUP]], _block(tensor, t.WEIGHT, start)
+        if adam:
+            _advance_adam(tensor, start, group, f32(unscale), f32(clip))
+            _adam_direction(tensor, start, group, _steps(tensor)[0] + 1.0, direction)
+        else:
+            _sgd_direction(tensor, start, group, f32(unscale), f32(clip), True, direction)
+        sums[b, 0], sums[b, 1] = _squares(direction[: w.size]), _squares(w)
+
+
+@_exact
+def apply(
+    blocks: NDArray, factors: NDArray, tensors: NDArray, groups: NDArray, adam: bool, unscale: float, clip: float
+) -> None:
+    """Subtract factors[block, 0] times the direction, and scale the momentum by factors[block, 1]."""
+    direction = np.empty(BLOCK, f32)
+    for b in range(len(blocks)):
+        tensor, start = tensors[blocks[b, 0]], blocks[b, 1]
+        group, w = groups[tensor[t.GROUP]], _block(tensor, t.WEIGHT, start)
+        if adam:
+            _adam_direction(tensor, start, group, _steps(tensor)[0] + 1.0, direction)
+        else:
+            _sgd_direction(tensor, start, group, f32(unscale), f32(clip), False, direction)
+        rate, shrink = f32(factors[b, 0]), f32(factors[b, 1])
+        for i in range(w.size):
+            w[i] -= rate * direction[i]
+        if shrink != 1:
+            m = _block(tensor, t.FIRST_MOMENT, start)
+            for i in range(m.size):
+                m[i] *= shrink
+
+
+@_exact
+def count_step(tensors: NDArray) -> None:
+    for tensor in tensors:
+        _steps(tensor)[0] += 1

@@ -1,0 +1,152 @@
+"""Drives the Triton kernels: six launches a step for parameters of one dtype, and no wait for the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from asr.ops.transfer import to_device
+from asr.ops.update import gpu, gpu_limits, gpu_tables
+from asr.ops.update import tables as t
+from asr.optim._step import Step
+
+_TRITON_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_CAPTURE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The tables that stay the same while the same tensors have gradients, and the scratch space."""
+
+    blocks: Tensor
+    block_starts: Tensor
+    layer_starts: Tensor
+    members: Tensor  # the tensors, sorted by layer
+    runs: list[tuple[tl.dtype, int, int]]  # a dtype, its first block and its number of blocks
+    gradient_sums: Tensor
+    direction_sums: Tensor
+    layer_sums: Tensor
+    factors: Tensor
+    decisions: Tensor
+    one: Tensor
+
+
+class Engine:
+    DTYPES = tuple(_TRITON_TYPES)
+
+    def __init__(self, moments: tuple[str, ...]) -> None:
+        self._moments = moments
+        self._addresses: list[tuple[int, ...]] = []
+        self._shape: object = None
+        self._staging: Tensor | None = None
+        self._captured: list[object] = []  # a CUDA graph reads these for as long as it lives
+
+    def run(self, step: Step) -> Tensor:
+        device, layers = step.skipped_steps.device, len(step.layout.layer_names)
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if (
+            device.type == "cuda"
+            and not capturing
+            and (self._staging is None or self._staging.numel() < _CAPTURE_BYTES)
+        ):
+            self._staging = torch.empty(_CAPTURE_BYTES, dtype=torch.uint8, pin_memory=True)
+        if (addresses := step.addresses(self._moments)) != self._addresses:
+            self._prepare(step, addresses, capturing)
+        groups = self._groups(step, capturing)
+        plan, tensors = self._plan, self._tensors
+        grad_scale = plan.one if step.grad_scale is None else step.grad_scale
+        report = torch.ones(
+            t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots), dtype=torch.float32, device=device
+        )
+
+        def over_blocks(which: tl.constexpr, sums: Tensor) -> None:
+            for dtype, first, count in plan.runs:
+                gpu.over_blocks[count,](
+                    plan.blocks, tensors, groups, grad_scale, plan.decisions, plan.factors, sums, first,
+                    PASS=which.value, ADAM=len(self._moments) == 2, DTYPE=dtype, BLOCK=gpu.BLOCK, num_warps=8,
+                )  # fmt: skip
+
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            over_blocks(gpu.MEASURE, plan.gradient_sums)
+            gpu_limits.clip[1,](
+                plan.gradient_sums, groups, plan.decisions, report, step.skipped_steps, len(plan.blocks)
+            )
+            over_blocks(gpu.ADVANCE, plan.direction_sums)
+            gpu_limits.limit_layers[layers,](
+                plan.layer_starts, plan.members, plan.block_starts, tensors, groups,
+                plan.gradient_sums, plan.direction_sums, plan.decisions, plan.factors, plan.layer_sums, report,
+            )  # fmt: skip
+            gpu_limits.limit_model[1,](plan.layer_sums, groups, plan.decisions, report, layers)
+            over_blocks(gpu.APPLY, plan.direction_sums)
+        if capturing:
+            self._captured += [plan, tensors, groups]
+            self._addresses = []  # tables sent during capture hold nothing until a replay
+        return report
+
+    def _prepare(self, step: Step, addresses: list[tuple[int, ...]], capturing: bool) -> None:
+        # Fresh gradients move at almost every step; what follows from the rest is kept.
+        shape = [(row[: t.GRADIENT], row[t.GRADIENT + 1 :]) for row in addresses], step.layout.layer_names
+        if shape != self._shape:
+            if capturing:
+                raise RuntimeError("take one step with the same parameters before capturing the optimizer in a graph")
+            step.check_state(self._moments)
+            self._order = sorted(range(len(addresses)), key=lambda row: str(step.active[row].param.dtype))
+            self._plan, self._shape = _plan(step, self._order), shape
+        table = np.array(addresses, dtype=np.int64)[self._order]
+        self._tensors, self._addresses = self._send(table, step.skipped_steps.device, capturing), addresses
+
+    def _groups(self, step: Step, capturing: bool) -> Tensor:
+        held = {row: group.lr for row, group in enumerate(step.groups) if isinstance(group.lr, Tensor)}
+        rows = [group._replace(lr=0.0) if row in held else group for row, group in enumerate(step.groups)]
+        groups = self._send(np.array(rows, dtype=np.float64), step.skipped_steps.device, capturing)
+        for row, lr in held.items():  # read on the device, so that a captured graph follows a schedule
+            groups[row, t.LR].fill_(lr.reshape(()))
+        return groups
+
+    def _send(self, table: NDArray, device: torch.device, capturing: bool) -> Tensor:
+        host = torch.from_numpy(table)
+        if not capturing:
+            return to_device(host, device)
+        # Pinned memory cannot be allocated during capture, and each replay copies from it again.
+        if self._staging is None or self._staging.numel() < table.nbytes:
+            raise RuntimeError("too many captures in a row: take one step outside a graph between them")
+        pinned, self._staging = self._staging[: table.nbytes], self._staging[table.nbytes :]
+        self._captured.append(pinned)
+        return pinned.view(host.dtype).view(host.shape).copy_(host).to(device, non_blocking=True)
+
+
+def _plan(step: Step, order: list[int]) -> _Plan:
+    slots, layers, device = [step.active[row] for row in order], len(step.layout.layer_names), step.skipped_steps.device
+    blocks = t.split_into_blocks([slot.param.numel() for slot in slots], gpu.BLOCK)
+    block_starts = np.searchsorted(blocks[:, 0], np.arange(len(slots) + 1))
+    layer = np.array([slot.layer for slot in slots])
+    members = np.argsort(layer, kind="stable")
+    layer_starts = np.searchsorted(layer[members], np.arange(layers + 1))
+    runs = []
+    for dtype, triton_type in _TRITON_TYPES.items():
+        rows = [row for row, slot in enumerate(slots) if slot.param.dtype == dtype]
+        if rows and (count := int(block_starts[rows[-1] + 1] - block_starts[rows[0]])):
+            runs.append((triton_type, int(block_starts[rows[0]]), count))
+
+    def scratch(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=device)
+
+    def send(table: NDArray) -> Tensor:
+        return to_device(torch.from_numpy(table).int(), device)
+
+    return _Plan(
+        blocks=to_device(torch.from_numpy(blocks), device),
+        block_starts=send(block_starts),
+        layer_starts=send(layer_starts),
+        members=send(members),
+        runs=runs,
+        gradient_sums=scratch(len(blocks), 2),
+        direction_sums=scratch(len(blocks), 2),
+        layer_sums=scratch(layers, 2),
+        factors=scratch(len(slots), 2),
+        decisions=scratch(gpu_tables.DECISIONS),
+        one=torch.ones((), dtype=torch.float32, device=device),
+    )

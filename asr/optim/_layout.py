@@ -1,0 +1,47 @@
+"""Which tensors an optimizer holds, and which of them form a layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from asr.errors import UserError
+
+
+@dataclass(frozen=True)
+class Slot:
+    param: Tensor
+    number: int
+    group: int
+    layer: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    slots: tuple[Slot, ...]
+    tensor_names: tuple[str, ...]
+    layer_names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, groups: Sequence[dict[str, Any]]) -> "Layout":
+        slots: dict[int, Slot] = {}
+        names: dict[str, None] = {}
+        layers: dict[str, int] = {}
+        for index, group in enumerate(groups):
+            by_module = group["layers"] == "module"
+            if by_module and group["params"] and "param_names" not in group:
+                raise UserError('layers="module" needs names: pass model.named_parameters(), not model.parameters()')
+            for position, param in enumerate(group["params"]):
+                if id(param) in slots:  # tied, and listed twice
+                    continue
+                name = group["param_names"][position] if "param_names" in group else str(len(slots))
+                layer = (name.rpartition(".")[0] or "(root)") if by_module else name
+                if name in names:  # the same name in two models
+                    name, layer = f"{name}#{index}", f"{layer}#{index}"
+                names[name] = None
+                slots[id(param)] = Slot(param, len(slots), index, layers.setdefault(layer, len(layers)))
+        devices = {str(slot.param.device) for slot in slots.values()}
+        if len(devices) > 1:
+            raise UserError(f"the parameters lie on {sorted(devices)}: one optimizer serves one device")
+        return cls(tuple(slots.values()), tuple(names), tuple(layers))

@@ -1,0 +1,50 @@
+"""What an engine is given for one step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from asr.ops.update import tables as t
+from asr.optim._layout import Layout, Slot
+
+
+@dataclass(frozen=True)
+class Step:
+    layout: Layout
+    active: list[Slot]  # the tensors that have a gradient; the next two lists match this one
+    gradients: list[Tensor]
+    states: list[dict[str, Any]]
+    groups: list[t.Group]  # `lr` may be a tensor
+    grad_scale: Tensor | None  # a GradScaler's factor, still in the gradients
+    skipped_steps: Tensor
+
+    def group_table(self) -> NDArray:
+        return np.array([group._replace(lr=float(group.lr)) for group in self.groups], dtype=np.float64)
+
+    def unscale(self) -> float:
+        return 1.0 if self.grad_scale is None else 1 / float(self.grad_scale)
+
+    def addresses(self, moments: tuple[str, ...]) -> list[tuple[int, ...]]:
+        """The kernels' table of tensors."""
+        first, second = moments[0], moments[-1]
+        return [
+            (slot.param.data_ptr(), gradient.data_ptr(), state[first].data_ptr(), state[second].data_ptr(),
+             state["step"].data_ptr(), gradient.numel(), slot.group, slot.number)
+            for slot, gradient, state in zip(self.active, self.gradients, self.states, strict=True)
+        ]  # fmt: skip
+
+    def check_state(self, moments: tuple[str, ...]) -> None:
+        """Kernels that go by address would read any mismatch as garbage."""
+        for slot, state in zip(self.active, self.states, strict=True):
+            for key, shape in ("step", ()), *((moment, slot.param.shape) for moment in moments):
+                value, wanted = state[key], (shape, torch.float32, slot.param.device)
+                if (value.shape, value.dtype, value.device) != wanted or not value.is_contiguous():
+                    name = self.layout.tensor_names[slot.number]
+                    raise ValueError(
+                        f"the optimizer's '{key}' of parameter '{name}' must be contiguous float32 {tuple(shape)} "
+                        f"on {slot.param.device}. Build the optimizer after moving the model, from the same model."
+                    )

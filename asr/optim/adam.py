@@ -1,0 +1,133 @@
+"""Adam and LAMB, which share their moments."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from asr.errors import SettingError, UserError, check_choice, check_range
+from asr.ops.update import tables
+from asr.optim.pipeline import Pipeline
+
+
+class _Moments(Pipeline):
+    _moments = ("exp_avg", "exp_avg_sq")
+
+    def check(self, group: dict[str, Any]) -> None:
+        super().check(group)
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise SettingError("betas", group["betas"], "two numbers, each at least 0 and below 1")
+        check_range("eps", group["eps"], 0, above=True)
+        check_range("weight_decay", group["weight_decay"], 0)
+
+    def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        return {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+
+    def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        (beta1, beta2), decay, step = group["betas"], group["weight_decay"], float(state["step"])
+        mode = group.get("weight_decay_mode", "decoupled")
+        if mode == "l2":
+            gradient = gradient + decay * weight
+        m = state["exp_avg"].mul_(beta1).add_(gradient, alpha=1 - beta1)
+        v = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        first, second = (1 - beta1**step, 1 - beta2**step) if group["bias_correction"] else (1, 1)
+        if mode == "after_update":
+            moved = math.sqrt(second) / first * m / (v.sqrt() + group["eps"])
+            return moved + decay * (weight - group["lr"] * moved)
+        moved = (m / first) / (v.sqrt() / math.sqrt(second) + group["eps"])
+        return moved if mode == "l2" else moved + decay * weight
+
+    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        beta1, beta2 = group["betas"]
+        return super()._describe(
+            group, beta1=beta1, beta2=beta2, eps=group["eps"], bias_correction=group["bias_correction"], **rule
+        )
+
+    def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
+        if saved_group.get("amsgrad") or saved_group.get("maximize"):
+            raise UserError("a state with amsgrad or maximize cannot be continued here: use Wrapped(torch.optim.AdamW)")
+        return saved_group
+
+
+class Adam(_Moments):
+    """Adam. It also takes the bounds of `Pipeline`, all off by default.
+
+    `weight_decay_mode` is "decoupled" (torch's AdamW, ONNX Runtime's mode 0), "after_update" (ONNX
+    Runtime's mode 1, which also adds `eps` before the bias correction) or "l2" (torch's Adam).
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        bias_correction: bool = True,
+        weight_decay_mode: str = "decoupled",
+        **bounds: Any,
+    ) -> None:
+        shared = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction)
+        super().__init__(params, dict(shared, weight_decay_mode=weight_decay_mode), **bounds)
+
+    def check(self, group: dict[str, Any]) -> None:
+        super().check(group)
+        check_choice("weight_decay_mode", group["weight_decay_mode"], "decoupled", "after_update", "l2")
+
+    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        mode = group["weight_decay_mode"]
+        rule["gradient_decay" if mode == "l2" else "direction_decay"] = group["weight_decay"]
+        return super()._describe(group, after_update=mode == "after_update", **rule)
+
+    def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
+        group = dict(super()._adopt(saved_group))
+        if "decoupled_weight_decay" in group:  # saved by torch's Adam or AdamW
+            group.update(weight_decay_mode="decoupled" if group.pop("decoupled_weight_decay") else "l2")
+            group.update(bias_correction=True)
+        return group
+
+
+class Lamb(_Moments):
+    """LAMB: Adam's direction, scaled for each tensor by the norm of its weights over the norm of that direction.
+
+    It also takes the bounds of `Pipeline`, and **clips the gradient's norm at 1** by default, as apex does.
+    apex applies the ratio only to groups with weight decay; `trust_without_decay=True` is ONNX Runtime's
+    rule, which always applies it. Where either norm is 0, the ratio is 1 whatever its bounds.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        bias_correction: bool = True,
+        ratio_min: float = 0.0,
+        ratio_max: float = math.inf,
+        trust_without_decay: bool = False,
+        *,
+        max_grad_norm: float = 1.0,
+        **bounds: Any,
+    ) -> None:
+        shared = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction)
+        trust = dict(ratio_min=ratio_min, ratio_max=ratio_max, trust_without_decay=trust_without_decay)
+        super().__init__(params, shared | trust, max_grad_norm=max_grad_norm, **bounds)
+
+    def check(self, group: dict[str, Any]) -> None:
+        super().check(group)
+        if not group["ratio_max"] > 0:
+            raise SettingError("ratio_max", group["ratio_max"], "above 0; inf turns it off")
+        if not (group["ratio_min"] <= group["ratio_max"] and group["ratio_min"] < math.inf):
+            raise SettingError("ratio_min", group["ratio_min"], "below infinity and at most ratio_max")
+
+    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        return super()._describe(
+            group,
+            direction_decay=group["weight_decay"],
+            trust=group["weight_decay"] != 0 or group["trust_without_decay"],
+            ratio_min=group["ratio_min"],
+            ratio_max=group["ratio_max"],
+        )

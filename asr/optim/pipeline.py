@@ -1,0 +1,243 @@
+"""The optimizer that every rule extends."""
+
+import importlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from asr.errors import SettingError, UserError, check_choice, check_range
+from asr.ops.update import tables
+from asr.optim import _eager
+from asr.optim._layout import Layout
+from asr.optim._step import Step
+from asr.optim.constraints import semi_orthogonal
+from asr.optim.report import StepReport
+
+BOUNDS = ("max_grad_value", "max_grad_norm", "max_change_per_layer", "max_change")
+_WHOLE_MODEL = ("max_grad_norm", "max_change")
+_ENGINES = {"cpu": "asr.optim._fused_cpu", "cuda": "asr.optim._fused_gpu"}
+
+
+class Pipeline(torch.optim.Optimizer):
+    """Measure, clip, direction, limit, apply, constrain. A rule gives `init` and `direction`; the rest are settings.
+
+    Args:
+        defaults: The rule's own settings, `lr` among them.
+        max_grad_value: Clamps each element of the gradient, before its norm is measured.
+        max_grad_norm: Bounds the norm of the gradient, over all groups.
+        max_change_per_layer: Bounds the norm of each layer's step, learning rate included. A group may have its own.
+        max_change: Bounds the norm of the whole model's step, after the per-layer caps.
+        layers: "tensor", or "module" to make a weight and its bias one layer, which needs named parameters.
+
+    `inf` turns a bound off. After `step()`, `report` says what the step did.
+    """
+
+    report: StepReport
+    _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us, and need not wait
+    _moments: ClassVar[tuple[str, ...]] = ()  # the state that a built-in rule's kernels work on
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        max_grad_value: float = math.inf,
+        max_grad_norm: float = math.inf,
+        max_change_per_layer: float = math.inf,
+        max_change: float = math.inf,
+        layers: str = "tensor",
+    ) -> None:
+        bounds = zip(BOUNDS, (max_grad_value, max_grad_norm, max_change_per_layer, max_change), strict=True)
+        defaults = {**defaults, **dict(bounds), "layers": layers}
+        self.check(defaults)
+        self._constraints: list[tuple[list[Tensor], Callable[[Tensor], Tensor]]] = []
+        self._engine: Any = None
+        super().__init__(params, defaults)
+        if not self._layout.slots:
+            raise UserError("the optimizer got no parameters")
+        self.skipped_steps = torch.zeros((), dtype=torch.int64, device=self._layout.slots[0].param.device)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_moments" not in vars(cls) and ("direction" in vars(cls) or "init" in vars(cls)):
+            cls._moments = ()  # a changed rule must not run its parent's kernels
+
+    def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        """The rule's state for one tensor. `weight` is at least float32, so `zeros_like` is too."""
+        return {}
+
+    def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        """What `lr` multiplies and the weight then loses. Update `state` in place; leave `weight` alone.
+
+        `gradient` is a clipped copy. `state["step"]` counts this tensor's updates, this one included.
+        """
+        raise NotImplementedError
+
+    def check(self, group: dict[str, Any]) -> None:
+        """Raise a ValueError for a setting out of range. A rule extends this for its own."""
+        check_range("lr", float(group["lr"]), 0)
+        check_choice("layers", group["layers"], "tensor", "module")
+        for name in BOUNDS:
+            if group[name] is None or not group[name] > 0:
+                raise SettingError(name, group[name], "above 0; inf turns it off")
+
+    def constrain(self, weights: Iterable[Tensor], constraint: Callable[[Tensor], Tensor] = semi_orthogonal) -> None:
+        """After each step, replace `weights` by what `constraint` makes of a stack of those with one shape."""
+        by_shape = defaultdict(list)
+        for weight in weights:
+            by_shape[weight.shape, weight.dtype].append(weight)
+        self._constraints += [(alike, constraint) for alike in by_shape.values()]
+
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        return self._layout.layer_names
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return self._layout.tensor_names
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        group = {**(self.param_groups[0] if self.param_groups else self.defaults), **param_group}
+        self.check({**self.defaults, **param_group})
+        _check_whole_model([*self.param_groups[:1], group])
+        super().add_param_group({**{name: group[name] for name in _WHOLE_MODEL}, **param_group})
+        self._layout = Layout.of(self.param_groups)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        step = self._gather()
+        if engine := self._fused_engine(step):
+            values = engine.run(step)
+            torch.autograd.graph.increment_version([slot.param for slot in step.active])
+        else:
+            values = _eager.run(step, self._directions)
+        self.report = StepReport(values, self.layer_names, self.tensor_names)
+        if self._constraints:
+            self._apply_constraints()
+        return loss
+
+    def _gather(self) -> Step:
+        _check_whole_model(self.param_groups)
+        active, gradients, states = [], [], []
+        for slot in self._layout.slots:
+            if (gradient := slot.param.grad) is None:
+                continue
+            if gradient.layout != torch.strided or gradient.is_complex():
+                raise UserError(
+                    f"'{self.tensor_names[slot.number]}' has a sparse or complex gradient: make it dense and real"
+                )
+            state = self.state[slot.param]
+            if not state:
+                state.update(self._new_state(slot.param, self.param_groups[slot.group]))
+            active.append(slot)
+            gradients.append(gradient.contiguous())
+            states.append(state)
+        if self.skipped_steps.device != (device := self._layout.slots[0].param.device):
+            self.skipped_steps, self._engine = self.skipped_steps.to(device), None
+        groups = [self._describe(group) for group in self.param_groups]
+        return Step(
+            self._layout, active, gradients, states, groups, getattr(self, "grad_scale", None), self.skipped_steps
+        )
+
+    def _new_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "step": torch.zeros((), dtype=torch.float32, device=param.device),
+            **self.init(_eager.widened(param), group),
+        }
+
+    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        return tables.Group(group["lr"], *(group[name] for name in BOUNDS), **rule)
+
+    def _directions(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
+        directions = []
+        for slot, gradient, state in zip(step.active, gradients, step.states, strict=True):
+            state["step"] += 1
+            directions.append(
+                self.direction(_eager.widened(slot.param), gradient, state, self.param_groups[slot.group])
+            )
+        return directions
+
+    def _fused_engine(self, step: Step) -> Any:
+        """The kernels, where the rule has them and they cover every tensor."""
+        device = self.skipped_steps.device.type
+        if not self._moments or not step.active or device not in _ENGINES:
+            return None
+        if self._engine is None:
+            self._engine = importlib.import_module(_ENGINES[device]).Engine(self._moments)
+        for slot, gradient in zip(step.active, step.gradients, strict=True):
+            if type(gradient) is not Tensor:
+                raise UserError(
+                    f"the optimizer cannot take the norm of a {type(gradient).__name__}: pass plain tensors"
+                )
+            if not (gradient.dtype == slot.param.dtype in self._engine.DTYPES and slot.param.is_contiguous()):
+                return None
+        return self._engine
+
+    def _apply_constraints(self) -> None:
+        moves, skipped = [], self.report.skipped
+        for weights, constraint in self._constraints:
+            if weights := [weight for weight in weights if weight.grad is not None]:
+                before = _eager.widened(torch.stack(weights))
+                with torch.autocast(before.device.type, enabled=False):
+                    after = torch.where(skipped, before, constraint(before))
+                torch._foreach_copy_(weights, list(after))
+                moves.append(torch.linalg.vector_norm(after - before))
+        if moves:
+            self.report.constraint_change.copy_(torch.linalg.vector_norm(torch.stack(moves)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "skipped_steps": self.skipped_steps.clone()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes the state of the matching torch.optim class; bounds that it lacks stay as they are."""
+        mine, theirs = self.param_groups, state_dict["param_groups"]
+        if len(mine) != len(theirs):
+            raise ValueError(f"the state has {len(theirs)} parameter groups, and this optimizer has {len(mine)}")
+        groups = [{**own, **self._adopt(saved)} for own, saved in zip(mine, theirs, strict=True)]
+        for group in groups:
+            self.check(group)
+        super().load_state_dict({"state": state_dict["state"], "param_groups": groups})
+        # torch has cast the state to each parameter's dtype, which would round a bf16 model's moments.
+        for saved, group in zip(theirs, self.param_groups, strict=True):
+            for key, param in zip(saved["params"], group["params"], strict=True):
+                if state := state_dict["state"].get(key):
+                    self.state[param] = self._restored_state(param, group, state)
+        self.skipped_steps.fill_(state_dict.get("skipped_steps", 0))
+        self._layout, self._engine = Layout.of(self.param_groups), None
+
+    def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
+        """A saved group's settings in this class's terms."""
+        return saved_group
+
+    def _restored_state(self, param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        state = self._new_state(param, group)
+        for key, value in {"step": 1, **saved}.items():  # torch's SGD has state only after a step, but no count
+            if isinstance(state.get(key), Tensor):
+                if isinstance(value, Tensor) and value.shape != state[key].shape:
+                    raise ValueError(
+                        f"the saved '{key}' is {tuple(value.shape)}, but its parameter is {tuple(param.shape)}"
+                    )
+                state[key].copy_(torch.as_tensor(0 if value is None else value))
+            else:
+                state[key] = value.to(param.device, copy=True) if isinstance(value, Tensor) else value
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "skipped_steps": self.skipped_steps, "_constraints": self._constraints}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._layout, self._engine = Layout.of(self.param_groups), None
+
+
+def _check_whole_model(groups: list[dict[str, Any]]) -> None:
+    for name in _WHOLE_MODEL:
+        if any(group[name] != groups[0][name] for group in groups):
+            raise UserError(f"{name} spans all parameter groups, so they cannot differ in it: set it on the optimizer")

@@ -1,0 +1,76 @@
+"""SGD with Kaldi's max-change."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from asr.errors import SettingError, check_range
+from asr.ops.update import tables
+from asr.optim.pipeline import Pipeline
+
+
+class SgdMaxChange(Pipeline):
+    """torch's SGD, with each layer's step **capped at 0.75 and then the whole model's at 1.5** by default.
+
+    It also takes the other bounds of `Pipeline`. With `cap_momentum=True` the per-layer cap shrinks the
+    momentum buffer too, as in Kaldi's PR 4032; as there, Nesterov's buffer is never shrunk.
+    """
+
+    _moments = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        cap_momentum: bool = False,
+        *,
+        max_change_per_layer: float = 0.75,
+        max_change: float = 1.5,
+        **bounds: Any,
+    ) -> None:
+        defaults = dict(lr=lr, momentum=momentum, dampening=dampening, nesterov=nesterov, weight_decay=weight_decay)
+        caps: dict[str, Any] = dict(max_change_per_layer=max_change_per_layer, max_change=max_change)
+        super().__init__(params, dict(defaults, cap_momentum=cap_momentum), **caps, **bounds)
+
+    def check(self, group: dict[str, Any]) -> None:
+        super().check(group)
+        check_range("momentum", group["momentum"], 0, 1, below=True)
+        check_range("dampening", group["dampening"], 0, 1)
+        check_range("weight_decay", group["weight_decay"], 0)
+        if group["nesterov"] and (group["dampening"] or not group["momentum"]):
+            raise SettingError("nesterov", True, "false unless momentum is above 0 and dampening is 0")
+        if group.get("maximize"):
+            raise SettingError("maximize", True, "false; negate the loss instead")
+
+    def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        return {"momentum_buffer": torch.zeros_like(weight)}
+
+    def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        gradient, buffer, momentum = (
+            gradient + group["weight_decay"] * weight,
+            state["momentum_buffer"],
+            group["momentum"],
+        )
+        if not momentum:
+            return gradient
+        if state["step"] == 1:
+            buffer.copy_(gradient)
+        else:
+            buffer.mul_(momentum).add_(gradient, alpha=1 - group["dampening"])
+        return gradient + momentum * buffer if group["nesterov"] else buffer
+
+    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        return super()._describe(
+            group,
+            beta1=group["momentum"],
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            gradient_decay=group["weight_decay"],
+            shrink_momentum=bool(group["cap_momentum"] and group["momentum"] and not group["nesterov"]),
+        )

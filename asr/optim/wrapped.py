@@ -1,0 +1,82 @@
+"""Any torch.optim class inside the pipeline."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from asr.errors import UserError
+from asr.ops.update import tables
+from asr.optim._eager import widened
+from asr.optim._step import Step
+from asr.optim.pipeline import BOUNDS, Pipeline
+
+_OURS = (*BOUNDS, "layers")
+
+
+class Wrapped(Pipeline):
+    """Gives `optimizer_class` the clipping, caps and report. Other arguments go to that class.
+
+    The class steps a float32 copy of the weights on the clipped gradient, and what it changed is the
+    proposed step. That costs one copy of the weights, and two more during a step.
+    """
+
+    def __init__(self, params: ParamsT, optimizer_class: type[torch.optim.Optimizer], **arguments: Any) -> None:
+        closure = inspect.signature(optimizer_class.step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise UserError(f"{optimizer_class.__name__} evaluates the loss within its step, which cannot be capped")
+        bounds = {name: arguments.pop(name) for name in _OURS if name in arguments}
+        self._class, self._arguments, self._copies = optimizer_class, arguments, dict[Tensor, Tensor]()
+        self._inner: torch.optim.Optimizer | None = None
+        probe = optimizer_class([torch.zeros(1, 1, requires_grad=True)], **arguments)  # checks them, fills in defaults
+        super().__init__(params, probe.defaults, **bounds)
+
+    def _new_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        return super()._describe(group)._replace(lr=1.0)  # the inner step already holds the rate
+
+    def _directions(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
+        inner = self._inner_optimizer()
+        for group, inner_group in zip(self.param_groups, inner.param_groups, strict=True):
+            inner_group.update(_settings(group))
+        for slot, gradient, state in zip(step.active, gradients, step.states, strict=True):
+            stand_in = self._copies[slot.param]
+            stand_in.copy_(slot.param)
+            stand_in.grad = gradient
+            if not state:  # some classes fill their state as they are built
+                state.update(inner.state[stand_in])
+            inner.state[stand_in] = state
+        inner.step()
+        inner.zero_grad()
+        for group, inner_group in zip(self.param_groups, inner.param_groups, strict=True):
+            group.update(_settings(inner_group))  # some classes keep their state there
+        return [widened(slot.param) - self._copies[slot.param] for slot in step.active]
+
+    def _inner_optimizer(self) -> torch.optim.Optimizer:
+        if self._inner is None or len(self._inner.param_groups) != len(self.param_groups):
+            slots = self._layout.slots
+            self._copies = {slot.param: widened(slot.param.detach()).clone().requires_grad_() for slot in slots}
+            groups = [
+                {**_settings(group), "params": [self._copies[slot.param] for slot in slots if slot.group == index]}
+                for index, group in enumerate(self.param_groups)
+            ]
+            self._inner = self._class(groups, **self._arguments)
+        return self._inner
+
+    def _restored_state(self, param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        # torch keeps "step" on the CPU unless the class's kernels count it on the device.
+        stays = () if group.get("capturable") or group.get("fused") else ("step",)
+        state = copy.deepcopy(saved)
+        return {k: v.to(param.device) if isinstance(v, Tensor) and k not in stays else v for k, v in state.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_class": self._class, "_arguments": self._arguments, "_inner": None}
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names", *_OURS)}

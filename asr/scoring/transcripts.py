@@ -1,0 +1,36 @@
+"""Kaldi text files: on each line an utterance id, then its tokens."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from asr.errors import UserError
+from asr.files import read_lines, write_text
+
+Transcripts = Mapping[str, Sequence[str]]
+
+_BLANKS = re.compile(r"[ \t\f\v]+")  # as in Kaldi, only ASCII white space separates tokens
+_KEPT_WHOLE = re.compile(r"\[.*\]|<.*>|!SIL")
+
+
+def read_transcripts(path: Path) -> dict[str, list[str]]:
+    transcripts: dict[str, list[str]] = {}
+    first_line: dict[str, int] = {}
+    for number, line in read_lines(path):
+        name, *words = _BLANKS.split(line)
+        if name in transcripts:
+            raise UserError(
+                f"{path}:{number}: the id '{name}' is already on line {first_line[name]}. "
+                "Each line must start with an utterance id of its own."
+            )
+        transcripts[name], first_line[name] = words, number
+    return transcripts
+
+
+def write_transcripts(path: Path, transcripts: Transcripts) -> None:
+    write_text(path, "".join(" ".join([name, *transcripts[name]]) + "\n" for name in sorted(transcripts)))
+
+
+def characters(words: Sequence[str]) -> list[str]:
+    """The tokens of CER: code points, except that words such as [noise] and <unk> stay whole."""
+    return [piece for word in words for piece in ([word] if _KEPT_WHOLE.search(word) else word)]

@@ -1,0 +1,94 @@
+"""Stage 1: the corpus's files -> a lhotse manifest for each set."""
+
+from collections import Counter
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import Any
+
+from lhotse import CutSet
+
+from asr.data.manifests import SETS, Utterance, manifest_path, read_utterances, utterance_of
+from asr.errors import UserError, some, suggestion
+from asr.progress import bar, note, warn
+from asr.stages.cache import Entry, content_digests, fingerprint
+from asr.stages.context import Context
+from asr.stages.download import corpus_root
+
+VERSION = 1
+_WHERE_FROM = ("root", "url", "sha256", "content_sha256")
+
+
+def entry(context: Context) -> Entry:
+    corpus, root = context.settings.corpus, corpus_root(context)
+    if not context.digests:
+        context.digests.update(content_digests(context.cache_dir, root, corpus.inputs(root)))
+    settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _WHERE_FROM}
+    # The digests are by full path, because the manifests hold those paths.
+    inputs = {"version": [VERSION, corpus.version], "corpus": settings, "files": fingerprint(context.digests)}
+    return Entry(context.cache_dir, "prepare", inputs)
+
+
+def contents(context: Context) -> dict[str, str]:
+    """A fingerprint of each set and of the lexicon, which stays the same when the corpus moves."""
+    return dict(entry(context).result()["contents"])
+
+
+def utterances(context: Context, name: str) -> list[Utterance]:
+    prepared = entry(context)
+    prepared.result()
+    return read_utterances(manifest_path(prepared.folder, name))
+
+
+def run(context: Context) -> None:
+    prepared = entry(context)
+    prepared.fill(lambda folder: _prepare(context, folder))
+    label = " of synthetic speech" if context.settings.corpus.synthetic else ""
+    for name, size in prepared.result()["sizes"].items():
+        note(
+            f"{name}: {size['utterances']} utterances, {size['speakers']} speakers, {size['seconds'] / 60:.1f} min{label}"
+        )
+    for message in prepared.result()["warnings"]:
+        warn(message)
+
+
+def _prepare(context: Context, folder: Path) -> dict[str, Any]:
+    corpus, root = context.settings.corpus, corpus_root(context)
+    sets: dict[str, list[Utterance]] = {}
+    with bar("prepare", len(SETS) + 1, "step") as progress:
+        parts = corpus.prepare(root)
+        for name in SETS:
+            progress.update()
+            if not parts.get(part := getattr(corpus, name)):
+                known = [key for key, cuts in parts.items() if cuts]
+                raise UserError(
+                    f"corpus.{name}={part} has no utterances.{suggestion(part, known)} These have: {some(known)}."
+                )
+            cuts = sorted(parts[part], key=lambda cut: cut.id)
+            sets[name] = [utterance_of(cut) for cut in cuts]
+            _check_ids(name, sets[name])
+            CutSet.from_cuts(cuts).to_file(manifest_path(folder, name))
+        progress.update()
+    if lexicon := corpus.lexicon(root):
+        lexicon.write(folder / "lexicon.txt")
+    fingerprints = {
+        name: fingerprint([astuple(replace(each, audio=context.digests[each.audio])) for each in members])
+        for name, members in sets.items()
+    }
+    trained_on = {each.id for each in sets["train"]}
+    shared = {name: sum(each.id in trained_on for each in sets[name]) for name in SETS[1:]}
+    return {
+        "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.pronunciations)},
+        "sizes": {name: _size(members) for name, members in sets.items()},
+        "warnings": [f"{count} utterances of {name} are also in train" for name, count in shared.items() if count],
+    }
+
+
+def _check_ids(name: str, members: list[Utterance]) -> None:
+    counts = Counter(each.id for each in members)
+    if bad := [key for key, count in counts.items() if count > 1 or key.split() != [key]]:
+        raise UserError(f"in the set '{name}', these ids are repeated or hold white space: {some(bad)}. Rename them.")
+
+
+def _size(members: list[Utterance]) -> dict[str, float]:
+    speakers, seconds = {each.speaker for each in members}, sum(each.duration for each in members)
+    return {"utterances": len(members), "speakers": len(speakers), "seconds": seconds}

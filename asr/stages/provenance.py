@@ -1,0 +1,51 @@
+"""Which code, packages and hardware a run used."""
+
+import hashlib
+import json
+import os
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import asr
+from asr.devices import device_name
+
+
+def package_versions() -> dict[str, str]:
+    return dict(sorted({package.name: package.version for package in metadata.distributions() if package.name}.items()))
+
+
+def code_version() -> dict[str, Any]:
+    """The commit where it is known, and always a digest of the source."""
+    package = Path(asr.__file__).parent
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()[:16]
+    commit = modified = None
+    if (package.parent / ".git").exists():
+        commit, status = _git(package, "rev-parse", "HEAD"), _git(package, "status", "--porcelain", "-uno")
+        modified = None if status is None else bool(status)
+    elif origin := next((found.read_text("direct_url.json") for found in metadata.distributions(name="asr")), None):
+        commit = json.loads(origin).get("vcs_info", {}).get("commit_id")
+    return {"version": asr.__version__, "commit": commit, "modified": modified, "source_sha256": source}
+
+
+def provenance(device: torch.device) -> dict[str, Any]:
+    hardware = {"device": device_name(device), "cpus": os.cpu_count(), "platform": platform.platform()}
+    return {
+        "code": code_version(),
+        "python": platform.python_version(),
+        "hardware": hardware,
+        "packages": package_versions(),
+    }
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    try:
+        return subprocess.run(
+            ["git", *arguments], cwd=folder, capture_output=True, text=True, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

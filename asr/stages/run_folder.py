@@ -1,0 +1,84 @@
+"""A run's folder: it belongs to one set of training settings, and to one process at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+
+from asr.errors import UserError
+from asr.files import check_format, make_folder, read_json, write_json, write_text
+from asr.settings import Settings, training_values
+from asr.stages.provenance import provenance
+
+FORMAT = 1
+_OURS = ("config.yaml", "results.json", "checkpoints", "tensorboard", "decode", "lang")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.info, self.results = path / "config.yaml", path / "run.json", path / "results.json"
+        self.checkpoints, self.lang = path / "checkpoints", path / "lang"
+        self.model = self.checkpoints / "final.pt"
+
+    def read_info(self) -> dict[str, Any]:
+        return dict(read_json(self.info))
+
+    def update_info(self, **entries: Any) -> None:
+        write_json(self.info, self.read_info() | entries)
+
+    @contextmanager
+    def claim(self, settings: Settings, device: torch.device) -> Iterator[None]:
+        make_folder(self.path, "exp_dir")
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"another process is using {self.path}. Wait for it, or set another exp_dir.") from None
+        try:
+            new = not self.info.exists()
+            self._start(settings, device) if new else self._check(settings)
+            write_text(self.config, yaml.safe_dump(settings.values, sort_keys=False, allow_unicode=True))
+            try:
+                yield
+            except UserError:
+                if new and not any((self.path / name).exists() for name in _OURS[1:]):
+                    self.config.unlink()  # nothing came of it, so corrected settings may have the folder
+                    self.info.unlink()
+                raise
+        finally:
+            lock.release()
+
+    def _start(self, settings: Settings, device: torch.device) -> None:
+        if foreign := [name for name in _OURS if (self.path / name).exists()]:
+            raise UserError(
+                f"{self.path} holds {foreign[0]} but no run.json, so it is no run's folder. Set another exp_dir."
+            )
+        facts = {"format": FORMAT, "recipe": settings.recipe, "synthetic": settings.corpus.synthetic}
+        write_json(self.info, facts | {"parameters": None, "ranks": 1, "sharded_share": 0.0} | provenance(device))
+
+    def _check(self, settings: Settings) -> None:
+        check_format(self.info, self.read_info().get("format"), FORMAT)
+        if not self.config.exists() and not self.checkpoints.exists():
+            return  # stopped between writing the two files
+        try:
+            # Parsed, so that a key added since then counts as having had its default.
+            before = training_values(Settings.parse(yaml.safe_load(self.config.read_bytes())))
+        except (OSError, yaml.YAMLError, UserError) as error:
+            reason = " ".join(str(error).split())
+            raise UserError(f"{self.config} cannot be read ({reason}). Restore it, or set another exp_dir.") from None
+        now = training_values(settings)
+        differences = [
+            f"\n  {key}: {before.get(key, '(unset)')} there, {now.get(key, '(unset)')} now"
+            for key in sorted(before | now)
+            if before.get(key, ...) != now.get(key, ...)
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a run with other training settings. Set another exp_dir, or restore these:"
+                + "".join(differences)
+            )

@@ -1,0 +1,56 @@
+"""Stage 6: WER and CER, counted on the run's device, with Kaldi's detail files."""
+
+from dataclasses import asdict
+from typing import Any
+
+from asr.errors import UserError, some
+from asr.files import write_json
+from asr.progress import bar
+from asr.scoring import read_transcripts, score, write_details
+from asr.stages import decode
+from asr.stages.context import Context
+from asr.stages.run_folder import FORMAT
+
+
+def run(context: Context) -> None:
+    settings = context.settings
+    results: dict[str, Any] = {
+        "format": FORMAT,
+        "synthetic": settings.corpus.synthetic,
+        "decode": asdict(settings.decode),
+    }
+    with bar("score", len(decode.DECODED_SETS), "set") as progress:
+        for name in decode.DECODED_SETS:
+            results[name] = _score(context, name)
+            progress.update()
+    write_json(context.folder.results, results)
+    label = " (synthetic speech)" if settings.corpus.synthetic else ""
+    for name in decode.DECODED_SETS:
+        rates = (
+            "{} {:.2f}% [{low:.2f}, {high:.2f}]".format(
+                metric.upper(), results[name][metric], **results[name][f"{metric}_interval"]
+            )
+            for metric in ("wer", "cer")
+        )
+        print(f"{settings.recipe} {name}{label}: {', '.join(rates)}")
+    print(f"95% intervals in brackets; details in {context.folder.path}")
+
+
+def _score(context: Context, name: str) -> dict[str, Any]:
+    folder = decode.output_folder(context, name)
+    if not decode.is_done(context, name):
+        raise UserError(f"{name} has not been decoded with these settings. Run with --stage decode.")
+    refs, hyps, speakers = (read_transcripts(folder / file) for file in ("ref.txt", "hyp.txt", "utt2spk"))
+    if missing := sorted(refs.keys() - (hyps.keys() & speakers.keys())):
+        raise UserError(f"hyp.txt or utt2spk in {folder} lacks {some(missing)}. Remove that folder and run again.")
+    result: dict[str, Any] = {"hyp": f"decode/{name}/hyp.txt", "ref": f"decode/{name}/ref.txt", "utterances": len(refs)}
+    for metric in "wer", "cer":
+        counted = score(refs, hyps, metric == "cer", device=context.device)
+        interval = write_details(
+            folder / "scoring_kaldi", metric, counted, {key: " ".join(speakers[key]) for key in refs}
+        )
+        inserted, deleted, substituted = counted.edits.sum(0).tolist()
+        result[metric] = round(counted.rate, 2)
+        result[f"{metric}_interval"] = {"low": round(interval.low, 2), "high": round(interval.high, 2)}
+        result[f"{metric}_counts"] = {"tokens": counted.tokens, "ins": inserted, "del": deleted, "sub": substituted}
+    return result

@@ -1,0 +1,30 @@
+"""All that turns a run's text into targets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from asr.text.lexicon import Lexicon
+from asr.text.units import Units
+
+
+@dataclass(frozen=True)
+class Lang:
+    units: Units
+    lexicon: Lexicon | None  # with one, the CTC head learns phones; without, the units
+
+    @classmethod
+    def load(cls, folder: Path, kind: str) -> "Lang":
+        lexicon = folder / "lexicon.txt"
+        return cls(Units.load(folder, kind), Lexicon.read(lexicon) if lexicon.exists() else None)
+
+    def save(self, folder: Path) -> None:
+        self.units.save(folder)
+        if self.lexicon:
+            self.lexicon.write(folder / "lexicon.txt")
+
+    @property
+    def ctc_classes(self) -> int:
+        return len(self.lexicon.phone_ids) + 1 if self.lexicon else len(self.units)
+
+    def encode_ctc(self, text: str) -> list[int]:
+        return (self.lexicon or self.units).encode(text)

@@ -1,0 +1,94 @@
+"""The units that a transducer emits: characters, words or SentencePiece pieces."""
+
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import sentencepiece
+
+from asr.errors import UserError, check_choice, check_range
+from asr.files import write_text
+
+BLANK, UNKNOWN = 0, 1
+WORD_START = "▁"
+_RESERVED = ["<blk>", "<unk>"]
+
+
+@dataclass(frozen=True)
+class UnitSettings:
+    kind: str = "char"
+    pieces: int = 500  # SentencePiece only; blank and <unk> included
+    algorithm: str = "unigram"  # SentencePiece only
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, "char", "word", "sentencepiece")
+        check_choice("algorithm", self.algorithm, "unigram", "bpe")
+        check_range("pieces", self.pieces, 3)
+
+
+class Units:
+    """Blank is 0 and <unk> is 1. A symbol that starts with ▁ starts a word, as sherpa-onnx expects."""
+
+    def __init__(self, kind: str, symbols: Sequence[str], model: bytes = b"") -> None:
+        self.kind, self.symbols, self._model = kind, list(symbols), model
+        self._ids = {symbol: index for index, symbol in enumerate(symbols)}
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    @classmethod
+    def fit(cls, texts: Sequence[str], settings: UnitSettings) -> "Units":
+        if settings.kind != "sentencepiece":
+            seen = {symbol for text in texts for symbol in _split(text, settings.kind)}
+            return cls(settings.kind, _RESERVED + sorted(seen))
+        model = _fit_sentencepiece(texts, settings)
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+        return cls(settings.kind, [pieces.id_to_piece(index) for index in range(len(pieces))], model)
+
+    @classmethod
+    def load(cls, folder: Path, kind: str) -> "Units":
+        lines = (folder / "tokens.txt").read_text(encoding="utf-8").split("\n")[:-1]
+        model = (folder / "pieces.model").read_bytes() if kind == "sentencepiece" else b""
+        return cls(kind, [line.rpartition(" ")[0] for line in lines], model)
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / "tokens.txt", "".join(f"{symbol} {index}\n" for index, symbol in enumerate(self.symbols)))
+        if self._model:
+            (folder / "pieces.model").write_bytes(self._model)
+
+    def encode(self, text: str) -> list[int]:
+        if self._pieces is not None:
+            return list(self._pieces.encode(" ".join(text.split())))
+        return [self._ids.get(symbol, UNKNOWN) for symbol in _split(text, self.kind)]
+
+    def decode(self, ids: Iterable[int]) -> list[str]:
+        """The words that `ids` spell."""
+        return "".join(self.symbols[index] for index in ids).replace(WORD_START, " ").split()
+
+
+def _split(text: str, kind: str) -> list[str]:
+    words = [WORD_START + word for word in text.split()]
+    return words if kind == "word" else list("".join(words))
+
+
+def _fit_sentencepiece(texts: Sequence[str], settings: UnitSettings) -> bytes:
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(" ".join(text.split()) for text in texts),
+            model_writer=model,
+            model_type=settings.algorithm,
+            vocab_size=settings.pieces,
+            character_coverage=1.0,
+            normalization_rule_name="identity",  # hypotheses must be spelt as the references are
+            max_sentence_length=2**20,  # longer sentences are skipped without a word
+            pad_id=BLANK, pad_piece=_RESERVED[BLANK], unk_id=UNKNOWN, bos_id=-1, eos_id=-1,
+            num_threads=1,  # the result depends on the count
+            minloglevel=2,
+        )  # fmt: skip
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).rpartition("] ")[2].partition(" Increase")[0]
+        raise UserError(f"units.pieces={settings.pieces} does not suit the training text. {reason}") from None
+    return model.getvalue()

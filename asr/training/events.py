@@ -1,0 +1,68 @@
+"""TensorBoard event files.
+
+torch's SummaryWriter makes an event of each scalar and checksums it in Python, which at a few hundred
+scalars a step costs more than a small model's step. Here a step is one event, filled in from a template.
+"""
+
+import struct
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+_MARK = b"\xff\xfe\xfd\x7e"  # a finite float32 whose bytes cannot occur in a UTF-8 tag
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+class ScalarTemplate:
+    """A serialised summary of fixed tags, with the places of their values."""
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        mark = struct.unpack("<f", _MARK)[0]
+        data = Event(
+            summary=Summary(value=[Summary.Value(tag=tag, simple_value=mark) for tag in tags])
+        ).SerializeToString()
+        ends = np.cumsum([len(piece) + 4 for piece in data.split(_MARK)[:-1]])
+        self._bytes, self._places = np.frombuffer(data, np.uint8).copy(), (ends[:, None] + np.arange(-4, 0)).ravel()
+
+    def fill(self, values: NDArray) -> bytes:
+        self._bytes[self._places] = np.ascontiguousarray(values, "<f4").view(np.uint8)
+        return self._bytes.tobytes()
+
+
+class EventFile:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """What earlier files hold from `first_step` on is void: a resumed run logs those steps again."""
+        folder.mkdir(parents=True, exist_ok=True)
+        # Readers take the files in the order of their names.
+        number = len(list(folder.glob("events.out.tfevents.*")))
+        self._file = (folder / f"events.out.tfevents.{number:06}.{time.time_ns()}").open("wb")
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        start = SessionLog(status=SessionLog.START)
+        self._write(Event(wall_time=time.time(), step=first_step, session_log=start).SerializeToString())
+
+    def add_scalars(self, step: int, wall_time: float, template: ScalarTemplate, values: NDArray) -> None:
+        # Serialised protocol buffers merge when they are joined.
+        self._write(Event(wall_time=wall_time, step=step).SerializeToString() + template.fill(values))
+
+    def add_summary(self, step: int, summary: Summary) -> None:
+        self._write(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, event: bytes) -> None:
+        length = struct.pack("<Q", len(event))
+        self._file.write(length + _checksum(length) + event + _checksum(event))

@@ -1,0 +1,2 @@
+method: beam
+beam: 4

@@ -1,0 +1,1 @@
+num_mel_bins: 40

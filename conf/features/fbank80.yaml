@@ -1,0 +1,2 @@
+# What sherpa-onnx computes by default.
+num_mel_bins: 80

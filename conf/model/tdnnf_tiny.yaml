@@ -1,0 +1,5 @@
+_target_: asr.models.transducer.TdnnfTransducer
+channels: 8
+width: 128
+bottleneck: 48
+dilations: [1, 2, 2, 3]

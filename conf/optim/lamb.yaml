@@ -1,0 +1,4 @@
+_target_: asr.optim.Lamb
+lr: ${tuned.lamb}
+weight_decay: 0.01
+max_grad_norm: 1.0

@@ -1,0 +1,3 @@
+_target_: asr.optim.schedules.Cosine
+warmup: 0.0
+final: 1.0

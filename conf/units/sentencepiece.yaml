@@ -1,0 +1,2 @@
+kind: sentencepiece
+pieces: 500

@@ -1,0 +1,81 @@
+"""AN4 (Carnegie Mellon University): 42 minutes of spelled names, numbers and dates."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from lhotse import MonoCut
+
+from asr.data.corpus import Corpus
+from asr.data.manifests import index_audio, make_cut, read_recordings
+from asr.errors import UserError, check_range, some
+from asr.files import read_lines
+from asr.text.lexicon import Lexicon
+
+_LINE = re.compile(r"(?P<text>[^()]*)\((?P<id>[^\s()]+-(?P<speaker>[^\s()]+)-[^\s()]+)\)")
+# The dictionary lists these second, but here A is a letter and hardly anyone aspirates ONE.
+_USUAL = {"A": ["EY"], "ONE": ["W", "AH", "N"]}
+
+
+@dataclass(frozen=True)
+class An4(Corpus):
+    dev_every: int = 10  # AN4 has no dev set, so one training speaker in this many is held out
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("dev_every", self.dev_every, 2)
+
+    def inputs(self, root: Path) -> list[Path]:
+        home = _home(root)
+        return [*(path for path in (home / "etc").iterdir() if path.is_file()), *index_audio(home / "wav").values()]
+
+    def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
+        home = _home(root)
+        audio = {path.stem: path for path in index_audio(home / "wav").values()}
+        train, test = (_read_part(home, part, audio) for part in ("train", "test"))
+        speakers = sorted({cut.supervisions[0].speaker for cut in train})
+        held_out = speakers[(self.dev_every - 1) // 2 :: self.dev_every] or speakers[-1:]
+        return {
+            "train": [cut for cut in train if cut.supervisions[0].speaker not in held_out],
+            "dev": [cut for cut in train if cut.supervisions[0].speaker in held_out],
+            "test": test,
+        }
+
+    def lexicon(self, root: Path) -> Lexicon:
+        lexicon = Lexicon.read(_home(root) / "etc/an4.dic")
+        for word, usual in _USUAL.items():
+            lexicon.pronunciations.get(word, []).sort(key=usual.__eq__, reverse=True)
+        return lexicon
+
+
+def _home(root: Path) -> Path:
+    for folder in root, root / "an4":
+        if (folder / "etc/an4_train.transcription").is_file():
+            return folder
+    raise UserError(f"corpus.root: {root} has no etc/an4_train.transcription. Name the folder with AN4's etc and wav.")
+
+
+def _read_part(home: Path, part: str, audio: dict[str, Path]) -> list[MonoCut]:
+    path = home / f"etc/an4_{part}.transcription"
+    rows: dict[str, tuple[str, str]] = {}
+    for number, line in read_lines(path):
+        if not (match := _LINE.fullmatch(line)):
+            raise UserError(f"{path}:{number}: expected words and then an id, as in 'YES (an251-fash-b)'")
+        if match["id"] in rows:
+            raise UserError(f"{path}:{number}: the id '{match['id']}' is there twice. Remove one of the lines.")
+        words = [word for word in match["text"].split() if word not in ("<s>", "</s>", "<sil>")]
+        rows[match["id"]] = " ".join(words), match["speaker"]
+    if (listing := path.with_suffix(".fileids")).exists():
+        listed = {re.split(r"[/\\]", line)[-1] for _, line in read_lines(listing)}
+        if untranscribed := sorted(listed - rows.keys()):
+            raise UserError(
+                f"{path} has no line for {some(untranscribed)}. Add them, or take them out of {listing.name}."
+            )
+    if missing := [name for name in rows if name not in audio]:
+        raise UserError(
+            f"{home / 'wav'} has no audio for {len(missing)} line(s) of {path}: {some(missing, 20)}. Restore it."
+        )
+    return [
+        make_cut(recording.id, recording, *rows[recording.id])
+        for recording in read_recordings(map(audio.__getitem__, rows))
+    ]

@@ -1,0 +1,1 @@
+"""Recipes: the choices of one experiment each."""

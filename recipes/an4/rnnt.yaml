@@ -1,0 +1,27 @@
+# @package _global_
+# A word-level transducer for AN4. Results: docs/results.md.
+defaults:
+  - /base
+  - override /corpus: an4
+  - override /features: fbank40
+  - override /units: word
+  - override /model: tdnnf_small
+  - override /loss: monotonic
+  - override /decode: beam
+  - _self_
+
+features:
+  train_from: cache
+
+loss:
+  ctc_units: phones
+
+train:
+  epochs: 100
+  global_batch: 8
+  validate_epochs: 5
+
+tuned:
+  adam: 6e-3
+  lamb: 2e-2
+  max_change: 0.1

@@ -1,0 +1,23 @@
+# @package _global_
+# Synthetic spoken commands that ship with the code. Results: docs/results.md.
+defaults:
+  - /base
+  - override /corpus: demo
+  - override /features: fbank80
+  - override /units: word
+  - override /model: tdnnf_tiny
+  - override /loss: monotonic
+  - _self_
+
+features:
+  train_from: cache
+
+train:
+  epochs: 20
+  batch_seconds: 20
+  validate_epochs: 2
+
+tuned:
+  adam: 6e-3
+  lamb: 2e-2
+  max_change: 0.1
