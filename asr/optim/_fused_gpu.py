@@ -69,7 +69,7 @@ class Engine:
                     PASS=which.value, ADAM=len(self._moments) == 2, DTYPE=dtype, BLOCK=gpu.BLOCK, num_warps=8,
                 )  # fmt: skip
 
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with torch.cuda.device_of(report):
             over_blocks(gpu.MEASURE, plan.gradient_sums)
             gpu_limits.clip[1,](
                 plan.gradient_sums, groups, plan.decisions, report, step.skipped_steps, len(plan.blocks)

@@ -21,6 +21,7 @@ def ctc_loss(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) ->
     repeats = ((targets[:, 1:] == targets[:, :-1]) & (targets[:, 1:] != 0)).sum(1)
     fits = labels + repeats <= frames
     log_probs = logits.log_softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32))
-    loss = _dispatch.body(__name__, device).loss(log_probs, targets, frames, labels * fits)
+    with torch.cuda.device_of(logits):
+        loss = _dispatch.body(__name__, device).loss(log_probs, targets, frames, labels * fits)
     ok = to_device(frames_ok, device) & to_device(labels_ok, device) & to_device(targets_ok, device)
     return loss * torch.where(ok, fits.to(loss.dtype), torch.nan), fits

@@ -26,5 +26,6 @@ def edit_distance(ref: Tensor, hyp: Tensor, ref_lengths: Tensor, hyp_lengths: Te
     counts = torch.empty(len(ref), 3, dtype=torch.int64, device=device)
     if len(ref):
         inputs = (to_device(x.long().contiguous(), device) for x in (ref, hyp, ref_lengths, hyp_lengths))
-        _dispatch.body(__name__, device).count_edits(*inputs, counts)
+        with torch.cuda.device_of(ref):
+            _dispatch.body(__name__, device).count_edits(*inputs, counts)
     return counts.masked_fill_(~(to_device(ref_ok, device) & to_device(hyp_ok, device))[:, None], -1)

@@ -54,7 +54,8 @@ def joint_rnnt_loss(
     enc, pred = (x.to(kernels.working_dtype(dtype)).contiguous() for x in (enc, pred))
     key = _seed_tensor(seed, device) if dropout else None
     lattice = pack(to_device(targets, device), frames, labels, max_frames, blank, key, monotonic)
-    loss = ChunkedLoss.apply(enc, pred, weight, bias, lattice, blank, dropout, kernels)
+    with torch.cuda.device_of(enc):
+        loss = ChunkedLoss.apply(enc, pred, weight, bias, lattice, blank, dropout, kernels)
     ok = to_device(frames_ok, device) & to_device(labels_ok, device) & to_device(targets_ok, device)
     return loss * torch.where(ok, 1.0, torch.nan)
 

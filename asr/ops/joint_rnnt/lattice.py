@@ -50,13 +50,16 @@ class Lattice:
     key: Tensor  # seeds the cell's dropout mask
 
 
+def _count_cells(frames: Tensor, labels: Tensor, padded: int) -> int:
+    # Counting from lengths on a GPU would wait for it, so there the padded count stands in.
+    return int((frames * (labels + 1)).sum()) if frames.device.type == labels.device.type == "cpu" else padded
+
+
 def pack(
     targets: Tensor, frames: Tensor, labels: Tensor, max_frames: int, blank: int, seed: Tensor | None, monotonic: bool
 ) -> Lattice:
     device, batch, max_width = targets.device, targets.shape[0], targets.shape[1] + 1
-    # Counting cells from lengths on a GPU would wait for it, so there the padded count stands in.
-    on_host = frames.device.type == labels.device.type == "cpu"
-    size = int((frames * (labels + 1)).sum()) if on_host else batch * max_frames * max_width
+    size = _count_cells(frames, labels, batch * max_frames * max_width)
     frames, widths = to_device(frames, device), to_device(labels, device) + 1
     ends = (frames * widths).cumsum(0)
     starts = ends - frames * widths

@@ -1,0 +1,126 @@
+"""What `asr doctor` runs on each device. A check returns its largest error, or raises."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchaudio.compliance import kaldi
+
+from asr import ops
+from asr.compose import compose
+from asr.data.fbank import Fbank, FeatureSettings
+from asr.ops.edit_distance import reference as edit_reference
+from asr.ops.joint_rnnt import reference as rnnt_reference
+from asr.optim import Adam, Lamb, SgdMaxChange
+from asr.stages import lang, run_stages, train
+from asr.stages.context import Context
+from asr.stages.run_folder import RunFolder
+from asr.training.events import EventFile
+from asr.training.step_log import StepLog
+
+
+def _agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float) -> str:
+    pairs = zip(found, expected, strict=True)
+    worst = float(torch.stack([(a.detach().cpu().double() - b.detach()).norm() / b.detach().norm() for a, b in pairs]).max())
+    if not worst <= tolerance:
+        raise AssertionError(f"relative error {worst:.1e} is over {tolerance:.0e}")
+    return f"relative error {worst:.1e}"
+
+
+def _with_gradients(loss: Callable[..., Tensor], inputs: Sequence[Tensor], device: torch.device | str) -> list[Tensor]:
+    leaves = [x.detach().to(device).requires_grad_() for x in inputs]
+    values = loss(*leaves)
+    return [values, *torch.autograd.grad((values * torch.linspace(1, 2, len(values), device=device)).sum(), leaves)]
+
+
+def _transducer_loss(device: torch.device, dtype: torch.dtype, monotonic: bool) -> str:
+    torch.manual_seed(0)
+    inputs = [x.to(dtype) for x in (torch.randn(3, 9, 40), torch.randn(3, 6, 40), torch.randn(37, 40) / 6, torch.randn(37))]
+    lengths = dict(frames=torch.tensor([9, 5 if monotonic else 2, 7]), labels=torch.tensor([3, 5, 0]))
+    rest: dict[str, Any] = dict(lengths, targets=torch.randint(1, 37, (3, 5)), dropout=0.2, seed=7, monotonic=monotonic)
+    found = _with_gradients(partial(ops.joint_rnnt_loss, **rest), inputs, device)
+    expected = _with_gradients(partial(rnnt_reference.joint_rnnt_loss, **rest), inputs, "cpu")
+    return _agree(found, expected, 2e-3 if dtype == torch.float32 else 3e-2)
+
+
+def _ctc_loss(device: torch.device) -> str:
+    torch.manual_seed(0)
+    logits, rest = [torch.randn(3, 50, 5)], (torch.randint(1, 5, (3, 20)), torch.tensor([50, 31, 8]), torch.tensor([20, 7, 0]))
+    found = _with_gradients(lambda x: ops.ctc_loss(x, *rest)[0], logits, device)
+    expected = _with_gradients(lambda x: F.ctc_loss(x.log_softmax(2).transpose(0, 1), *rest, reduction="none"), logits, "cpu")
+    return _agree(found, expected, 1e-3)
+
+
+def _edit_distance(device: torch.device) -> str:
+    torch.manual_seed(0)
+    for pairs, width in (200, 12), (3, 1500):
+        ref, hyp = torch.randint(3, (pairs, width)), torch.randint(3, (pairs, 15))
+        sizes = torch.randint(width + 1, (pairs,)).index_fill(0, torch.tensor(0), width), torch.randint(16, (pairs,))
+        found = ops.edit_distance(ref.to(device), hyp.to(device), *sizes).tolist()
+        for counts, r, h, r_size, h_size in zip(found, ref.tolist(), hyp.tolist(), *sizes, strict=True):
+            if tuple(counts) != (expected := edit_reference.edit_distance(r[:r_size], h[:h_size])):
+                raise AssertionError(f"counted {counts} instead of {expected}")
+    return "equal counts"
+
+
+def _optimizer(device: torch.device, rule: Callable[..., Any]) -> str:
+    outcomes = []
+    # float64 parameters take the plain torch path, which is the reference.
+    for where, dtype in (device, torch.float32), ("cpu", torch.float64):
+        torch.manual_seed(0)
+        params = [torch.randn(size).to(where, dtype) for size in (70_001, 33, 8192)]
+        optimizer = rule(params, 0.01, weight_decay=0.1, max_grad_norm=100.0, max_change_per_layer=0.5, max_change=0.55)
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.randn(len(param)).to(where, dtype)
+            optimizer.step()
+        outcomes.append([*params, optimizer.report.layer_change, optimizer.report.values])
+    return _agree(outcomes[0], outcomes[1], 1e-5)
+
+
+def _filter_bank(device: torch.device) -> str:
+    torch.manual_seed(0)
+    audio = torch.randn(1, 8000) / 10
+    found, _ = Fbank(FeatureSettings()).to(device)(audio.to(device), torch.tensor([8000]))
+    return _agree(found, [kaldi.fbank(audio, num_mel_bins=80, snip_edges=False, high_freq=-400)], 1e-4)
+
+
+def steps_without_waiting(device: torch.device, scratch: Path) -> str:
+    """Real steps of the demo, with torch set to raise at any wait for the GPU."""
+    for overrides in ["optim=adam"], ["optim=lamb", "features.train_from=audio"], ["optim=max_change", "loss=rnnt"]:
+        settings = compose("demo", [*overrides, f"cache_dir={scratch}", f"exp_dir={scratch / overrides[0]}"])
+        with contextlib.redirect_stderr(io.StringIO()):
+            context = Context(settings, RunFolder(run_stages(settings, last="lang")), scratch, device)
+        trainer = train.build_trainer(context, lang.load(context))
+        with contextlib.closing(EventFile(context.folder.path, 1)) as events:
+            log, batches = StepLog(events, settings.log, False), trainer.dataset.load(trainer.sampler.batches(0), device)
+            trainer.step(next(batches), log)  # the first step compiles and allocates
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                for batch in itertools.islice(batches, 5):
+                    trainer.step(batch, log)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            if log.flush().reports.skipped.any():
+                raise AssertionError(f"a gradient was not finite with {' '.join(overrides)}")
+    return "none in 15 steps"
+
+
+KERNELS: dict[str, Callable[[torch.device], str]] = {
+    "transducer loss": partial(_transducer_loss, dtype=torch.float32, monotonic=False),
+    "transducer loss, monotonic": partial(_transducer_loss, dtype=torch.float32, monotonic=True),
+    "transducer loss, bf16": partial(_transducer_loss, dtype=torch.bfloat16, monotonic=False),
+    "CTC loss": _ctc_loss,
+    "edit distance": _edit_distance,
+    "Adam": partial(_optimizer, rule=Adam),
+    "LAMB": partial(_optimizer, rule=Lamb),
+    "SGD with max-change": partial(_optimizer, rule=partial(SgdMaxChange, momentum=0.9, cap_momentum=True)),
+    "filter bank": _filter_bank,
+}

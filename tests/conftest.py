@@ -1,0 +1,44 @@
+import importlib
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as each kernel is defined
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["numba", "triton"])
+def device(request, monkeypatch):
+    """Where a kernel's inputs go. Without a GPU, the Triton bodies run on the CPU in Triton's interpreter."""
+    if request.param == "numba":
+        return torch.device("cpu")
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    monkeypatch.setattr("asr.ops._dispatch.body", lambda package, _: importlib.import_module(f"{package}.gpu"))
+    monkeypatch.setattr("asr.optim.pipeline._ENGINES", {"cpu": "asr.optim._fused_gpu"})
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def asr_command(capsys):
+    """Runs `asr ARGS...` in this process; gives the exit status, standard output and standard error."""
+    from asr.cli import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,168 @@
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchaudio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from asr.ops import _dispatch, joint_rnnt_loss
+from asr.ops.joint_rnnt import reference
+
+
+def problem(frames, labels, width=12, classes=7, blank=0):
+    batch, most = len(frames), max(labels)
+    shapes = (batch, max(frames), width), (batch, most + 1, width), (classes, width), (classes,)
+    targets = (torch.randint(1, classes, (batch, most)) + blank) % classes
+    return [torch.randn(shape) for shape in shapes], [targets, torch.tensor(frames), torch.tensor(labels)]
+
+
+def outcome(loss, floats, integers, device="cpu", **options):
+    leaves = [x.detach().to(device).requires_grad_() for x in floats]
+    values = loss(*leaves, *(x.to(device) for x in integers), **options)
+    gradients = torch.autograd.grad(values, leaves, torch.linspace(-1, 2, len(values)).to(values))
+    return [x.detach().cpu().float() for x in (values, *gradients)]
+
+
+def torchaudio_loss(enc, pred, weight, bias, targets, frames, labels, blank=0):
+    logits = F.linear((enc[:, :, None] + pred[:, None]).relu(), weight, bias)
+    return torchaudio.functional.rnnt_loss(logits, targets.int(), frames.int(), labels.int(), blank, reduction="none")
+
+
+def assert_same(found, expected, tolerance=2e-4):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def set_chunk(monkeypatch, device, elements):
+    monkeypatch.setattr(_dispatch.body("asr.ops.joint_rnnt", device), "CHUNK_ELEMENTS", elements)
+
+
+@pytest.mark.parametrize(
+    ("frames", "labels"),
+    [([6], [3]), ([5, 4], [0, 2]), ([2, 1], [7, 3]), ([9, 1, 4, 7], [2, 0, 5, 4])],
+    ids=["plain", "empty transcript", "more labels than frames", "ragged"],
+)
+@pytest.mark.parametrize("blank", [0, 6])
+def test_matches_torchaudio(device, frames, labels, blank):
+    case = problem(frames, labels, blank=blank)
+    assert_same(outcome(joint_rnnt_loss, *case, device, blank=blank), outcome(torchaudio_loss, *case, blank=blank))
+
+
+def test_matches_torchaudio_at_a_realistic_size():
+    (enc, pred, weight, bias), integers = problem([120, 100, 70], [30, 28, 20], width=64, classes=300)
+    case = [enc, pred, weight / 8, bias], integers
+    assert_same(outcome(joint_rnnt_loss, *case), outcome(torchaudio_loss, *case), 5e-3)
+
+
+@settings(max_examples=10)
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=1, max_size=3),
+    width=st.sampled_from([1, 5, 33]),
+    dropout=st.sampled_from([0.0, 0.4]),
+    monotonic=st.booleans(),
+    chunk=st.sampled_from([250, 2**20]),
+)
+def test_matches_the_reference_in_any_chunks(device, monkeypatch, sizes, width, dropout, monotonic, chunk):
+    set_chunk(monkeypatch, device, chunk)
+    case = problem([t for t, _ in sizes], [min(t, u) if monotonic else u for t, u in sizes], width)
+    options = dict(dropout=dropout, seed=2**40 + 5, monotonic=monotonic)
+    assert_same(outcome(joint_rnnt_loss, *case, device, **options), outcome(reference.joint_rnnt_loss, *case, **options))
+
+
+def test_layers_wider_than_a_tile(device):
+    (enc, pred, weight, bias), integers = problem([3, 2], [1, 2], width=1030, classes=1100)
+    case = [enc, pred, weight / 30, bias], integers
+    assert_same(outcome(joint_rnnt_loss, *case, device), outcome(torchaudio_loss, *case))
+
+
+def test_monotonic_loss_sums_over_every_choice_of_frames(device):
+    (enc, pred, weight, bias), (targets, *lengths) = problem([6], [3])
+    scores = F.linear((enc[0, :, None] + pred[0]).relu(), weight, bias).log_softmax(2)
+    paths = []
+    for emitting in itertools.combinations(range(6), 3):
+        before = [sum(frame < t for frame in emitting) for t in range(6)]
+        paths.append(sum(scores[t, u, targets[0, u] if t in emitting else 0] for t, u in enumerate(before)))
+    found = outcome(joint_rnnt_loss, [enc, pred, weight, bias], [targets, *lengths], device, monotonic=True)[0]
+    assert_same(found[0], -torch.stack(paths).logsumexp(0))
+
+
+def test_monotonic_loss_without_a_path_is_infinite_and_has_no_gradient(device):
+    loss, d_enc, *others = outcome(joint_rnnt_loss, *problem([2, 4], [3, 2]), device, monotonic=True)
+    assert loss.isfinite().tolist() == [False, True]
+    assert not d_enc[0].any() and d_enc[1].any()
+    assert all(gradient.isfinite().all() for gradient in others)
+
+
+def test_padding_is_never_read(device):
+    floats, integers = problem([5, 2], [1, 3])
+    expected = outcome(joint_rnnt_loss, floats, integers, device)
+    floats[0][1, 2:], floats[1][0, 2:], integers[0][0, 1:] = torch.nan, torch.nan, -1
+    assert_same(outcome(joint_rnnt_loss, floats, integers, device), expected, 0)
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_surplus_cells_change_nothing(device, monkeypatch):
+    """With lengths on a GPU the cells cannot be counted, so the padded count stands in."""
+    case = problem([5, 2, 3], [1, 3, 0])
+    monkeypatch.setattr(sys.modules["asr.ops.joint_rnnt.lattice"], "_count_cells", lambda frames, labels, padded: padded)
+    set_chunk(monkeypatch, device, 200)
+    assert_same(outcome(joint_rnnt_loss, *case, device), outcome(torchaudio_loss, *case))
+
+
+def test_bf16_under_autocast(device):
+    floats, integers = problem([6, 4], [3, 2])
+    floats = [(x / 2).bfloat16().float() for x in floats]
+    with torch.autocast(device.type, torch.bfloat16):
+        found = outcome(joint_rnnt_loss, floats, integers, device)
+    for ours, exact in zip(found, outcome(torchaudio_loss, floats, integers), strict=True):
+        assert (ours - exact).norm() < 0.03 * exact.norm()
+
+
+def test_dropout_drops_its_share_independently():
+    mask, other = (reference.dropout_mask(torch.Size([4, 20, 10, 256]), 0.3, seed) == 0 for seed in (1, 2))
+    assert mask.float().mean() == pytest.approx(0.3, abs=0.005)
+    for neighbour in other, *(mask.roll(1, dim) for dim in range(4)):
+        assert (mask & neighbour).float().mean() == pytest.approx(0.09, abs=0.005)
+
+
+def test_dropout_without_a_seed_follows_torchs_generator():
+    case = problem([4], [2])
+    torch.manual_seed(1)
+    first, second = (outcome(joint_rnnt_loss, *case, dropout=0.5)[0] for _ in range(2))
+    torch.manual_seed(1)
+    assert outcome(joint_rnnt_loss, *case, dropout=0.5)[0] == first != second
+
+
+def test_never_holds_the_whole_logits():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    case = problem([200], [40], classes=1000)
+    with Largest() as largest:
+        outcome(joint_rnnt_loss, *case)
+    assert 0 < largest.elements < 200 * 41 * 1000 / 10
+
+
+@pytest.mark.parametrize(
+    ("which", "value", "message"),
+    [(0, 0, "differ from blank"), (0, 7, "between 0 and 6"), (1, 0, "frames must lie"), (1, 5, "frames"), (2, 3, "labels")],
+)
+def test_bad_targets_and_lengths_are_refused(which, value, message):
+    floats, integers = problem([4], [2])
+    integers[which].view(-1)[0] = value
+    with pytest.raises(ValueError, match=message):
+        joint_rnnt_loss(*floats, *integers)
+
+
+def test_wrong_shapes_are_refused():
+    (enc, pred, weight, bias), integers = problem([4], [2])
+    with pytest.raises(ValueError, match=r"pred \(1, 2, 12\)"):
+        joint_rnnt_loss(enc, pred[:, :2], weight, bias, *integers)
