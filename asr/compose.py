@@ -1,6 +1,5 @@
 """From a recipe's name and command-line overrides to settings. The only module that knows Hydra."""
 
-import contextlib
 import hashlib
 import re
 from collections.abc import Sequence
@@ -163,8 +162,8 @@ def _folder_name(overrides: list[_Override], choices: list[_Override], settings:
     for override in sorted(overrides, key=lambda override: override.key):
         if affects_training(override.key):
             value = override.text if override in choices else values.get(override.key, override.text)
-            with contextlib.suppress(TypeError):
-                value = value if isinstance(value, str) else "_".join(map(str, value))
+            if isinstance(value, tuple):
+                value = "_".join(map(str, value))
             parts.append(f"{override.key}={value}")
     exact = ",".join(parts) or "default"
     name = re.sub(r"[^\w.,=+-]+", "_", exact)

@@ -6,16 +6,15 @@ defaults:
   - override /features: fbank80
   - override /units: word
   - override /model: tdnnf_tiny
-  - override /loss: monotonic
   - _self_
 
 features:
   train_from: cache
 
 train:
-  epochs: 20
+  epochs: 30
   batch_seconds: 20
-  validate_epochs: 2
+  validate_epochs: 3
 
 tuned:
   adam: 6e-3

@@ -9,7 +9,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as each kernel is defined
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -21,7 +23,19 @@ def _seed():
 @pytest.fixture(params=["numba", "triton"])
 def device(request, monkeypatch):
     """Where a kernel's inputs go. Without a GPU, the Triton bodies run on the CPU in Triton's interpreter."""
-    if request.param == "numba":
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["numba", "triton", "torch"])
+def engine(request, monkeypatch):
+    """The same for an optimizer's parameters, which can also take the plain torch path."""
+    return _select(request.param, monkeypatch)
+
+
+def _select(body, monkeypatch):
+    if body == "torch":
+        monkeypatch.setattr("asr.optim.pipeline._ENGINES", {})
+    if body != "triton":
         return torch.device("cpu")
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
@@ -29,6 +43,7 @@ def device(request, monkeypatch):
         return torch.device("cuda")
     monkeypatch.setattr("asr.ops._dispatch.body", lambda package, _: importlib.import_module(f"{package}.gpu"))
     monkeypatch.setattr("asr.optim.pipeline._ENGINES", {"cpu": "asr.optim._fused_gpu"})
+    monkeypatch.setattr("asr.ops.update.gpu.BLOCK", 16)  # small tensors then have whole and partial blocks
     return torch.device("cpu")
 
 

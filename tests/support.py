@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,3 +56,21 @@ def tone_recipe(folder, *overrides, exp="run"):
     """The arguments of `asr` for a few steps on the corpus in folder/corpus."""
     places = [f"corpus.root={folder / 'corpus'}", f"cache_dir={folder / 'cache'}", f"exp_dir={folder / exp}"]
     return ["run", "an4/rnnt", *places, *TINY, "train.epochs=2", "train.global_batch=4", *overrides]
+
+
+def weights(device="cpu", shapes=((4, 5), (4,), (3, 1)), dtype=torch.float32):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def take_steps(optimizer, params, steps, scale=1.0):
+    """Steps on gradients that depend only on the step's number."""
+    for step in steps:
+        generator = torch.Generator().manual_seed(100 + step)
+        for param in params:
+            param.grad = (scale * torch.randn(param.shape, generator=generator)).to(param)
+        optimizer.step()
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, check_device=False, check_dtype=False)

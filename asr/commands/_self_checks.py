@@ -19,7 +19,7 @@ from asr.data.fbank import Fbank, FeatureSettings
 from asr.ops.edit_distance import reference as edit_reference
 from asr.ops.joint_rnnt import reference as rnnt_reference
 from asr.optim import Adam, Lamb, SgdMaxChange
-from asr.stages import lang, run_stages, train
+from asr.stages import assembly, lang, run_stages
 from asr.stages.context import Context
 from asr.stages.run_folder import RunFolder
 from asr.training.events import EventFile
@@ -28,7 +28,9 @@ from asr.training.step_log import StepLog
 
 def _agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float) -> str:
     pairs = zip(found, expected, strict=True)
-    worst = float(torch.stack([(a.detach().cpu().double() - b.detach()).norm() / b.detach().norm() for a, b in pairs]).max())
+    worst = float(
+        torch.stack([(a.detach().cpu().double() - b.detach()).norm() / b.detach().norm() for a, b in pairs]).max()
+    )
     if not worst <= tolerance:
         raise AssertionError(f"relative error {worst:.1e} is over {tolerance:.0e}")
     return f"relative error {worst:.1e}"
@@ -42,7 +44,9 @@ def _with_gradients(loss: Callable[..., Tensor], inputs: Sequence[Tensor], devic
 
 def _transducer_loss(device: torch.device, dtype: torch.dtype, monotonic: bool) -> str:
     torch.manual_seed(0)
-    inputs = [x.to(dtype) for x in (torch.randn(3, 9, 40), torch.randn(3, 6, 40), torch.randn(37, 40) / 6, torch.randn(37))]
+    inputs = [
+        x.to(dtype) for x in (torch.randn(3, 9, 40), torch.randn(3, 6, 40), torch.randn(37, 40) / 6, torch.randn(37))
+    ]
     lengths = dict(frames=torch.tensor([9, 5 if monotonic else 2, 7]), labels=torch.tensor([3, 5, 0]))
     rest: dict[str, Any] = dict(lengths, targets=torch.randint(1, 37, (3, 5)), dropout=0.2, seed=7, monotonic=monotonic)
     found = _with_gradients(partial(ops.joint_rnnt_loss, **rest), inputs, device)
@@ -52,9 +56,14 @@ def _transducer_loss(device: torch.device, dtype: torch.dtype, monotonic: bool) 
 
 def _ctc_loss(device: torch.device) -> str:
     torch.manual_seed(0)
-    logits, rest = [torch.randn(3, 50, 5)], (torch.randint(1, 5, (3, 20)), torch.tensor([50, 31, 8]), torch.tensor([20, 7, 0]))
+    logits, rest = (
+        [torch.randn(3, 50, 5)],
+        (torch.randint(1, 5, (3, 20)), torch.tensor([50, 31, 8]), torch.tensor([20, 7, 0])),
+    )
     found = _with_gradients(lambda x: ops.ctc_loss(x, *rest)[0], logits, device)
-    expected = _with_gradients(lambda x: F.ctc_loss(x.log_softmax(2).transpose(0, 1), *rest, reduction="none"), logits, "cpu")
+    expected = _with_gradients(
+        lambda x: F.ctc_loss(x.log_softmax(2).transpose(0, 1), *rest, reduction="none"), logits, "cpu"
+    )
     return _agree(found, expected, 1e-3)
 
 
@@ -94,13 +103,20 @@ def _filter_bank(device: torch.device) -> str:
 
 def steps_without_waiting(device: torch.device, scratch: Path) -> str:
     """Real steps of the demo, with torch set to raise at any wait for the GPU."""
-    for overrides in ["optim=adam"], ["optim=lamb", "features.train_from=audio"], ["optim=max_change", "loss=rnnt"]:
+    for overrides in (
+        ["optim=adam"],
+        ["optim=lamb", "features.train_from=audio"],
+        ["optim=max_change", "model.monotonic=false"],
+    ):
         settings = compose("demo", [*overrides, f"cache_dir={scratch}", f"exp_dir={scratch / overrides[0]}"])
         with contextlib.redirect_stderr(io.StringIO()):
             context = Context(settings, RunFolder(run_stages(settings, last="lang")), scratch, device)
-        trainer = train.build_trainer(context, lang.load(context))
+        trainer = assembly.build_trainer(context, lang.load(context))
         with contextlib.closing(EventFile(context.folder.path, 1)) as events:
-            log, batches = StepLog(events, settings.log, False), trainer.dataset.load(trainer.sampler.batches(0), device)
+            log, batches = (
+                StepLog(events, settings.log, False),
+                trainer.dataset.load(trainer.sampler.batches(0), device),
+            )
             trainer.step(next(batches), log)  # the first step compiles and allocates
             torch.cuda.set_sync_debug_mode("error")
             try:

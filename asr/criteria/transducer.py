@@ -14,7 +14,6 @@ from asr.ops.transfer import to_device
 
 @dataclass(frozen=True)
 class TransducerLoss:
-    monotonic: bool = False  # a frame emits at most one token, as in sherpa-onnx's search
     ctc_weight: float = 1.0
     ctc_units: str = "tokens"  # or "phones", from the corpus's lexicon
     ramp: float = 0.0  # share of training over which the transducer's weight rises to 1, while CTC aligns
@@ -28,9 +27,9 @@ class TransducerLoss:
         self, model: Transducer, enc: Tensor, frames: Tensor, tokens: Padded
     ) -> tuple[Tensor, Tensor]:
         """Each utterance's loss, and whether its transcript fits its frames; if not, the loss is 0."""
-        fits = frames >= (tokens.lengths.clamp(min=1) if self.monotonic else 1)
+        fits = frames >= (tokens.lengths.clamp(min=1) if model.joint.monotonic else 1)
         pred = model.predictor(model.predictor.contexts(tokens.values))
-        losses = model.joint(enc, pred, tokens.values, frames.clamp(min=1), tokens.lengths * fits, self.monotonic)
+        losses = model.joint(enc, pred, tokens.values, frames.clamp(min=1), tokens.lengths * fits)
         fits = to_device(fits, enc.device)
         return losses * fits, fits
 

@@ -1,5 +1,6 @@
 """lhotse manifests, and the light records that training holds instead of cuts."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from asr.errors import UserError, some
 
 SETS = ("train", "dev", "test")
 _AUDIO_SUFFIXES = (".wav", ".flac", ".sph", ".ogg", ".opus", ".mp3")  # lossless first
+_UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put a size this large in the header
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,10 @@ def read_recordings(paths: Iterable[Path]) -> list[Recording]:
         except soundfile.LibsndfileError as error:
             faults.append(f"{path} ({error.error_string.rstrip('.')})")
             continue
+        # libsndfile reads a cut WAV file to its new end, and says so only in its log.
+        sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", info.extra_info, re.MULTILINE)
+        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+            faults.append(f"{path} (cut short: {sizes[2]} of {sizes[1]} bytes)")
         source = AudioSource("file", list(range(info.channels)), str(path))
         recordings.append(Recording(path.stem, [source], info.samplerate, info.frames, info.frames / info.samplerate))
     if faults:

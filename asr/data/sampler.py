@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from asr.seeds import derive_seed
 
+_FEWEST_BATCHES = 2  # a bucket of one batch would give the same batch every epoch
+
 
 class BucketSampler:
     """Utterances of similar length share a bucket and are dealt anew into its batches each epoch.
@@ -27,7 +29,8 @@ class BucketSampler:
         stop = len(order)
         while stop:
             size = batch_size or max(1, int(batch_seconds / max(seconds[order[stop - 1]], 1e-3)))
-            start = max(0, stop - size * max(1, round(share / size)))
+            start = stop - size * max(_FEWEST_BATCHES, round(share / size))
+            start = start if start >= _FEWEST_BATCHES * size else 0
             self._buckets.append((order[start:stop], size))
             stop = start
 

@@ -40,20 +40,20 @@ class StatelessPredictor(nn.Module):
 
 
 class Joint(nn.Module):
-    def __init__(self, width: int, classes: int, dropout: float) -> None:
+    def __init__(self, width: int, classes: int, dropout: float, monotonic: bool) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout, self.monotonic = dropout, monotonic
         self.output = nn.Linear(width, classes)
 
     def logits(self, enc: Tensor, pred: Tensor) -> Tensor:
         return self.output((enc + pred).relu())
 
-    def forward(
-        self, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, monotonic: bool
-    ) -> Tensor:
+    def forward(self, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) -> Tensor:
         """Each utterance's loss. It is `forward` because sharded weights are whole only inside that call."""
         weight, bias, dropout = self.output.weight, self.output.bias, self.dropout * self.training
-        return joint_rnnt_loss(enc, pred, weight, bias, targets, frames, labels, dropout=dropout, monotonic=monotonic)
+        return joint_rnnt_loss(
+            enc, pred, weight, bias, targets, frames, labels, dropout=dropout, monotonic=self.monotonic
+        )
 
 
 class Transducer(nn.Module):
@@ -84,9 +84,12 @@ class TransducerSettings:
     context: int = 2  # tokens that the predictor sees
     embedding: int = 32
     predictor_dropout: float = 0.2
-    predictor_masking: float = 0.5  # share of training utterances for which it sees none
+    predictor_masking: float = 0.8  # share of training utterances for which it sees none
     joint_width: int = 128
     joint_dropout: float = 0.0
+    # A frame emits at most one token, as in sherpa-onnx's search. In Graves's lattice (false) a stateless
+    # predictor must tell a repeated word from the one just emitted, which takes a lot of data to learn.
+    monotonic: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self, "width context embedding joint_width", 1)
@@ -100,7 +103,11 @@ class TransducerSettings:
             classes, self.embedding, self.context, self.joint_width, self.predictor_dropout, self.predictor_masking
         )
         return Transducer(
-            self.encoder(bins), self.width, predictor, Joint(self.joint_width, classes, self.joint_dropout), ctc_classes
+            self.encoder(bins),
+            self.width,
+            predictor,
+            Joint(self.joint_width, classes, self.joint_dropout, self.monotonic),
+            ctc_classes,
         )
 
 

@@ -1,6 +1,7 @@
 """Drives the Triton kernels: six launches a step for parameters of one dtype, and no wait for the device."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,7 +100,7 @@ class Engine:
         self._tensors, self._addresses = self._send(table, step.skipped_steps.device, capturing), addresses
 
     def _groups(self, step: Step, capturing: bool) -> Tensor:
-        held = {row: group.lr for row, group in enumerate(step.groups) if isinstance(group.lr, Tensor)}
+        held: dict[int, Any] = {row: group.lr for row, group in enumerate(step.groups) if isinstance(group.lr, Tensor)}
         rows = [group._replace(lr=0.0) if row in held else group for row, group in enumerate(step.groups)]
         groups = self._send(np.array(rows, dtype=np.float64), step.skipped_steps.device, capturing)
         for row, lr in held.items():  # read on the device, so that a captured graph follows a schedule

@@ -52,7 +52,7 @@ def limit(
     caps = np.full(layers, np.inf)
     np.minimum.at(caps, layer, settings[:, t.MAX_CHANGE_PER_LAYER])
     layer_factor = _factor(proposed, caps)
-    capped = np.linalg.norm(proposed * layer_factor, keepdims=True)
+    capped = np.array([np.linalg.norm(proposed * layer_factor)])
     model_factor = _factor(capped, groups[:1, t.MAX_CHANGE])[0]
 
     clip = clip_factor(gradient_sums[:, 0], groups)

@@ -16,7 +16,7 @@ __all__ = ["DecodeSettings", "beam_search", "greedy_search", "search"]
 class DecodeSettings:
     method: str = "greedy"
     beam: int = 4
-    max_symbols: int = 1  # tokens in one frame; sherpa-onnx allows 1
+    max_symbols: int = 4  # tokens in one frame; a monotonic model never emits more than 1
     blank_penalty: float = 0.0  # taken from blank's logit; more gives fewer deletions
     averaged: bool = True  # use the moving average of the weights
     batch_seconds: float = 200.0

@@ -70,6 +70,9 @@ def beam_search(
             ended.append(growing._replace(score=growing.score + log_probs[..., BLANK]))
             if symbol < max_symbols:
                 growing = _extend(growing, log_probs, symbol, bases)
+            if model.joint.monotonic:  # the token has used up the frame, so no blank follows it
+                ended.append(growing)
+                break
         running = frames > t
         pairs = zip(_merge(ended, size), beam, strict=True)
         beam = _Beam(*(torch.where(running.view(-1, *[1] * (new.dim() - 1)), new, old) for new, old in pairs))

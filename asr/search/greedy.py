@@ -19,7 +19,7 @@ def greedy_search(
     emitted = context.new_full((batch, max_frames, max_symbols), BLANK)
     for t in range(max_frames):
         emitting = frames > t
-        for symbol in range(max_symbols):
+        for symbol in range(1 if model.joint.monotonic else max_symbols):
             logits = model.joint.logits(enc[:, t], model.predictor(context))
             logits[:, BLANK] -= blank_penalty
             token = logits.argmax(1)

@@ -104,5 +104,6 @@ def _describe(kind: Any) -> str:
     if origin in (types.UnionType, typing.Union):
         return " or ".join(filter(None, map(_describe, arguments)))
     if origin is tuple and arguments:
-        return f"a list such as [1,2]{'' if ... in arguments else f' of length {len(arguments)}'}, each {_describe(arguments[0])}"
+        count = "" if ... in arguments else f" of length {len(arguments)}"
+        return f"a list{count} in square brackets, each item {_describe(arguments[0])}"
     return _NAMES.get(kind, "a section of keys" if origin is dict else "")

@@ -99,7 +99,7 @@ def content_digests(cache_dir: Path, root: Path, paths: Sequence[Path]) -> dict[
     known: dict[str, list[Any]] = {}
     with contextlib.suppress(OSError, UserError):
         known = read_json(memo)
-    current = {}
+    current: dict[str, list[Any]] = {}
     with bar("checking files", len(paths), "file", delay=2) as progress:
         for path in paths:
             try:

@@ -11,9 +11,10 @@ from asr.inference.decoding import decode_set
 from asr.progress import bar, note
 from asr.scoring import write_transcripts
 from asr.stages import prepare
+from asr.stages.assembly import build_model, evaluation_set
 from asr.stages.cache import file_sha256
 from asr.stages.context import Context
-from asr.stages.train import build_model, check_same_data, evaluation_set
+from asr.stages.train import check_same_data
 from asr.text.lang import Lang
 from asr.training import checkpoints
 

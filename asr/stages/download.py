@@ -127,11 +127,11 @@ def unpack(archive: Path, folder: Path) -> Path:
     """Unpack plain files only. Returns the archive's single top folder if it has one, else `folder`."""
     folder.mkdir()
     try:
-        with archive.open("rb") as raw, tarfile.open(fileobj=raw) as tar:
-            with bar("unpack", archive.stat().st_size, "B", unit_scale=True) as progress:
-                for member in tar:
-                    _unpack_member(tar, member, folder)
-                    progress.update(raw.tell() - progress.n)
+        progress = bar("unpack", archive.stat().st_size, "B", unit_scale=True)
+        with progress, archive.open("rb") as raw, tarfile.open(fileobj=raw) as tar:
+            for member in tar:
+                _unpack_member(tar, member, folder)
+                progress.update(raw.tell() - progress.n)
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise UserError(f"the download is not a whole tar archive ({str(error).splitlines()[0]}).") from None
     top = list(folder.iterdir())

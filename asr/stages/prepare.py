@@ -44,9 +44,8 @@ def run(context: Context) -> None:
     prepared.fill(lambda folder: _prepare(context, folder))
     label = " of synthetic speech" if context.settings.corpus.synthetic else ""
     for name, size in prepared.result()["sizes"].items():
-        note(
-            f"{name}: {size['utterances']} utterances, {size['speakers']} speakers, {size['seconds'] / 60:.1f} min{label}"
-        )
+        minutes = size["seconds"] / 60
+        note(f"{name}: {size['utterances']} utterances, {size['speakers']} speakers, {minutes:.1f} min{label}")
     for message in prepared.result()["warnings"]:
         warn(message)
 

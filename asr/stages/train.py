@@ -2,33 +2,18 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
 
-import torch
-
-from asr.data.batch import SpeechDataset
-from asr.data.front_end import TrainingFrontEnd
-from asr.data.sampler import BucketSampler
 from asr.devices import device_name
 from asr.errors import UserError
-from asr.files import write_text
-from asr.inference.decoding import decode_set
-from asr.models.transducer import Transducer
-from asr.progress import note, warn
-from asr.scoring import score
-from asr.seeds import derive_seed
+from asr.progress import note
 from asr.settings import training_values
-from asr.stages import features, prepare
 from asr.stages import lang as lang_stage
+from asr.stages import prepare
+from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
 from asr.stages.provenance import provenance
-from asr.text.lang import Lang
 from asr.training import checkpoints, dashboard
 from asr.training.events import EventFile
-from asr.training.trainer import Trainer, Validation
 
 
 def run(context: Context) -> None:
@@ -53,9 +38,8 @@ def run(context: Context) -> None:
     note(
         f"{parameters:,} parameters in {precision} on {device_name(context.device)}; the loss is per {trainer.loss_per}"
     )
-    note(
-        f"{trainer.horizon.total_steps} steps; an epoch has {len(trainer.sampler)}, and {len(trainer.dataset.utterances)} samples"
-    )
+    samples = len(trainer.dataset.utterances)
+    note(f"{trainer.horizon.total_steps} steps in all; an epoch has {len(trainer.sampler)} steps and {samples} samples")
     note(f"watch with: tensorboard --logdir {shlex.quote(str(folder.path))}")
     with contextlib.closing(EventFile(folder.path / "tensorboard", trainer.position.step + 1)) as events:
         if trainer.position.step == 0:
@@ -81,88 +65,6 @@ def check_same_data(context: Context) -> None:
     folder = context.folder
     if any(folder.checkpoints.glob("*.pt")) and folder.read_info()["training_data"] != _training_data(context):
         raise UserError(
-            f"{folder.path} was trained on other data than corpus.root holds now: audio, transcripts or lexicon differ. "
-            "Set another exp_dir, or restore the data."
+            f"{folder.path} was trained on other data than corpus.root holds now: "
+            "audio, transcripts or lexicon differ. Set another exp_dir, or restore the data."
         )
-
-
-def build_model(context: Context, lang: Lang) -> Transducer:
-    settings = context.settings
-    torch.manual_seed(derive_seed(settings.seed, "weights"))
-    ctc_classes = lang.ctc_classes if settings.loss.ctc_weight else 0
-    return settings.model.build(settings.features.num_mel_bins, len(lang.units), ctc_classes).to(context.device)
-
-
-def evaluation_set(context: Context, name: str, lang: Lang) -> SpeechDataset:
-    utterances = prepare.utterances(context, name)
-    return SpeechDataset(utterances, features.reader(context, name, utterances), lang.units.encode)
-
-
-def build_trainer(context: Context, lang: Lang) -> Trainer:
-    settings, train = context.settings, context.settings.train
-    model = build_model(context, lang)
-    optimizer = settings.optim.build(model.named_parameters())
-    optimizer.constrain(model.semi_orthogonal_weights())
-    dataset = _training_set(context, lang)
-    durations = [utterance.duration for utterance in dataset.utterances]
-    return Trainer(
-        model=model,
-        criterion=settings.loss,
-        optimizer=optimizer,
-        schedule=settings.schedule,
-        front_end=TrainingFrontEnd(settings.features, settings.augment).to(context.device),
-        dataset=dataset,
-        sampler=BucketSampler(durations, settings.seed, train.buckets, train.batch_seconds, train.global_batch),
-        validate=partial(_validate, context, evaluation_set(context, "dev", lang), lang),
-        settings=train,
-        log_settings=settings.log,
-        loss_per=settings.optim.loss_per,
-        seed=settings.seed,
-        device=context.device,
-    )
-
-
-def _training_set(context: Context, lang: Lang) -> SpeechDataset:
-    train, everything = context.settings.train, prepare.utterances(context, "train")
-    kept, aside = [], []
-    for index, each in enumerate(everything):
-        if train.min_seconds <= each.duration <= train.max_seconds:
-            kept.append(index)
-        else:
-            limit = "under train.min_seconds" if each.duration < train.min_seconds else "over train.max_seconds"
-            aside.append(f"{each.id} {each.duration:.2f} s is {limit}\n")
-    if not kept:
-        raise UserError(
-            "no training utterance lasts between train.min_seconds and train.max_seconds. Widen that range."
-        )
-    if aside:
-        listing = context.folder.path / "set_aside.txt"
-        write_text(listing, "".join(aside))
-        warn(f"{len(aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")
-    read = partial(_read_kept, features.reader(context, "train", everything), kept)
-    encode_ctc = lang.encode_ctc if context.settings.loss.ctc_weight else None
-    return SpeechDataset([everything[index] for index in kept], read, lang.units.encode, encode_ctc)
-
-
-def _read_kept(read: Callable[[int], torch.Tensor], kept: list[int], index: int) -> torch.Tensor:
-    return read(kept[index])
-
-
-@torch.no_grad()
-def _validate(context: Context, dev: SpeechDataset, lang: Lang, model: Any) -> Validation:
-    """Always greedy, which is quick. The loss is the transducer's alone, per frame."""
-    settings = context.settings
-    hyps: dict[str, list[str]] = {}
-    total, frame_count = 0.0, 0
-    for batch, enc, frames, words in decode_set(
-        model, dev, lang.units, replace(settings.decode, method="greedy"), context.device
-    ):
-        hyps.update(zip(batch.ids, words, strict=True))
-        losses, _ = settings.loss.transducer_losses(model, enc, frames, batch.tokens)
-        total, frame_count = total + float(losses.sum()), frame_count + int(frames.sum())
-    refs = {utterance.id: utterance.text.split() for utterance in dev.utterances}
-    wer, cer = (score(refs, hyps, cer, device=context.device).rate for cer in (False, True))
-    samples = [
-        (name, refs[name], hyps[name]) for name in list(refs)[:: max(1, len(refs) // max(1, settings.log.transcripts))]
-    ]
-    return Validation({"dev/wer": wer, "dev/cer": cer, "dev/loss": total / max(1, frame_count)}, samples)

@@ -97,8 +97,8 @@ class BoundTally:
             layers = [layer for layer, count in _layers(self._late, name).items() if count >= _NEARLY_ALWAYS * steps]
             if layers or (name == "max_change" and self._late[name] >= _NEARLY_ALWAYS * steps):
                 found[name] = (
-                    f"{name} has acted on {self._late[name] / steps:.0%} of the steps since warm-up, so it sets the step "
-                    f"of {some(layers) or 'the model'} and the learning rate no longer matters there. "
+                    f"{name} has acted on {self._late[name] / steps:.0%} of the steps since warm-up, so it sets "
+                    f"the step of {some(layers) or 'the model'} and the learning rate no longer matters there. "
                     f"Lower optim.lr or raise optim.{name}."
                 )
         if isinstance(self._optimizer, SgdMaxChange) and self._late["max_grad_norm"] >= _NEARLY_ALWAYS * steps:

@@ -60,7 +60,7 @@ class TrainSettings:
 
 class Validation(NamedTuple):
     figures: dict[str, float]  # by tag
-    transcripts: list[tuple[str, Sequence[str], Sequence[str]]]  # id, reference, hypothesis
+    transcripts: Sequence[tuple[str, Sequence[str], Sequence[str]]]  # id, reference, hypothesis
 
 
 @dataclass
@@ -201,7 +201,7 @@ class Trainer:
         if count := self.position.unalignable:
             warn(
                 f"{count} of {self.position.samples} training samples had fewer frames than a loss needs for their "
-                "transcript, and that loss left them out. Use longer units, or lower model.subsampling or augment.speed."
+                "transcript, and that loss left them out. Use longer units or a lower model.subsampling."
             )
 
 

@@ -1,5 +1,5 @@
 _target_: asr.models.transducer.TdnnfTransducer
-channels: 16
+channels: 24
 width: 192
 bottleneck: 64
 dilations: [1, 2, 2, 3, 3]

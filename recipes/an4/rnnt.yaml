@@ -6,7 +6,6 @@ defaults:
   - override /features: fbank40
   - override /units: word
   - override /model: tdnnf_small
-  - override /loss: monotonic
   - override /decode: beam
   - _self_
 
@@ -22,6 +21,6 @@ train:
   validate_epochs: 5
 
 tuned:
-  adam: 6e-3
-  lamb: 2e-2
+  adam: 3e-3
+  lamb: 1e-2
   max_change: 0.1

@@ -28,7 +28,9 @@ def compile_only(kernel, *args, **kwargs):
 
 JITFunction.run = compile_only
 target = GPUTarget("cuda", 90, 32)
-driver = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+driver = SimpleNamespace(
+    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+)
 triton.runtime.driver.set_active(driver)
 _dispatch.body = lambda package, _: importlib.import_module(f"{package}.gpu")
 optim.pipeline._ENGINES["cpu"] = "asr.optim._fused_gpu"

@@ -15,7 +15,11 @@ def test_every_triton_kernel_compiles_for_sm90():
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = json.loads(done.stdout)
     source = "".join(path.read_text() for path in (ROOT / "asr/ops").rglob("gpu*.py"))
-    launchable = {name for name, body in re.findall(r"@triton.jit.*\ndef (\w+)\((?s:(.*?))\n\n\n", source + "\n\n") if re.search("tl.store|program_id", body)}
+    launchable = {
+        name
+        for name, body in re.findall(r"@triton.jit.*\ndef (\w+)\((?s:(.*?))\n\n\n", source + "\n\n")
+        if re.search("tl.store|program_id", body)
+    }
     assert compiled.keys() == launchable - {"_pass"}
     variants, vectorised = compiled["over_blocks"]
     assert vectorised == variants == 12

@@ -16,7 +16,9 @@ def count(pairs, device):
 
 def random_pairs(number, longest_ref, longest_hyp):
     draw = random.Random(number)
-    return [[draw.choices(range(3), k=draw.randint(0, most)) for most in (longest_ref, longest_hyp)] for _ in range(number)]
+    return [
+        [draw.choices(range(3), k=draw.randint(0, most)) for most in (longest_ref, longest_hyp)] for _ in range(number)
+    ]
 
 
 def assert_exact(pairs, device):

@@ -69,7 +69,9 @@ def test_matches_the_reference_in_any_chunks(device, monkeypatch, sizes, width, 
     set_chunk(monkeypatch, device, chunk)
     case = problem([t for t, _ in sizes], [min(t, u) if monotonic else u for t, u in sizes], width)
     options = dict(dropout=dropout, seed=2**40 + 5, monotonic=monotonic)
-    assert_same(outcome(joint_rnnt_loss, *case, device, **options), outcome(reference.joint_rnnt_loss, *case, **options))
+    assert_same(
+        outcome(joint_rnnt_loss, *case, device, **options), outcome(reference.joint_rnnt_loss, *case, **options)
+    )
 
 
 def test_layers_wider_than_a_tile(device):
@@ -107,7 +109,9 @@ def test_padding_is_never_read(device):
 def test_surplus_cells_change_nothing(device, monkeypatch):
     """With lengths on a GPU the cells cannot be counted, so the padded count stands in."""
     case = problem([5, 2, 3], [1, 3, 0])
-    monkeypatch.setattr(sys.modules["asr.ops.joint_rnnt.lattice"], "_count_cells", lambda frames, labels, padded: padded)
+    monkeypatch.setattr(
+        sys.modules["asr.ops.joint_rnnt.lattice"], "_count_cells", lambda frames, labels, padded: padded
+    )
     set_chunk(monkeypatch, device, 200)
     assert_same(outcome(joint_rnnt_loss, *case, device), outcome(torchaudio_loss, *case))
 
@@ -153,7 +157,13 @@ def test_never_holds_the_whole_logits():
 
 @pytest.mark.parametrize(
     ("which", "value", "message"),
-    [(0, 0, "differ from blank"), (0, 7, "between 0 and 6"), (1, 0, "frames must lie"), (1, 5, "frames"), (2, 3, "labels")],
+    [
+        (0, 0, "differ from blank"),
+        (0, 7, "between 0 and 6"),
+        (1, 0, "frames must lie"),
+        (1, 5, "frames"),
+        (2, 3, "labels"),
+    ],
 )
 def test_bad_targets_and_lengths_are_refused(which, value, message):
     floats, integers = problem([4], [2])

@@ -72,9 +72,12 @@ def _check_shapes(enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targe
     shapes = {"enc": enc, "pred": pred, "weight": weight, "bias": bias, "targets": targets}
     if [x.dim() for x in shapes.values()] == [3, 3, 2, 1, 2]:
         batch, _, width = enc.shape
-        if pred.shape == (batch, targets.shape[1] + 1, width) and weight.shape == (len(bias), width):
-            if len(targets) == batch:
-                return
+        if (pred.shape, weight.shape, len(targets)) == (
+            (batch, targets.shape[1] + 1, width),
+            (len(bias), width),
+            batch,
+        ):
+            return
     given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in shapes.items())
     raise ValueError(
         f"expected enc (B, T, H), pred (B, U + 1, H), weight (V, H), bias (V), targets (B, U); got {given}"

@@ -54,8 +54,8 @@ def arc_scores(logits: Tensor, label: Tensor, blank: int, blank_score: Tensor, l
 
 @numba.njit(cache=True, nogil=True)
 def _forward_backward(
-    blank: NDArray, label: NDArray, starts: NDArray, frames: NDArray, widths: NDArray, alpha: NDArray, beta: NDArray,
     label_frames: int,
+    blank: NDArray, label: NDArray, starts: NDArray, frames: NDArray, widths: NDArray, alpha: NDArray, beta: NDArray,
 ) -> None:  # fmt: skip
     for b in range(starts.size):
         start, length, width = starts[b], frames[b], widths[b]
@@ -77,7 +77,7 @@ def _forward_backward(
 def forward_backward(scores: Tensor, lattice: Lattice) -> tuple[Tensor, Tensor]:
     alpha, beta = torch.empty(2, lattice.size, dtype=torch.float64)
     arrays = scores[0], scores[1], lattice.starts, lattice.frames, lattice.widths, alpha, beta
-    _forward_backward(*(x.numpy() for x in arrays), int(lattice.monotonic))
+    _forward_backward(int(lattice.monotonic), *(x.numpy() for x in arrays))
     return alpha, beta
 
 

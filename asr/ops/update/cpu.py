@@ -18,12 +18,14 @@ _exact = numba.njit(cache=True, nogil=True, error_model="numpy")
 f32 = np.float32
 
 
-@intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
+def _cast_to_pointer(typing_context: Any, address: Any) -> Any:
     pointer = numba.types.CPointer(numba.float32)
     return pointer(address), lambda context, builder, _, args: builder.inttoptr(
         args[0], context.get_value_type(pointer)
     )
+
+
+_pointer: Any = intrinsic(_cast_to_pointer)
 
 
 @_exact

@@ -29,6 +29,12 @@ def _read(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    # Through an integer, since Triton's interpreter cannot broadcast the result of comparing two floats.
+    return mask & (condition.to(tl.int32) != 0)
+
+
+@triton.jit
 def _setting(group: tl.tensor, column: tl.constexpr) -> tl.tensor:
     return tl.load(group + column).to(tl.float32)
 
@@ -76,8 +82,8 @@ def _pass(
         if ADAM:
             uses_gradient, uses_moment = inside, inside
         else:
-            uses_gradient = inside & ((PASS == ADVANCE) | nesterov | (beta1 == 0))
-            uses_moment = inside & (beta1 != 0)
+            uses_gradient = inside if PASS == ADVANCE else _only_if(inside, nesterov | (beta1 == 0))
+            uses_moment = _only_if(inside, beta1 != 0)
         m = _read(firsts, uses_moment)
         if not ADAM or PASS == ADVANCE:
             d = _clamped(_read(gradients, uses_gradient) * unscale, group) * tl.load(decisions + t.CLIP).to(tl.float32)
@@ -103,7 +109,7 @@ def _pass(
             tl.store(weights, w - (tl.load(factors) * tl.load(decisions + t.MODEL)).to(tl.float32) * direction, inside)
             if not ADAM:
                 shrink = tl.load(factors + 1).to(tl.float32)
-                tl.store(firsts, m * shrink, uses_moment & (shrink != 1))
+                tl.store(firsts, m * shrink, _only_if(uses_moment, shrink != 1))
 
 
 @triton.jit(do_not_specialize=["first_block"])

@@ -1,0 +1,64 @@
+import math
+
+import pytest
+import torch
+from support import assert_close, take_steps, weights
+
+from asr.optim import SgdMaxChange, semi_orthogonal
+from asr.optim.schedules import Cosine, EpochDecay, Horizon, WarmupHoldDecay
+
+HORIZON = Horizon(steps_per_epoch=10, total_steps=2000)
+
+
+def test_mlperfs_schedule():
+    rates = {step: WarmupHoldDecay().rate(0.004, step, HORIZON) for step in (1, 59, 60, 460, 461, 471, 2000)}
+    expected = [0.004 * 2 / 61, 0.004 * 60 / 61, 0.004, 0.004, 0.004 * 0.935, 0.004 * 0.935**2, 1e-5]
+    assert list(rates.values()) == pytest.approx(expected)
+
+
+def test_kaldis_schedule():
+    assert [EpochDecay().rate(1e-3, step, HORIZON) for step in (1, 10, 11, 21)] == pytest.approx(
+        [1e-3, 1e-3, 4e-4, 1.6e-4]
+    )
+
+
+def test_cosine_matches_torch_after_a_linear_rise():
+    schedule, optimizer = Cosine(warmup=0.05, final=0.1), torch.optim.SGD(weights(), 2.0)
+    assert [schedule.rate(2.0, step, HORIZON) for step in (1, 50, 100)] == pytest.approx([0.02, 1, 2])
+    peer = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1899, 0.2)
+    for step in range(101, 2001):
+        assert schedule.rate(2.0, step, HORIZON) == pytest.approx(peer.get_last_lr()[0])
+        optimizer.step()
+        peer.step()
+    assert schedule.rate(2.0, 1, Horizon(1, 1)) == 2
+
+
+@pytest.mark.parametrize("shape", [(6, 40), (40, 6), (6, 10, 3)])
+def test_the_constraint_evens_out_the_singular_values(shape):
+    stack = torch.randn(2, *shape, dtype=torch.float64) * torch.tensor([1, 50]).view(2, *[1] * len(shape))
+    moved = semi_orthogonal(stack) - stack
+    assert_close((moved * stack).flatten(1).sum(1), torch.zeros(2), 1e-6)  # the scale floats
+    for _ in range(40):
+        stack = semi_orthogonal(stack)
+    values = torch.linalg.svdvals(stack.flatten(2))
+    assert_close(values / values[:, :1], torch.ones(2, 6))
+
+
+@pytest.mark.parametrize(("second", "speed"), [(1.1, 1 / 8), (1.3, 1 / 16), (2.0, 1 / 32)])
+def test_the_constraints_speed_is_kaldis(second, speed):
+    values = torch.tensor([1.0, second])
+    scale = (values**4).sum() / (values**2).sum()
+    assert_close(
+        semi_orthogonal(values.diag()[None])[0].diag(), values - 4 * speed / scale * (values**2 - scale) * values
+    )
+
+
+def test_the_constraints_change_is_reported_apart_from_the_step():
+    bound, free = weights(), weights()
+    optimizer, peer = SgdMaxChange(bound, 1.0), SgdMaxChange(free, 1.0)
+    optimizer.constrain(bound[:1])
+    take_steps(optimizer, bound, [0])
+    take_steps(peer, free, [0])
+    assert optimizer.report.change == peer.report.change
+    assert_close(bound, [semi_orthogonal(free[0][None])[0], *free[1:]])
+    assert math.isclose(optimizer.report.constraint_change, (bound[0] - free[0]).norm().item(), rel_tol=1e-5)

@@ -1,0 +1,25 @@
+import json
+
+from asr.local.demo import Demo
+from support import scalars
+
+
+def test_the_corpus_is_small_and_its_test_set_is_unheard():
+    parts = {name: [cut.supervisions[0] for cut in cuts] for name, cuts in Demo().prepare(Demo.bundled).items()}
+    assert sum(path.stat().st_size for path in Demo.bundled.iterdir()) <= 5_000_000
+    assert len({word for each in parts["train"] for word in each.text.split()}) >= 30
+    assert len({each.speaker for each in parts["train"]}) >= 8
+    assert sum(len(each.text.split()) for each in parts["test"]) >= 500
+    for field in "speaker", "text":
+        seen = [{getattr(each, field) for each in part} for part in parts.values()]
+        assert len(set.union(*seen)) == sum(map(len, seen))
+
+
+def test_the_demo_recognises_unheard_voices_and_says_that_they_are_synthetic(asr_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, _ = asr_command("run")
+    results = json.loads((tmp_path / "exp/demo/default/results.json").read_text())
+    assert status == 0 and results["test"]["wer"] <= 10
+    assert results["synthetic"] and "demo test (synthetic speech): WER" in out
+    steps = json.loads((tmp_path / "exp/demo/default/run.json").read_text())["steps"]
+    assert [step for step, _ in scalars(tmp_path / "exp/demo/default")["change/total"]] == list(range(1, steps + 1))

@@ -1,0 +1,91 @@
+"""Installing as users do. The dependencies are borrowed from this environment, so nothing is downloaded."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import ROOT, TINY, clean_environment
+
+
+def call(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, **{"env": clean_environment()} | options
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_in_an_awkward_empty_folder(tmp_path, source):
+    checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "données (v2)/lr=1"
+    for name in "asr", "conf", "local", "recipes":
+        shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, checkout)
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    # A folder named in a .pth file is importable, but its own .pth files, and so the editable asr, are not read.
+    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    pip, flags, commit = [venv / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"], None
+    if source == "wheel":
+        call(*pip, "wheel", *flags, "--wheel-dir", tmp_path, checkout)
+        requirement = next(tmp_path.glob("asr-*.whl"))
+    else:
+        git = [
+            "git",
+            "-C",
+            checkout,
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.org",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        for arguments in ["init"], ["add", "."], ["commit", "-m", "test"]:
+            call(*git, *arguments)
+        requirement, commit = f"git+{checkout.as_uri()}", call(*git, "rev-parse", "HEAD").strip()
+    call(*pip, "install", *flags, "--ignore-installed", requirement)
+    shutil.rmtree(checkout)
+    work.mkdir(parents=True)
+    out = call(venv / "bin/asr", "run", "train.max_steps=2", "corpus.train=dev", *TINY, cwd=work)
+    (folder,) = (work / "exp/demo").iterdir()
+    assert "demo test (synthetic speech): WER" in out and (folder / "results.json").exists()
+    assert json.loads((folder / "run.json").read_text())["code"]["commit"] == commit
+    assert str(venv) in next((work / "data/digests").iterdir()).read_text()  # it read the installed audio
+
+
+def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
+    """The script's own logic, with an interpreter that only notes how it was called."""
+    home, calls = tmp_path / "my clone", tmp_path / "calls"
+    home.mkdir()
+    for name in "run.sh", "pyproject.toml":
+        shutil.copy(ROOT / name, home)
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\necho "$*" >> "{calls}"\n'
+        'if [ "$2" = venv ]; then mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; touch "$4/pyvenv.cfg"; fi\n'
+    )
+    python.chmod(0o755)
+
+    def run_sh(*arguments):
+        calls.write_text("")
+        call(
+            home / "run.sh", *arguments, cwd=tmp_path, env={"PATH": clean_environment()["PATH"], "PYTHON": str(python)}
+        )
+        return calls.read_text().splitlines()
+
+    assert run_sh()[1:] == [
+        f"-m venv --clear {Path(home).resolve() / '.venv'}",
+        "-m pip install --editable .",
+        "-P -m asr run",
+    ]
+    assert run_sh("an4/rnnt", "seed=2") == ["-P -m asr run an4/rnnt seed=2"]
+    assert "-m pip install --editable .[dev]" in run_sh("test")
+    assert run_sh("test") == ["-m ruff check .", "-m ruff format --check .", "-m mypy", "-m pytest"]
+    assert run_sh() == ["-P -m asr run"]
+    (home / "pyproject.toml").write_text("changed")
+    assert "-m pip install --editable ." in run_sh()

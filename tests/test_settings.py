@@ -1,0 +1,108 @@
+import re
+
+import pytest
+import yaml
+from support import ROOT
+
+from asr.compose import compose
+from asr.settings import Settings
+
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
+RECIPES = sorted(str(path.relative_to(ROOT / "recipes").with_suffix("")) for path in (ROOT / "recipes").rglob("*.yaml"))
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_choice_composes_builds_and_survives_being_stored(choice):
+    settings = compose("demo", [choice])
+    model = settings.model.build(settings.features.num_mel_bins, 10, 5)
+    assert settings.optim.build(model.named_parameters()).layer_names
+    assert Settings.parse(yaml.safe_load(yaml.safe_dump(settings.values))) == settings
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_tunes_all_three_rates_and_defaults_to_adam(recipe):
+    tuned = yaml.safe_load((ROOT / "recipes" / f"{recipe}.yaml").read_text())["tuned"]
+    for name in "adam", "lamb", "max_change":
+        assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[name])
+    assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("optim.lrr=1", "no setting 'optim.lrr'. Did you mean 'optim.lr'"),
+        ("+optim.lrr=1", "Did you mean 'optim.lr'"),
+        ("lr=1", "Did you mean 'optim.lr'"),
+        ("trian.epochs=1", "Did you mean 'train'"),
+        ("epochs=1", "Did you mean 'train.epochs'"),
+        ("optim.momentum=0.9", "no setting 'optim.momentum'"),
+        ("optim=lamp", "Did you mean 'lamb'"),
+        ("an4/rnt", "Did you mean 'an4/rnnt'"),
+        ("optim.lr=abc", "optim.lr=abc is not allowed: it must be a number"),
+        ("optim.lr=nan", "optim.lr=nan is not allowed"),
+        ("optim.lr=-1", "optim.lr=-1.0 is not allowed: it must be at least 0"),
+        ("optim.lr=1,2", "gives several values"),
+        ("optim.betas=[0.9,1]", "optim.betas=.* below 1"),
+        ("optim.betas=0.9", "must be a list"),
+        ("optim=max_change optim.max_change=0", "optim.max_change=0.0 .* inf turns it off"),
+        ("optim=nnet3 optim.groups.output.max_change_per_layer=0", "optim.groups.output.max_change_per_layer=0"),
+        ("optim.groups.x.lr=1", "optim.groups.x.match is missing"),
+        ("optim._target_=torch.optim.Nope", "cannot be imported"),
+        ("model._target_=pathlib.Path", "not a class for model"),
+        ("train.epochs=1.5", "must be a whole number"),
+        ("train.epochs=0", "train.epochs=0 .* at least 1"),
+        ("train.epochs=true", "must be a whole number"),
+        ("train.epochs=", "has no value"),
+        ("train=3", "train is a section"),
+        ("features.num_mel_bins=400", "features.num_mel_bins=400 .* empty"),
+        ("augment.speed=2", "augment.speed=2.0 .* at most 0.5"),
+        ("model.dilations=[1,0]", "model.dilations="),
+        ("schedule.warmup=2", "schedule.warmup=2.0"),
+        ("decode.method=bean", "Did you mean 'beam'"),
+        ("device=gpu", "one of auto, cpu, cuda"),
+        ("seed=${nothing}", "nothing"),
+        ("seed=(1", "cannot be read"),
+        ("corpus.url=file:///etc", "http or https"),
+        ("demo epochs", "'epochs' is not KEY=VALUE"),
+        ("--stage trian", "Did you mean 'train'"),
+        ("--stage 5 --stop-stage 2", "comes after"),
+        ("--stages 5", "unrecognized arguments"),
+    ],
+)
+def test_wrong_input_fails_with_one_message_before_any_work(asr_command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = asr_command("run", *arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1) and re.search(message, err), err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("text", ["données (v2)/lr=1", "a,b #c", "~/it's", "1e3", "${seed}", "x\\${y}\\"])
+def test_paths_need_no_quoting(text):
+    settings = compose("demo", [f"exp_dir={text}", f"cache_dir={text}", f"corpus.root={text}"])
+    assert settings.exp_dir == settings.cache_dir == settings.corpus.root == text
+
+
+def test_hydras_own_quoting_works_too():
+    assert compose("demo", ["seed=4", "exp_dir='é (1)/s=${seed}'"]).exp_dir == "é (1)/s=4"
+
+
+def test_the_default_folder_is_named_after_the_training_overrides_alone():
+    others = "device=cpu parallel=single train.workers=2 log.flush_steps=3 decode=beam cache_dir=x corpus.root=y"
+    assert compose("demo", others.split()).exp_dir == "exp/demo/default"
+    name = "exp/an4/rnnt/optim=lamb,optim.lr=0.001,seed=2"
+    assert compose("an4/rnnt", ["seed=2", "optim.lr=1e-3", "optim=lamb", *others.split()]).exp_dir == name
+    odd = [compose("demo", [f"corpus.train={part}"]).exp_dir for part in ("../a", ".. a", "é" * 200, "é" * 201)]
+    assert len(set(odd)) == 4 and all(name.count("/") == 2 and len(name.encode()) < 140 for name in odd)
+
+
+def test_the_stored_settings_include_bounds_that_are_only_defaults(asr_command):
+    status, out, _ = asr_command("run", "optim=lamb", "--show", "~optim.max_grad_norm", "optim.ratio_max=10")
+    optim = yaml.safe_load(out)["optim"]
+    assert (status, optim["max_grad_norm"], optim["max_change"], optim["ratio_max"]) == (0, 1.0, float("inf"), 10.0)
+
+
+def test_the_nnet3_preset_gives_output_layers_their_own_cap():
+    settings = compose("demo", ["optim=nnet3"])
+    usual, output = settings.optim.build(settings.model.build(80, 10, 5).named_parameters()).param_groups
+    assert (usual["max_change_per_layer"], output["max_change_per_layer"], output["max_change"]) == (0.75, 1.5, 2.0)
+    assert {name.rpartition(".")[0] for name in output["param_names"]} == {"joint.output", "ctc_output"}
