@@ -36,12 +36,15 @@ set_up() {
     return
   fi
   if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
-    if [[ ! -e $venv/pyvenv.cfg && -n $(ls -A "$venv" 2>/dev/null) ]]; then
-      fail "$venv is not a virtual environment. Move it away, or set ASR_VENV." 2
+    if [[ ! -e $venv/made-by-run-sh && -n $(ls -A "$venv" 2>/dev/null) ]]; then
+      fail "$venv has no working pip, and run.sh did not make it. Move it away, or set ASR_VENV." 2
     fi
     python=$(find_python)
     echo "run.sh: making $venv" >&2
-    "$python" -m venv --clear "$venv" >&2 || fail "venv failed. On Debian and Ubuntu, install python3-venv." 1
+    rm -rf "$venv"
+    mkdir -p "$venv"
+    touch "$venv/made-by-run-sh"
+    "$python" -m venv "$venv" >&2 || fail "venv failed. On Debian and Ubuntu, install python3-venv." 1
   fi
   echo "run.sh: installing; torch is several GB, so the first time takes a few minutes" >&2
   read -r -a pip_args <<<"${ASR_PIP_ARGS:-}"

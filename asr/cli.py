@@ -66,6 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"asr: error: {error}", file=sys.stderr)
         return 2
+    except OSError as error:  # a full disk, a permission, the network: no fault in the code, so no traceback
+        print(f"asr: error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("asr: interrupted. The same command goes on from the last finished stage or checkpoint.", file=sys.stderr)
         return 1

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from asr.errors import UserError, suggestion
-from asr.progress import note
+from asr.progress import note, warn
 from asr.settings import Settings, affects_training, flatten, section_fields
 
 # Hydra's grammar refuses brackets, '=' and accents without a second layer of quotes. These need none.
@@ -48,6 +48,8 @@ def compose(recipe: str = "demo", overrides: Sequence[str] = (), config_dirs: Se
         )
     choices = [override for override in parsed if override.key in groups]
     for choice in choices:
+        if choice.text is None:
+            raise UserError(f"~{choice.key}: a group cannot be removed. Choose one of {', '.join(groups[choice.key])}.")
         if choice.text not in (options := groups[choice.key]):
             hint = suggestion(choice.text or "", options)
             raise UserError(f"there is no {choice.key}={choice.text}.{hint} The choices are {', '.join(options)}.")
@@ -57,8 +59,22 @@ def compose(recipe: str = "demo", overrides: Sequence[str] = (), config_dirs: Se
         reason = " ".join(str(error).split("\n\n")[0].split())
         raise UserError(f"the settings of '{recipe}' cannot be put together: {reason}") from None
     settings = Settings.parse(tree)
+    for key, reason in _without_effect(settings).items():
+        if any(override.key == key for override in parsed):
+            warn(f"{key} has no effect {reason}")
     exp_dir = settings.exp_dir or f"exp/{recipe}/{_folder_name(parsed, choices, settings)}"
     return replace(settings, exp_dir=exp_dir, values=settings.values | {"exp_dir": exp_dir})
+
+
+def _without_effect(settings: Settings) -> dict[str, str]:
+    reasons = {
+        "train.batch_seconds": settings.train.global_batch and "unless train.global_batch=null",
+        "decode.beam": settings.decode.method != "beam" and "without decode=beam",
+        "decode.max_symbols": settings.model.monotonic and "unless model.monotonic=false",
+        "units.pieces": settings.units.kind != "sentencepiece" and "without units=sentencepiece",
+        "units.algorithm": settings.units.kind != "sentencepiece" and "without units=sentencepiece",
+    }
+    return {key: reason for key, reason in reasons.items() if isinstance(reason, str)}
 
 
 def _split(argument: str) -> _Override:
@@ -143,7 +159,7 @@ def _drop_foreign_keys(config: DictConfig, target: str) -> None:
 
 def _apply(config: DictConfig, change: _Override) -> None:
     parent, _, last = change.key.rpartition(".")
-    if change.key == "recipe" or (change.key.startswith("tuned") and OmegaConf.select(config, change.key) is None):
+    if change.key.partition(".")[0] in ("recipe", "tuned"):
         raise UserError(f"there is no setting '{change.key}'. Name the recipe first, and set a rate with optim.lr.")
     if change.text is None:
         section = OmegaConf.select(config, parent) if parent else config
@@ -153,7 +169,10 @@ def _apply(config: DictConfig, change: _Override) -> None:
         return
     # An escaped "${" is no interpolation; backslashes before it double.
     value = re.sub(r"(\\*)\$\{", r"\1\1\\${", change.text) if _is_verbatim(change) else _value(change)
-    OmegaConf.update(config, change.key, value, force_add=True)
+    try:
+        OmegaConf.update(config, change.key, value, force_add=True)
+    except (ValueError, TypeError, IndexError):
+        raise UserError(f"there is no setting '{change.key}'. Give a list as a whole, such as [1,2].") from None
 
 
 def _folder_name(overrides: list[_Override], choices: list[_Override], settings: Settings) -> str:

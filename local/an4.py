@@ -1,8 +1,9 @@
 """AN4 (Carnegie Mellon University): 42 minutes of spelled names, numbers and dates."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from lhotse import MonoCut
 
@@ -31,7 +32,7 @@ class An4(Corpus):
 
     def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
         home = _home(root)
-        audio = {path.stem: path for path in index_audio(home / "wav").values()}
+        audio = index_audio(home / "wav")
         train, test = (_read_part(home, part, audio) for part in ("train", "test"))
         speakers = sorted({cut.supervisions[0].speaker for cut in train})
         held_out = speakers[(self.dev_every - 1) // 2 :: self.dev_every] or speakers[-1:]
@@ -65,17 +66,22 @@ def _read_part(home: Path, part: str, audio: dict[str, Path]) -> list[MonoCut]:
             raise UserError(f"{path}:{number}: the id '{match['id']}' is there twice. Remove one of the lines.")
         words = [word for word in match["text"].split() if word not in ("<s>", "</s>", "<sil>")]
         rows[match["id"]] = " ".join(words), match["speaker"]
-    if (listing := path.with_suffix(".fileids")).exists():
-        listed = {re.split(r"[/\\]", line)[-1] for _, line in read_lines(listing)}
-        if untranscribed := sorted(listed - rows.keys()):
-            raise UserError(
-                f"{path} has no line for {some(untranscribed)}. Add them, or take them out of {listing.name}."
-            )
-    if missing := [name for name in rows if name not in audio]:
-        raise UserError(
-            f"{home / 'wav'} has no audio for {len(missing)} line(s) of {path}: {some(missing, 20)}. Restore it."
-        )
-    return [
-        make_cut(recording.id, recording, *rows[recording.id])
-        for recording in read_recordings(map(audio.__getitem__, rows))
-    ]
+    recordings = read_recordings(_locate(path, list(rows), audio))
+    return [make_cut(recording.id, recording, *rows[recording.id]) for recording in recordings]
+
+
+def _locate(transcripts: Path, names: list[str], audio: dict[str, Path]) -> list[Path]:
+    """Each utterance's file: where the .fileids list says, or else the only one with its stem."""
+    candidates = defaultdict(list)
+    for path in audio.values():
+        candidates[path.stem].append(path)
+    if (listing := transcripts.with_suffix(".fileids")).exists():
+        listed = {PureWindowsPath(line).name: PureWindowsPath(line).as_posix() for _, line in read_lines(listing)}
+        if untranscribed := sorted(listed.keys() - set(names)):
+            raise UserError(f"{transcripts} has no line for {some(untranscribed)}. Add them, or edit {listing.name}.")
+        candidates.update({name: [audio[place]] for name, place in listed.items() if place in audio})
+    if missing := [name for name in names if not candidates[name]]:
+        raise UserError(f"{transcripts}: no audio for {len(missing)} line(s): {some(missing, 20)}. Restore it.")
+    if twins := next((candidates[name] for name in names if len(candidates[name]) > 1), None):
+        raise UserError(f"{some(twins)} have the same name. Remove all but one, or list that one in {listing.name}.")
+    return [candidates[name][0] for name in names]

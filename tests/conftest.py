@@ -32,6 +32,20 @@ def engine(request, monkeypatch):
     return _select(request.param, monkeypatch)
 
 
+def _mend_old_interpreter(monkeypatch):
+    """Triton 3.6's interpreter calls int() on arrays of one element, which numpy refuses since 2.4."""
+    if not importlib.import_module("triton").__version__.startswith("3.6."):
+        return
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    patch = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_and_mend)
+
+
 def _select(body, monkeypatch):
     if body == "torch":
         monkeypatch.setattr("asr.optim.pipeline._ENGINES", {})
@@ -41,6 +55,7 @@ def _select(body, monkeypatch):
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available():
         return torch.device("cuda")
+    _mend_old_interpreter(monkeypatch)
     monkeypatch.setattr("asr.ops._dispatch.body", lambda package, _: importlib.import_module(f"{package}.gpu"))
     monkeypatch.setattr("asr.optim.pipeline._ENGINES", {"cpu": "asr.optim._fused_gpu"})
     monkeypatch.setattr("asr.ops.update.gpu.BLOCK", 16)  # small tensors then have whole and partial blocks

@@ -66,8 +66,7 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
         shutil.copy(ROOT / name, home)
     python = tmp_path / "python"
     python.write_text(
-        f'#!/bin/sh\necho "$*" >> "{calls}"\n'
-        'if [ "$2" = venv ]; then mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; touch "$4/pyvenv.cfg"; fi\n'
+        f'#!/bin/sh\necho "$*" >> "{calls}"\nif [ "$2" = venv ]; then mkdir "$3/bin"; cp "$0" "$3/bin/python"; fi\n'
     )
     python.chmod(0o755)
 
@@ -79,7 +78,7 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
         return calls.read_text().splitlines()
 
     assert run_sh()[1:] == [
-        f"-m venv --clear {Path(home).resolve() / '.venv'}",
+        f"-m venv {Path(home).resolve() / '.venv'}",
         "-m pip install --editable .",
         "-P -m asr run",
     ]
@@ -89,3 +88,9 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
     assert run_sh() == ["-P -m asr run"]
     (home / "pyproject.toml").write_text("changed")
     assert "-m pip install --editable ." in run_sh()
+
+
+def test_run_sh_leaves_an_environment_that_it_did_not_make(tmp_path):
+    (tmp_path / "pyvenv.cfg").touch()
+    done = subprocess.run([ROOT / "run.sh"], env=clean_environment(ASR_VENV=str(tmp_path)), capture_output=True)
+    assert done.returncode == 2 and [path.name for path in tmp_path.iterdir()] == ["pyvenv.cfg"]

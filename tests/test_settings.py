@@ -34,6 +34,10 @@ def test_every_recipe_tunes_all_three_rates_and_defaults_to_adam(recipe):
         ("+optim.lrr=1", "Did you mean 'optim.lr'"),
         ("lr=1", "Did you mean 'optim.lr'"),
         ("trian.epochs=1", "Did you mean 'train'"),
+        ("train.lr=1", "Did you mean 'optim.lr'"),
+        ("model.dilations.x=3", "Give a list as a whole"),
+        ("~optim", "a group cannot be removed"),
+        ("optim.groups.a.match=zzz", "fits no parameter"),
         ("epochs=1", "Did you mean 'train.epochs'"),
         ("optim.momentum=0.9", "no setting 'optim.momentum'"),
         ("optim=lamp", "Did you mean 'lamb'"),
@@ -80,6 +84,11 @@ def test_wrong_input_fails_with_one_message_before_any_work(asr_command, tmp_pat
 def test_paths_need_no_quoting(text):
     settings = compose("demo", [f"exp_dir={text}", f"cache_dir={text}", f"corpus.root={text}"])
     assert settings.exp_dir == settings.cache_dir == settings.corpus.root == text
+
+
+def test_an_override_without_effect_gets_a_warning(capsys):
+    compose("an4/rnnt", ["train.batch_seconds=5", "decode.beam=9"])
+    assert capsys.readouterr().err == "warning: train.batch_seconds has no effect unless train.global_batch=null\n"
 
 
 def test_hydras_own_quoting_works_too():

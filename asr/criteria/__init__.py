@@ -11,7 +11,7 @@ class Loss(NamedTuple):
     total: Tensor  # summed over the batch
     frames: int  # of the encoder's output
     parts: dict[str, Tensor]  # the unweighted terms, for the log
-    unalignable: Tensor  # utterances that a term left out for having too few frames
+    unalignable: Tensor  # (B) whether a term left the utterance out for having too few frames
 
 
 class Criterion(Protocol):

@@ -42,4 +42,4 @@ class TransducerLoss:
             losses, ctc_fits = ctc_loss(ctc_logits, batch.ctc_targets.values, frames, batch.ctc_targets.lengths)
             parts["ctc"], fits = losses.sum(), fits & ctc_fits
             total = total + self.ctc_weight * parts["ctc"]
-        return Loss(total, int(frames.sum()), parts, (~fits).sum())
+        return Loss(total, int(frames.sum()), parts, ~fits)

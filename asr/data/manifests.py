@@ -1,7 +1,7 @@
 """lhotse manifests, and the light records that training holds instead of cuts."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,20 @@ def manifest_path(folder: Path, name: str) -> Path:
     return folder / f"cuts_{name}.jsonl.gz"
 
 
+def check_cut(cut: MonoCut) -> None:
+    """Refuse what an `Utterance` cannot express, since it would be read wrongly."""
+    recording = cut.recording if isinstance(cut, MonoCut) else None
+    if recording is None or [source.type for source in recording.sources] != ["file"] or recording.transforms:
+        problem = "must be a MonoCut of one audio file, without transforms"
+    elif len(cut.supervisions) != 1 or cut.supervisions[0].text is None:
+        problem = "must have exactly one supervision, with text"
+    elif max(abs(cut.supervisions[0].start), abs(cut.supervisions[0].end - cut.duration)) > 0.01:
+        problem = "must span just its supervision (see lhotse's trim_to_supervisions)"
+    else:
+        return
+    raise UserError(f"the corpus's cut '{cut.id}' {problem}. Change its `prepare`.")
+
+
 def utterance_of(cut: MonoCut) -> Utterance:
     (supervision,) = cut.supervisions
     audio, speaker = str(cut.recording.sources[0].source), supervision.speaker or cut.id
@@ -40,9 +54,16 @@ def read_utterances(path: Path) -> list[Utterance]:
     return [utterance_of(cut) for cut in CutSet.from_jsonl_lazy(path)]
 
 
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Unlike rglob, this follows links to folders, short of going in a circle."""
+    if folder.is_dir() and (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            yield from _walk(path, above | {real}) if path.is_dir() else [path]
+
+
 def index_audio(folder: Path) -> dict[str, Path]:
     """The audio files under `folder` by relative path without suffix, since corpora get re-encoded."""
-    files = [path for path in folder.rglob("*") if path.suffix.lower() in _AUDIO_SUFFIXES]
+    files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in _AUDIO_SUFFIXES]
     files.sort(key=lambda path: _AUDIO_SUFFIXES.index(path.suffix.lower()), reverse=True)
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
 

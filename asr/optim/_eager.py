@@ -1,4 +1,4 @@
-"""The pipeline in plain torch, for any rule, dtype and device. On a GPU it waits twice a step for the norms."""
+"""The pipeline in plain torch, for any rule, dtype and device. It waits for a GPU, to read the norms."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,7 +39,8 @@ def run(step: Step, directions_of: Directions) -> Tensor:
     if clip is None:
         step.skipped_steps.add_(1)
     else:
-        directions = directions_of(step, [gradient.mul_(clip) for gradient in gradients])
+        largest = step.groups[0].saturation
+        directions = directions_of(step, [gradient.mul_(clip).clamp_(-largest, largest) for gradient in gradients])
         step_sums[:] = _squares([*directions, *params]).reshape(2, -1).T
     limits = _limits.limit(step.layout, step.active, groups, gradient_sums, step_sums)
     if clip is not None:

@@ -41,7 +41,9 @@ class Engine:
     def __init__(self, moments: tuple[str, ...]) -> None:
         self._moments = moments
         self._addresses: list[tuple[int, ...]] = []
+        self._layout: object = None
         self._shape: object = None
+        self._sent_groups: tuple[list[t.Group], Tensor] | None = None
         self._staging: Tensor | None = None
         self._captured: list[object] = []  # a CUDA graph reads these for as long as it lives
 
@@ -54,7 +56,7 @@ class Engine:
             and (self._staging is None or self._staging.numel() < _CAPTURE_BYTES)
         ):
             self._staging = torch.empty(_CAPTURE_BYTES, dtype=torch.uint8, pin_memory=True)
-        if (addresses := step.addresses(self._moments)) != self._addresses:
+        if (addresses := step.addresses(self._moments)) != self._addresses or step.layout is not self._layout:
             self._prepare(step, addresses, capturing)
         groups = self._groups(step, capturing)
         plan, tensors = self._plan, self._tensors
@@ -89,20 +91,24 @@ class Engine:
 
     def _prepare(self, step: Step, addresses: list[tuple[int, ...]], capturing: bool) -> None:
         # Fresh gradients move at almost every step; what follows from the rest is kept.
-        shape = [(row[: t.GRADIENT], row[t.GRADIENT + 1 :]) for row in addresses], step.layout.layer_names
-        if shape != self._shape:
+        shape = [(row[: t.GRADIENT], row[t.GRADIENT + 1 :]) for row in addresses]
+        if shape != self._shape or step.layout is not self._layout:
             if capturing:
                 raise RuntimeError("take one step with the same parameters before capturing the optimizer in a graph")
             step.check_state(self._moments)
             self._order = sorted(range(len(addresses)), key=lambda row: str(step.active[row].param.dtype))
-            self._plan, self._shape = _plan(step, self._order), shape
+            self._plan, self._shape, self._layout = _plan(step, self._order), shape, step.layout
         table = np.array(addresses, dtype=np.int64)[self._order]
         self._tensors, self._addresses = self._send(table, step.skipped_steps.device, capturing), addresses
 
     def _groups(self, step: Step, capturing: bool) -> Tensor:
         held: dict[int, Any] = {row: group.lr for row, group in enumerate(step.groups) if isinstance(group.lr, Tensor)}
         rows = [group._replace(lr=0.0) if row in held else group for row, group in enumerate(step.groups)]
-        groups = self._send(np.array(rows, dtype=np.float64), step.skipped_steps.device, capturing)
+        if self._sent_groups and self._sent_groups[0] == rows and not capturing:
+            groups = self._sent_groups[1]
+        else:
+            groups = self._send(np.array(rows, dtype=np.float64), step.skipped_steps.device, capturing)
+            self._sent_groups = None if capturing or held else (rows, groups)
         for row, lr in held.items():  # read on the device, so that a captured graph follows a schedule
             groups[row, t.LR].fill_(lr.reshape(()))
         return groups

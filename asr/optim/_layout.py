@@ -1,5 +1,6 @@
 """Which tensors an optimizer holds, and which of them form a layer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from asr.errors import UserError
+
+
+def members(groups: Sequence[dict[str, Any]]) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in groups]
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,12 @@ class Layout:
     slots: tuple[Slot, ...]
     tensor_names: tuple[str, ...]
     layer_names: tuple[str, ...]
+    members: list[list[int]]
 
     @classmethod
     def of(cls, groups: Sequence[dict[str, Any]]) -> "Layout":
         slots: dict[int, Slot] = {}
-        names: dict[str, None] = {}
+        names, seen = list[str](), Counter[str]()
         layers: dict[str, int] = {}
         for index, group in enumerate(groups):
             by_module = group["layers"] == "module"
@@ -35,13 +41,15 @@ class Layout:
             for position, param in enumerate(group["params"]):
                 if id(param) in slots:  # tied, and listed twice
                     continue
-                name = group["param_names"][position] if "param_names" in group else str(len(slots))
+                given = group.get("param_names", ())
+                name = given[position] if position < len(given) else str(len(slots))
                 layer = (name.rpartition(".")[0] or "(root)") if by_module else name
-                if name in names:  # the same name in two models
-                    name, layer = f"{name}#{index}", f"{layer}#{index}"
-                names[name] = None
+                if repeats := seen[name]:  # the same name in several models
+                    layer = f"{layer}#{repeats}"
+                seen[name] += 1
+                names.append(f"{name}#{repeats}" if repeats else name)
                 slots[id(param)] = Slot(param, len(slots), index, layers.setdefault(layer, len(layers)))
         devices = {str(slot.param.device) for slot in slots.values()}
         if len(devices) > 1:
             raise UserError(f"the parameters lie on {sorted(devices)}: one optimizer serves one device")
-        return cls(tuple(slots.values()), tuple(names), tuple(layers))
+        return cls(tuple(slots.values()), tuple(names), tuple(layers), members(groups))

@@ -42,9 +42,13 @@ class Step:
         for slot, state in zip(self.active, self.states, strict=True):
             for key, shape in ("step", ()), *((moment, slot.param.shape) for moment in moments):
                 value, wanted = state[key], (shape, torch.float32, slot.param.device)
-                if (value.shape, value.dtype, value.device) != wanted or not value.is_contiguous():
+                if (value.shape, value.dtype, value.device) != wanted or (shape and not _same_order(value, slot.param)):
                     name = self.layout.tensor_names[slot.number]
                     raise ValueError(
-                        f"the optimizer's '{key}' of parameter '{name}' must be contiguous float32 {tuple(shape)} "
+                        f"the optimizer's '{key}' of parameter '{name}' must be float32 {tuple(shape)} in its layout, "
                         f"on {slot.param.device}. Build the optimizer after moving the model, from the same model."
                     )
+
+
+def _same_order(a: Tensor, b: Tensor) -> bool:
+    return a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())

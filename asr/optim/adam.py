@@ -42,7 +42,13 @@ class _Moments(Pipeline):
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         beta1, beta2 = group["betas"]
         return super()._describe(
-            group, beta1=beta1, beta2=beta2, eps=group["eps"], bias_correction=group["bias_correction"], **rule
+            group,
+            saturation=1e19,
+            beta1=beta1,
+            beta2=beta2,
+            eps=group["eps"],
+            bias_correction=group["bias_correction"],
+            **rule,
         )
 
     def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from asr.errors import SettingError, UserError, check_choice, check_range
 from asr.ops.update import tables
 from asr.optim import _eager
-from asr.optim._layout import Layout
+from asr.optim._layout import Layout, members
 from asr.optim._step import Step
 from asr.optim.constraints import semi_orthogonal
 from asr.optim.report import StepReport
@@ -106,7 +106,11 @@ class Pipeline(torch.optim.Optimizer):
         self.check({**self.defaults, **param_group})
         _check_whole_model([*self.param_groups[:1], group])
         super().add_param_group({**{name: group[name] for name in _WHOLE_MODEL}, **param_group})
-        self._layout = Layout.of(self.param_groups)
+        try:
+            self._layout = Layout.of(self.param_groups)
+        except UserError:
+            self.param_groups.pop()
+            raise
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -125,6 +129,8 @@ class Pipeline(torch.optim.Optimizer):
 
     def _gather(self) -> Step:
         _check_whole_model(self.param_groups)
+        if members(self.param_groups) != self._layout.members:  # the user has edited a group's list
+            self._layout = Layout.of(self.param_groups)
         active, gradients, states = [], [], []
         for slot in self._layout.slots:
             if (gradient := slot.param.grad) is None:
@@ -137,14 +143,21 @@ class Pipeline(torch.optim.Optimizer):
             if not state:
                 state.update(self._new_state(slot.param, self.param_groups[slot.group]))
             active.append(slot)
-            gradients.append(gradient.contiguous())
+            if gradient.stride() != slot.param.stride():  # the kernels pair elements by their place in memory
+                gradient = torch.empty_like(slot.param, dtype=gradient.dtype).copy_(gradient)
+            gradients.append(gradient)
             states.append(state)
         if self.skipped_steps.device != (device := self._layout.slots[0].param.device):
             self.skipped_steps, self._engine = self.skipped_steps.to(device), None
         groups = [self._describe(group) for group in self.param_groups]
-        return Step(
-            self._layout, active, gradients, states, groups, getattr(self, "grad_scale", None), self.skipped_steps
-        )
+        return Step(self._layout, active, gradients, states, groups, self._grad_scale(), self.skipped_steps)
+
+    def _grad_scale(self) -> Tensor | None:
+        """A GradScaler's factor; NaN if it saw an overflow, which the user's own clamp may since have hidden."""
+        scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if not isinstance(overflowed, Tensor):
+            return scale
+        return torch.where(overflowed > 0, torch.nan, 1.0 if scale is None else scale).float().reshape(())
 
     def _new_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -176,7 +189,7 @@ class Pipeline(torch.optim.Optimizer):
                 raise UserError(
                     f"the optimizer cannot take the norm of a {type(gradient).__name__}: pass plain tensors"
                 )
-            if not (gradient.dtype == slot.param.dtype in self._engine.DTYPES and slot.param.is_contiguous()):
+            if not (gradient.dtype == slot.param.dtype in self._engine.DTYPES and _is_dense(slot.param)):
                 return None
         return self._engine
 
@@ -197,20 +210,29 @@ class Pipeline(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the matching torch.optim class; bounds that it lacks stay as they are."""
-        mine, theirs = self.param_groups, state_dict["param_groups"]
-        if len(mine) != len(theirs):
-            raise ValueError(f"the state has {len(theirs)} parameter groups, and this optimizer has {len(mine)}")
-        groups = [{**own, **self._adopt(saved)} for own, saved in zip(mine, theirs, strict=True)]
-        for group in groups:
-            self.check(group)
-        super().load_state_dict({"state": state_dict["state"], "param_groups": groups})
-        # torch has cast the state to each parameter's dtype, which would round a bf16 model's moments.
-        for saved, group in zip(theirs, self.param_groups, strict=True):
-            for key, param in zip(saved["params"], group["params"], strict=True):
-                if state := state_dict["state"].get(key):
-                    self.state[param] = self._restored_state(param, group, state)
-        self.skipped_steps.fill_(state_dict.get("skipped_steps", 0))
-        self._layout, self._engine = Layout.of(self.param_groups), None
+        loaded: dict[str, Any] = {}
+
+        def complete(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            mine, theirs = self.param_groups, given["param_groups"]
+            if len(mine) != len(theirs):
+                raise ValueError(f"the state has {len(theirs)} parameter groups, and this optimizer has {len(mine)}")
+            groups = [{**own, **self._adopt(saved)} for own, saved in zip(mine, theirs, strict=True)]
+            for group in groups:
+                self.check(group)
+            loaded.update(given, param_groups=groups)
+            return loaded
+
+        def restore(_: object) -> None:
+            # torch has cast the state to each parameter's dtype, which would round a bf16 model's moments.
+            for saved, group in zip(loaded["param_groups"], self.param_groups, strict=True):
+                for key, param in zip(saved["params"], group["params"], strict=True):
+                    if state := loaded["state"].get(key):
+                        self.state[param] = self._restored_state(param, group, state)
+            self.skipped_steps.fill_(loaded.get("skipped_steps", 0))
+
+        # As the innermost hooks, so that the user's own see and change what they would in torch.
+        with self.register_load_state_dict_pre_hook(complete), self.register_load_state_dict_post_hook(restore, True):
+            super().load_state_dict(state_dict)
 
     def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
         """A saved group's settings in this class's terms."""
@@ -235,6 +257,11 @@ class Pipeline(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._layout, self._engine = Layout.of(self.param_groups), None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in whatever order."""
+    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
 
 
 def _check_whole_model(groups: list[dict[str, Any]]) -> None:

@@ -68,6 +68,7 @@ class SgdMaxChange(Pipeline):
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         return super()._describe(
             group,
+            saturation=1e35,
             beta1=group["momentum"],
             dampening=group["dampening"],
             nesterov=group["nesterov"],

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -29,8 +30,16 @@ class Wrapped(Pipeline):
         if closure is not None and closure.default is inspect.Parameter.empty:
             raise UserError(f"{optimizer_class.__name__} evaluates the loss within its step, which cannot be capped")
         bounds = {name: arguments.pop(name) for name in _OURS if name in arguments}
+        # A class's own bound, such as the clip in apex's LAMB, becomes ours, so that it is reported.
+        for name, own in inspect.signature(optimizer_class).parameters.items():
+            if name in BOUNDS:
+                bounds.setdefault(
+                    name, own.default if isinstance(own.default, int | float) and own.default else math.inf
+                )
+                arguments[name] = math.inf
         self._class, self._arguments, self._copies = optimizer_class, arguments, dict[Tensor, Tensor]()
         self._inner: torch.optim.Optimizer | None = None
+        self._inner_layout: object = None
         probe = optimizer_class([torch.zeros(1, 1, requires_grad=True)], **arguments)  # checks them, fills in defaults
         super().__init__(params, probe.defaults, **bounds)
 
@@ -48,8 +57,8 @@ class Wrapped(Pipeline):
             stand_in = self._copies[slot.param]
             stand_in.copy_(slot.param)
             stand_in.grad = gradient
-            if not state:  # some classes fill their state as they are built
-                state.update(inner.state[stand_in])
+            if not state:
+                state.update(self._initial_state(stand_in, inner.param_groups[slot.group]))
             inner.state[stand_in] = state
         inner.step()
         inner.zero_grad()
@@ -57,9 +66,13 @@ class Wrapped(Pipeline):
             group.update(_settings(inner_group))  # some classes keep their state there
         return [widened(slot.param) - self._copies[slot.param] for slot in step.active]
 
+    def _initial_state(self, stand_in: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        """Some classes fill their state as they are built."""
+        return dict(self._class([{**group, "params": [stand_in]}], **self._arguments).state[stand_in])
+
     def _inner_optimizer(self) -> torch.optim.Optimizer:
-        if self._inner is None or len(self._inner.param_groups) != len(self.param_groups):
-            slots = self._layout.slots
+        if self._inner is None or self._inner_layout is not self._layout:
+            slots, self._inner_layout = self._layout.slots, self._layout
             self._copies = {slot.param: widened(slot.param.detach()).clone().requires_grad_() for slot in slots}
             groups = [
                 {**_settings(group), "params": [self._copies[slot.param] for slot in slots if slot.group == index]}

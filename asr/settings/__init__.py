@@ -86,11 +86,18 @@ class Settings:
     @classmethod
     def parse(cls, tree: dict[str, Any]) -> "Settings":
         try:
-            values = checked("", tree, _TOP | {name: Field(Any, {}) for name in (*_PLUGGABLE, *_FIXED)})
+            return cls._parse(tree)
         except UnknownKey as error:
-            # Such as lr=0.1 for optim.lr=0.1.
-            homes = [key for key in flatten(tree) if key.endswith(f".{error.key}")]
-            raise UnknownKey(error.key, suggestion(homes[0], homes), error.known) if homes else error from None
+            # The right name in the wrong place, such as lr or train.lr for optim.lr.
+            name = error.key.rpartition(".")[2]
+            homes = [key for key in flatten(tree) if key.rpartition(".")[2] == name and key != error.key]
+            if homes and not error.key.startswith("optim.groups."):
+                raise UnknownKey(error.key, suggestion(homes[0], homes), error.known) from None
+            raise
+
+    @classmethod
+    def _parse(cls, tree: dict[str, Any]) -> "Settings":
+        values = checked("", tree, _TOP | {name: Field(Any, {}) for name in (*_PLUGGABLE, *_FIXED)})
         check_choice("device", values["device"], *DEVICES)
         check_choice("backend", values["backend"], "native")
         check_range("seed", values["seed"], 0)
@@ -101,7 +108,12 @@ class Settings:
                 objects[name] = build()
             except ValueError as error:
                 raise UserError(f"{name}.{error}") from None
-        return cls(values, **objects)
+        settings = cls(values, **objects)
+        if settings.optim.groups:  # their patterns must fit the model, whose names do not depend on the data
+            with torch.device("meta"):
+                model = settings.model.build(settings.features.num_mel_bins, 2, 2 * bool(settings.loss.ctc_weight))
+            settings.optim.build(model.named_parameters())
+        return settings
 
 
 def section_fields(name: str, target: object) -> dict[str, Field]:

@@ -95,11 +95,13 @@ def _validate(context: Context, dev: SpeechDataset, lang: Lang, model: Any) -> V
         model, dev, lang.units, replace(settings.decode, method="greedy"), context.device
     ):
         hyps.update(zip(batch.ids, words, strict=True))
-        losses, _ = settings.loss.transducer_losses(model, enc, frames, batch.tokens)
-        total, frame_count = total + float(losses.sum()), frame_count + int(frames.sum())
+        losses, fits = settings.loss.transducer_losses(model, enc, frames, batch.tokens)
+        total, frame_count = total + float(losses.sum()), frame_count + int((frames * fits.cpu()).sum())
     refs = {utterance.id: utterance.text.split() for utterance in dev.utterances}
     wer, cer = (score(refs, hyps, cer, device=context.device).rate for cer in (False, True))
     samples = [
         (name, refs[name], hyps[name]) for name in list(refs)[:: max(1, len(refs) // max(1, settings.log.transcripts))]
     ]
-    return Validation({"dev/wer": wer, "dev/cer": cer, "dev/loss": total / max(1, frame_count)}, samples)
+    return Validation(
+        {"dev/wer": wer, "dev/cer": cer, "dev/loss": total / frame_count if frame_count else torch.nan}, samples
+    )

@@ -46,7 +46,7 @@ class Entry:
     def result(self) -> dict[str, Any]:
         """What the stage returned when it filled the folder."""
         if (record := self._record()) is None:
-            raise UserError(f"the stage '{self.stage}' has not run with these settings. Run with --stage {self.stage}.")
+            raise UserError(f"the stage '{self.stage}' has not run on these inputs. Run with --stage {self.stage}.")
         return dict(record["result"])
 
     def fill(self, build: Callable[[Path], dict[str, Any]], keep: str = "") -> None:
@@ -64,7 +64,8 @@ class Entry:
             if path.name != keep:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         result = build(self.folder)
-        sizes = {path.name: path.stat().st_size for path in self.folder.iterdir() if path.is_file()}
+        files = [path for path in self.folder.rglob("*") if path.is_file()]
+        sizes = {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
         write_json(
             self.folder / "done.json", {"format": FORMAT, "inputs": self.inputs, "sizes": sizes, "result": result}
         )

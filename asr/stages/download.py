@@ -3,9 +3,11 @@
 import hashlib
 import http.client
 import shutil
+import string
 import tarfile
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 import zlib
 from pathlib import Path, PurePosixPath
@@ -92,8 +94,9 @@ def fetch(url: str, path: Path) -> None:
         except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
             size = path.stat().st_size
             failures, furthest = 0 if size > furthest else failures + 1, max(size, furthest)
-            if failures >= _TRIES or (isinstance(error, urllib.error.HTTPError) and error.code < 500):
-                raise UserError(
+            wrong_address = isinstance(error, urllib.error.HTTPError) and error.code < 500
+            if wrong_address or failures >= _TRIES:
+                raise (UserError if wrong_address else OSError)(
                     f"cannot download {url} ({error}). Run again to resume, or set corpus.root to a copy on disk."
                 ) from None
             warn(f"the download broke off after {size} bytes ({error}); trying again")
@@ -102,7 +105,9 @@ def fetch(url: str, path: Path) -> None:
 
 def _fetch_rest(url: str, path: Path) -> None:
     have = path.stat().st_size
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+    request = urllib.request.Request(
+        urllib.parse.quote(url, safe=string.punctuation), headers={"Range": f"bytes={have}-"} if have else {}
+    )
     try:
         response = urllib.request.urlopen(request, timeout=60)
     except urllib.error.HTTPError as error:

@@ -42,8 +42,6 @@ def run(context: Context) -> None:
 def _build(context: Context, folder: Path) -> dict[str, Any]:
     with bar("lang", 2, "step") as progress:
         texts = [utterance.text for utterance in prepare.utterances(context, "train")]
-        if not any(text.split() for text in texts):
-            raise UserError("every transcript of corpus.train is empty, so there is nothing to learn")
         lexicon = _lexicon(context, texts) if context.settings.loss.ctc_units == "phones" else None
         progress.update()
         Lang(Units.fit(texts, context.settings.units), lexicon).save(folder)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import astuple, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from lhotse import CutSet
 
-from asr.data.manifests import SETS, Utterance, manifest_path, read_utterances, utterance_of
+from asr.data.manifests import SETS, Utterance, check_cut, manifest_path, read_utterances, utterance_of
 from asr.errors import UserError, some, suggestion
 from asr.progress import bar, note, warn
 from asr.stages.cache import Entry, content_digests, fingerprint
@@ -63,8 +64,10 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
                     f"corpus.{name}={part} has no utterances.{suggestion(part, known)} These have: {some(known)}."
                 )
             cuts = sorted(parts[part], key=lambda cut: cut.id)
+            for cut in cuts:
+                check_cut(cut)
             sets[name] = [utterance_of(cut) for cut in cuts]
-            _check_ids(name, sets[name])
+            _check_set(name, sets[name], context.digests)
             CutSet.from_cuts(cuts).to_file(manifest_path(folder, name))
         progress.update()
     if lexicon := corpus.lexicon(root):
@@ -73,16 +76,20 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
         name: fingerprint([astuple(replace(each, audio=context.digests[each.audio])) for each in members])
         for name, members in sets.items()
     }
-    trained_on = {each.id for each in sets["train"]}
-    shared = {name: sum(each.id in trained_on for each in sets[name]) for name in SETS[1:]}
+    ids = {name: {each.id for each in members} for name, members in sets.items()}
+    shared = {f"{second} are also in {first}": len(ids[first] & ids[second]) for first, second in combinations(SETS, 2)}
     return {
         "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.pronunciations)},
         "sizes": {name: _size(members) for name, members in sets.items()},
-        "warnings": [f"{count} utterances of {name} are also in train" for name, count in shared.items() if count],
+        "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count],
     }
 
 
-def _check_ids(name: str, members: list[Utterance]) -> None:
+def _check_set(name: str, members: list[Utterance], digests: dict[str, str]) -> None:
+    if not any(each.text.split() for each in members):
+        raise UserError(f"every transcript of the set '{name}' is empty. Check the corpus, or set corpus.{name}.")
+    if unlisted := [each.audio for each in members if each.audio not in digests]:
+        raise UserError(f"the corpus's `inputs` must list its audio, and lacks {some(unlisted)}")
     counts = Counter(each.id for each in members)
     if bad := [key for key, count in counts.items() if count > 1 or key.split() != [key]]:
         raise UserError(f"in the set '{name}', these ids are repeated or hold white space: {some(bad)}. Rename them.")

@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import subprocess
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,10 @@ def package_versions() -> dict[str, str]:
 def code_version() -> dict[str, Any]:
     """The commit where it is known, and always a digest of the source."""
     package = Path(asr.__file__).parent
-    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()[:16]
+    # In a checkout, local/ lies beside the package; installed, inside it.
+    files = {*package.rglob("*.py"), *Path(str(resources.files("asr.local"))).glob("*.py")}
+    contents = sorted(path.read_bytes() for path in files if path.parent.name not in ("conf", "recipes"))
+    source = hashlib.sha256(b"".join(contents)).hexdigest()[:16]
     commit = modified = None
     if (package.parent / ".git").exists():
         commit, status = _git(package, "rev-parse", "HEAD"), _git(package, "status", "--porcelain", "-uno")

@@ -40,15 +40,17 @@ class RunFolder:
         except Timeout:
             raise UserError(f"another process is using {self.path}. Wait for it, or set another exp_dir.") from None
         try:
-            new = not self.info.exists()
-            self._start(settings, device) if new else self._check(settings)
+            self._check(settings) if self.info.exists() else self._start(settings, device)
+            earlier = self.config.read_text(encoding="utf-8") if self.config.exists() else None
             write_text(self.config, yaml.safe_dump(settings.values, sort_keys=False, allow_unicode=True))
             try:
                 yield
             except UserError:
-                if new and not any((self.path / name).exists() for name in _OURS[1:]):
+                if not any((self.path / name).exists() for name in _OURS[1:]):
                     self.config.unlink()  # nothing came of it, so corrected settings may have the folder
                     self.info.unlink()
+                elif earlier is not None:
+                    write_text(self.config, earlier)  # a refused call must not change the run's record
                 raise
         finally:
             lock.release()
@@ -62,7 +64,9 @@ class RunFolder:
         write_json(self.info, facts | {"parameters": None, "ranks": 1, "sharded_share": 0.0} | provenance(device))
 
     def _check(self, settings: Settings) -> None:
-        check_format(self.info, self.read_info().get("format"), FORMAT)
+        if not isinstance(info := read_json(self.info), dict) or "format" not in info:
+            raise UserError(f"{self.info} was not written by asr, so this is no run's folder. Set another exp_dir.")
+        check_format(self.info, info["format"], FORMAT)
         if not self.config.exists() and not self.checkpoints.exists():
             return  # stopped between writing the two files
         try:

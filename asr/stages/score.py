@@ -5,9 +5,9 @@ from typing import Any
 
 from asr.errors import UserError, some
 from asr.files import write_json
-from asr.progress import bar
+from asr.progress import bar, note
 from asr.scoring import read_transcripts, score, write_details
-from asr.stages import decode
+from asr.stages import decode, download, prepare
 from asr.stages.context import Context
 from asr.stages.run_folder import FORMAT
 
@@ -38,8 +38,15 @@ def run(context: Context) -> None:
 
 def _score(context: Context, name: str) -> dict[str, Any]:
     folder = decode.output_folder(context, name)
-    if not decode.is_done(context, name):
-        raise UserError(f"{name} has not been decoded with these settings. Run with --stage decode.")
+    try:
+        download.corpus_root(context)
+    except UserError:
+        note(f"the corpus is not at hand, so {folder / 'ref.txt'} is taken as it is")
+        current = {}
+    else:
+        current = {"content": prepare.contents(context)[name]}
+    if not decode.is_done(context, name, **current):
+        raise UserError(f"{name} has not been decoded with these settings and data. Run with --stage decode.")
     refs, hyps, speakers = (read_transcripts(folder / file) for file in ("ref.txt", "hyp.txt", "utt2spk"))
     if missing := sorted(refs.keys() - (hyps.keys() & speakers.keys())):
         raise UserError(f"hyp.txt or utt2spk in {folder} lacks {some(missing)}. Remove that folder and run again.")

@@ -5,7 +5,8 @@ import shlex
 
 from asr.devices import device_name
 from asr.errors import UserError
-from asr.progress import note
+from asr.files import write_text
+from asr.progress import note, warn
 from asr.settings import training_values
 from asr.stages import lang as lang_stage
 from asr.stages import prepare
@@ -33,6 +34,7 @@ def run(context: Context) -> None:
         folder.update_info(resumed=[*folder.read_info().get("resumed", []), resumed])
     else:
         folder.update_info(parameters=parameters, training_data=_training_data(context), **provenance(context.device))
+        folder.results.unlink(missing_ok=True)  # of an earlier model, whose checkpoints were removed
         lang.save(folder.lang)
     precision = "bf16" if trainer.settings.uses_bf16(context.device) else "float32"
     note(
@@ -47,6 +49,10 @@ def run(context: Context) -> None:
             events.add_summary(1, dashboard.settings_entry(training_values(context.settings)))
         trainer.fit(events, saved)
     position = trainer.position
+    if position.unalignable:
+        listing = folder.path / "unalignable.txt"
+        write_text(listing, "".join(f"{name} {count}\n" for name, count in sorted(position.unalignable.items())))
+        warn(f"{sum(position.unalignable.values())} of {position.samples} samples had too few frames: see {listing}")
     folder.update_info(
         steps=position.step, samples=position.samples, train_seconds=position.seconds, bounds=trainer.tally.counts()
     )

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 
 def _floats(model: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+    """The tensors themselves, not views of them: cuDNN's recurrent layers move their weights in memory."""
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
 
 
 class MovingAverage:
@@ -17,6 +18,7 @@ class MovingAverage:
         self.model, self._decay = copy.deepcopy(source).requires_grad_(False).eval(), decay
         self._averages, self._sources = _floats(self.model), _floats(source)
 
+    @torch.no_grad()
     def update(self, step: int) -> None:
         # A short memory at first, or the random initial weights would dominate a short run.
         decay = min(self._decay, step / (step + 9))

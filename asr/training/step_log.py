@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -29,12 +30,15 @@ class _Entry(NamedTuple):
     known: dict[str, float]
     measured: dict[str, Tensor]
     report: StepReport
+    ids: list[str]
+    unalignable: Tensor
 
 
 class Fetched(NamedTuple):
     steps: list[int]
     measured: dict[str, Tensor]
     reports: StepReport
+    unalignable: list[str]
 
 
 class StepLog:
@@ -46,9 +50,17 @@ class StepLog:
     def __len__(self) -> int:
         return len(self._queue)
 
-    def add(self, step: int, known: dict[str, float], measured: dict[str, Tensor], report: StepReport) -> None:
+    def add(
+        self,
+        step: int,
+        known: dict[str, float],
+        measured: dict[str, Tensor],
+        report: StepReport,
+        ids: list[str],
+        unalignable: Tensor,
+    ) -> None:
         """`known` holds numbers of the host, `measured` scalars on the device; both by tag."""
-        self._queue.append(_Entry(step, time.time(), known, measured, report))
+        self._queue.append(_Entry(step, time.time(), known, measured, report, ids, unalignable))
 
     def flush(self) -> Fetched:
         queue, self._queue = self._queue, []
@@ -58,6 +70,9 @@ class StepLog:
         measured = dict(zip(first.measured, table.unbind(1), strict=False))
         reports = replace(first.report, values=table[:, len(measured) :])
         known = dict(zip(first.known, torch.tensor([list(entry.known.values()) for entry in queue]).T, strict=True))
+        left_out = torch.cat([entry.unalignable for entry in queue]).cpu()
+        counts = [part.sum() for part in left_out.split([len(entry.ids) for entry in queue])]
+        measured["train/unalignable"] = torch.stack(counts).float()
         whole, by_layer = known | measured | _whole_model(reports), _by_layer(reports, self._trust_ratios)
         if self._templates is None:
             layer_tags = [f"{prefix}/{name}" for prefix, (names, _) in by_layer.items() for name in names]
@@ -68,7 +83,8 @@ class StepLog:
             values = row if with_layers else row[: len(whole)]
             self._events.add_scalars(entry.step, entry.wall_time, self._templates[with_layers], values)
         self._events.flush()
-        return Fetched([entry.step for entry in queue], measured, reports)
+        names = compress((name for entry in queue for name in entry.ids), left_out.tolist())
+        return Fetched([entry.step for entry in queue], measured, reports, list(names))
 
 
 def _whole_model(reports: StepReport) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from asr.criteria import Criterion
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.front_end import TrainingFrontEnd
 from asr.data.sampler import BucketSampler
-from asr.errors import UserError, check_choice, check_fields, check_range
+from asr.errors import UserError, check_choice, check_fields, check_range, some
 from asr.optim import Lamb, Pipeline
 from asr.optim.schedules import Horizon, Schedule
 from asr.progress import bar, note, warn
@@ -69,7 +69,7 @@ class Position:
     samples: int = 0
     seconds: float = 0.0
     skipped_in_a_row: int = 0
-    unalignable: int = 0
+    unalignable: dict[str, int] = field(default_factory=dict)  # how often a loss left out each utterance
 
 
 @dataclass
@@ -144,9 +144,9 @@ class Trainer:
         self.average.update(step)
 
         known = {"train/lr": self.optimizer.param_groups[0]["lr"], "train/samples": self.position.samples}
-        measured: dict[str, Tensor] = {"train/loss": objective.detach(), "train/unalignable": loss.unalignable.float()}
+        measured: dict[str, Tensor] = {"train/loss": objective.detach()}
         measured |= {f"train/{name}_loss": part.detach() / divisor for name, part in loss.parts.items()}
-        log.add(step, known, measured, self.optimizer.report)
+        log.add(step, known, measured, self.optimizer.report, batch.ids, loss.unalignable)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -171,7 +171,13 @@ class Trainer:
         """Fetch and log the queued steps; returns their mean loss."""
         fetched, position = log.flush(), self.position
         self.tally.add(fetched.steps, fetched.reports)
-        position.unalignable += int(fetched.measured["train/unalignable"].sum())
+        if fetched.unalignable and not position.unalignable:
+            warn(
+                f"{len(fetched.unalignable)} samples so far had too few frames for their transcript, so a loss left "
+                f"them out: {some(fetched.unalignable)}. Use longer units or a lower model.subsampling."
+            )
+        for name in fetched.unalignable:
+            position.unalignable[name] = position.unalignable.get(name, 0) + 1
         for skipped in fetched.reports.skipped.tolist():
             position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
         if position.skipped_in_a_row >= _HOPELESS_STEPS:
@@ -198,11 +204,6 @@ class Trainer:
         note("\n".join(self.tally.summary()))
         for message in self.tally.warnings().values():
             warn(message)
-        if count := self.position.unalignable:
-            warn(
-                f"{count} of {self.position.samples} training samples had fewer frames than a loss needs for their "
-                "transcript, and that loss left them out. Use longer units or a lower model.subsampling."
-            )
 
 
 def _seed_dropout(seed: int, device: torch.device) -> None:

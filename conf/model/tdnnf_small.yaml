@@ -3,3 +3,4 @@ channels: 24
 width: 192
 bottleneck: 64
 dilations: [1, 2, 2, 3, 3]
+dropout: 0.05

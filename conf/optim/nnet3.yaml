@@ -1,5 +1,5 @@
 # The caps of Kaldi's nnet3 trainer, on plain SGD: there is no natural gradient here.
-# For nnet3's kind of momentum, which does not raise the rate, set dampening equal to momentum.
+# nnet3's momentum does not raise the rate; dampening equal to momentum gives that, but for the first step.
 _target_: asr.optim.SgdMaxChange
 lr: 1e-3
 loss_per: sum

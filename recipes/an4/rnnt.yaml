@@ -12,11 +12,14 @@ defaults:
 features:
   train_from: cache
 
+augment:
+  time_masks: 0  # a mask can hide a whole spelled letter, which no context gives away
+
 loss:
   ctc_units: phones
 
 train:
-  epochs: 100
+  epochs: 60
   global_batch: 8
   validate_epochs: 5
 

@@ -108,6 +108,23 @@ def test_a_huge_gradient_is_clipped_like_any_other(engine, rule):
     assert_close([*huge, optimizers[0].report.grad_norm / 1e30], [*usual, optimizers[1].report.grad_norm])
 
 
+@pytest.mark.parametrize("rule", RULES[:3], ids=["adam", "lamb", "sgd"])
+def test_the_largest_finite_gradient_leaves_the_state_finite(engine, rule):
+    params = weights(engine)
+    optimizer = rule(params, lr=0.1, max_grad_norm=math.inf, max_change=1.0)
+    for param in params:
+        param.grad = torch.full_like(param, 3e38)
+    for _ in range(3):
+        optimizer.step()
+    assert 0 < optimizer.report.change <= 1 and all(param.isfinite().all() for param in params)
+    assert all(value.isfinite().all() for state in optimizer.state.values() for value in state.values())
+
+
+def test_equal_names_from_several_models_are_separate_layers():
+    optimizer = Adam([item for _ in range(3) for item in nn.Linear(1, 1).named_parameters()], 0.1, layers="module")
+    assert len(set(optimizer.layer_names)) == 3 and len(set(optimizer.tensor_names)) == 6
+
+
 def test_max_change_alone_tames_a_huge_gradient(engine):
     params = weights(engine)
     optimizer = SgdMaxChange(params, 1.0)

@@ -129,6 +129,71 @@ def test_grad_scaler(engine, rule, unscale_first):
     assert optimizer.skipped_steps == 1 and scaler.get_scale() == 512
 
 
+def test_an_overflow_that_the_user_clamped_away_is_still_skipped(engine):
+    params, scaler = weights(engine), torch.amp.GradScaler(engine.type)
+    optimizer = Adam(params, 0.1)
+    scaler.scale(torch.inf * params[0].sum()).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_value_(params, 1.0)
+    scaler.step(optimizer)
+    assert_close(params, weights(), 0)
+
+
+@every_rule
+def test_loading_the_initial_state_starts_afresh(rule):
+    params = weights()
+    optimizer = rule(params, lr=0.1)
+    initial = copy.deepcopy(optimizer.state_dict())
+    take_steps(optimizer, params, range(3))
+    optimizer.load_state_dict(initial)
+    copies = clone(params)
+    take_steps(optimizer, params, [3])
+    take_steps(rule(copies, lr=0.1), copies, [3])
+    assert_close(params, copies, 0)
+
+
+def test_load_hooks_have_the_last_word():
+    params = weights()
+    optimizer = Adam(params, 0.1)
+    take_steps(optimizer, params, [0])
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: {**saved, "state": {0: saved["state"][0]}})
+    optimizer.register_load_state_dict_post_hook(lambda _: optimizer.state[params[0]]["step"].fill_(7))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert [state["step"] for state in optimizer.state.values()] == [7]
+
+
+@every_rule
+def test_groups_may_grow_and_be_edited_between_steps(engine, rule):
+    first, unused, swapped_in = weights(engine)
+    optimizer = rule([first], lr=0.1)
+    take_steps(optimizer, [first], [0])
+    optimizer.add_param_group({"params": [unused]})
+    optimizer.step()  # the same gradients at the same addresses, but another layer
+    assert (optimizer.report.layer_change > 0).tolist() == [True, False]
+    assert_close(optimizer.report.change, optimizer.report.layer_change[0])
+    optimizer.param_groups[1]["params"][0] = swapped_in
+    take_steps(optimizer, [first, swapped_in], [1])
+    assert not torch.equal(swapped_in, weights(engine)[2])
+
+
+def test_a_wrapped_classs_own_clip_is_taken_over_and_reported():
+    class QuietlyClipping(torch.optim.SGD):
+        def __init__(self, params, lr, max_grad_norm=1.0):
+            super().__init__(params, lr)
+            self.register_step_pre_hook(
+                lambda *_: nn.utils.clip_grad_norm_(self.param_groups[0]["params"], max_grad_norm) and None
+            )
+
+    params = weights()
+    for bounds, change in ({}, 1), ({"max_grad_norm": 3.0}, 3):
+        optimizer = Wrapped(params, QuietlyClipping, lr=1.0, **bounds)
+        take_steps(optimizer, params, [0])
+        assert_close(
+            [optimizer.report.change.item(), (optimizer.report.clip_factor * optimizer.report.grad_norm).item()],
+            [float(change)] * 2,
+        )
+
+
 @every_rule
 def test_frozen_tied_and_unused_parameters(engine, rule):
     used, frozen, unused = weights(engine)

@@ -67,8 +67,14 @@ def test_a_broken_connection_is_picked_up(server, download, resumes):
 def test_the_next_run_resumes_what_one_gave_up_on(server, download):
     server.breaks = [1000, 0, 0, 0]
     status, err = download()
-    assert status == 2 and "Run again to resume" in err
+    assert status == 1 and "Run again to resume" in err
     assert download()[0] == 0 and server.requests[-1] == "bytes=1000-"
+
+
+def test_a_download_that_lost_a_file_is_fetched_again(server, download, tmp_path):
+    download()
+    next((tmp_path / "cache").rglob("*.wav")).unlink()
+    assert download()[0] == 0 and server.requests == [None, None]
 
 
 def test_a_wrong_checksum_discards_the_archive(download, tmp_path):
@@ -88,7 +94,7 @@ def test_the_content_checksum_is_that_of_a_sha256sum_listing(download, tmp_path)
 
 
 def test_a_missing_or_damaged_archive(server, download):
-    status, err = download(f"corpus.url=http://127.0.0.1:{server.server_port}/gone")
+    status, err = download(f"corpus.url=http://127.0.0.1:{server.server_port}/gône")
     assert status == 2 and "404" in err and "corpus.root" in err
     server.content = server.content[:5000]
     status, err = download()

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import yaml
+from asr.local.an4 import An4
 from filelock import FileLock
 from lhotse import CutSet, validate
 from support import scalars, tone_recipe, write_tone_corpus
@@ -113,6 +114,52 @@ def test_a_folder_is_refused_other_training_data(run, tmp_path):
     transcripts.write_text(transcripts.read_text().replace("ONE", "TWO", 1))
     status, _, err = run()
     assert status == 2 and "trained on other data" in err
+
+
+def test_a_refused_call_leaves_the_stored_settings(run, tmp_path):
+    run()
+    stored = (tmp_path / "run/config.yaml").read_text()
+    assert run("corpus.root=typo", "decode.beam=9")[0] == 2 and (tmp_path / "run/config.yaml").read_text() == stored
+
+
+def test_scoring_alone_notices_changed_references_and_works_without_the_corpus(run, tmp_path):
+    run()
+    transcripts = tmp_path / "corpus/etc/an4_test.transcription"
+    transcripts.write_text(transcripts.read_text().replace("ONE", "TWO", 1))
+    assert run("--stage", "6")[0] == 2
+    shutil.rmtree(tmp_path / "corpus")
+    status, _, err = run("--stage", "6")
+    assert status == 0 and "is taken as it is" in err
+
+
+def test_audio_behind_a_link_is_found_and_twins_need_the_list(run, tmp_path):
+    wav = tmp_path / "corpus/wav"
+    shutil.move(wav / "test", tmp_path / "elsewhere")
+    (wav / "test").symlink_to(tmp_path / "elsewhere")
+    (wav / "train/loop").symlink_to(wav)
+    assert run("--stop-stage", "1")[0] == 0
+    shutil.copytree(wav / "test", wav / "noisy")
+    assert "have the same name" in run("--stop-stage", "1")[2]
+    listed = "".join(f"test/{path.stem}\n" for path in (wav / "test").iterdir())
+    (tmp_path / "corpus/etc/an4_test.fileids").write_text(listed)
+    assert run("--stop-stage", "1", f"cache_dir={tmp_path / 'new'}")[0] == 0
+    cuts = CutSet.from_file(next((tmp_path / "new").rglob("cuts_test*")))
+    assert {os.path.dirname(cut.recording.sources[0].source) for cut in cuts} == {str(wav / "test")}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda cut: cut.perturb_speed(1.25), "without transforms"),
+        (lambda cut: cut.drop_supervisions(), "exactly one supervision"),
+        (lambda cut: cut.map_supervisions(lambda each: each.trim(0.1)), "span just its supervision"),
+    ],
+)
+def test_cuts_that_would_be_misread_are_refused(run, monkeypatch, change, message):
+    prepare = An4.prepare
+    monkeypatch.setattr(An4, "prepare", lambda *given: {k: list(map(change, v)) for k, v in prepare(*given).items()})
+    status, _, err = run()
+    assert status == 2 and message in err
 
 
 def test_a_folder_that_is_busy_or_not_ours_is_refused(run, tmp_path):

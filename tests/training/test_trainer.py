@@ -169,7 +169,10 @@ def test_bf16_trains(run, tmp_path):
 def test_transcripts_too_long_for_their_frames_are_counted_and_stay_finite(run, tmp_path):
     transcripts = tmp_path / "corpus/etc/an4_train.transcription"
     transcripts.write_text(transcripts.read_text().replace("<s>", "GO " * 50, 1))
-    assert "2 of 40 training samples had fewer frames" in run()[2]
+    _, _, err = run("train.validate_epochs=1")
+    assert "left them out: an0-a-b" in err.partition("epoch 1,")[0] and "2 of 40 samples had too few frames" in err
+    assert (tmp_path / "run/unalignable.txt").read_text() == "an0-a-b 2\n"
+    assert sum(values(scalars(tmp_path / "run"), "train/unalignable")) == 2
     assert all(map(math.isfinite, values(scalars(tmp_path / "run"), "train/loss")))
 
 
@@ -198,7 +201,7 @@ def test_the_moving_average_settles_to_torchs():
     )
     for step in range(1, 300):
         for tensor in model[0].weight, model[1].running_mean:
-            tensor.data.normal_()
+            tensor.data = torch.randn_like(tensor)  # in new memory, as cuDNN's recurrent layers do it
         average.update(step)
         peer.update_parameters(model)
     torch.testing.assert_close(average.model.state_dict(), peer.module.state_dict())

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from asr.ops.update import tables as t
 
+assert t.LAYOUT == 1
 BLOCK = 2**16
 
 # Sums may be reordered, which vectorises them; NaN and infinity keep their meaning.
@@ -39,8 +40,8 @@ def _steps(tensor: NDArray) -> NDArray:
 
 
 @_exact
-def _clipped(gradient: f32, unscale: f32, bound: f32, clip: f32) -> f32:
-    return min(max(gradient * unscale, -bound), bound) * clip
+def _clipped(gradient: f32, unscale: f32, bound: f32, clip: f32, largest: f32) -> f32:
+    return min(max(min(max(gradient * unscale, -bound), bound) * clip, -largest), largest)
 
 
 @_kernel
@@ -72,10 +73,11 @@ def _advance_adam(tensor: NDArray, start: int, group: NDArray, unscale: f32, cli
     w, g = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start)
     m, v = _block(tensor, t.FIRST_MOMENT, start), _block(tensor, t.SECOND_MOMENT, start)
     bound, decay = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY])
+    largest = f32(group[t.SATURATION])
     keep1, keep2 = f32(group[t.BETA1]), f32(group[t.BETA2])
     take1, take2 = f32(1 - group[t.BETA1]), f32(1 - group[t.BETA2])
     for i in range(w.size):
-        d = _clipped(g[i], unscale, bound, clip) + decay * w[i]
+        d = _clipped(g[i], unscale, bound, clip, largest) + decay * w[i]
         m[i] = keep1 * m[i] + take1 * d
         v[i] = keep2 * v[i] + take2 * d * d
 
@@ -100,9 +102,10 @@ def _sgd_direction(
 ) -> None:
     w, g, m = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start), _block(tensor, t.FIRST_MOMENT, start)
     bound, decay, momentum = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY]), f32(group[t.BETA1])
+    largest = f32(group[t.SATURATION])
     if advance or not momentum or group[t.NESTEROV]:
         for i in range(w.size):
-            out[i] = _clipped(g[i], unscale, bound, clip) + decay * w[i]
+            out[i] = _clipped(g[i], unscale, bound, clip, largest) + decay * w[i]
     if momentum and advance:
         keep, take = (momentum, f32(1 - group[t.DAMPENING])) if _steps(tensor)[0] else (f32(0), f32(1))
         for i in range(w.size):

@@ -46,8 +46,7 @@ def _squares(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamped(g: tl.tensor, group: tl.tensor) -> tl.tensor:
-    bound = _setting(group, t.MAX_GRAD_VALUE)
+def _clamped(g: tl.tensor, bound: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(g, -bound), bound)
 
 
@@ -70,7 +69,7 @@ def _pass(
     gradients = _elements(tensor, t.GRADIENT, index, DTYPE, WHOLE)
     if PASS == MEASURE:
         raw = _read(gradients, inside) * unscale
-        g = _clamped(raw, group)
+        g = _clamped(raw, _setting(group, t.MAX_GRAD_VALUE))
         tl.store(sums, _squares(tl.where(tl.abs(raw) < float("inf"), g, raw)))  # the clamp must not hide an infinity
         tl.store(sums + 1, tl.sum((g != raw).to(tl.int32), 0).to(tl.float64))
     else:
@@ -86,7 +85,8 @@ def _pass(
             uses_moment = _only_if(inside, beta1 != 0)
         m = _read(firsts, uses_moment)
         if not ADAM or PASS == ADVANCE:
-            d = _clamped(_read(gradients, uses_gradient) * unscale, group) * tl.load(decisions + t.CLIP).to(tl.float32)
+            d = _clamped(_read(gradients, uses_gradient) * unscale, _setting(group, t.MAX_GRAD_VALUE))
+            d = _clamped(d * tl.load(decisions + t.CLIP).to(tl.float32), _setting(group, t.SATURATION))
             d += _setting(group, t.GRADIENT_DECAY) * w
         if ADAM:
             seconds = _elements(tensor, t.SECOND_MOMENT, index, tl.float32, WHOLE)
@@ -119,6 +119,7 @@ def over_blocks(
     PASS: tl.constexpr, ADAM: tl.constexpr, DTYPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """MEASURE stores each block's gradient squares and clamp count, ADVANCE its direction and weight squares."""
+    tl.static_assert(t.LAYOUT == 1)
     b = first_block + tl.program_id(0)
     number, start = tl.load(blocks + 2 * b), tl.multiple_of(tl.load(blocks + 2 * b + 1), BLOCK)
     tensor = tensors + number * t.TENSOR_COLUMNS

@@ -31,6 +31,7 @@ def clip(
     gradient_sums: tl.tensor, groups: tl.tensor, decisions: tl.tensor, report: tl.tensor, skipped_steps: tl.tensor,
     blocks: int,
 ) -> None:  # fmt: skip
+    tl.static_assert(t.LAYOUT == 1)
     norm = tl.sqrt(_total(gradient_sums, 0, blocks))
     ok = norm < float("inf")
     factor = tl.where(ok, _factor(norm, tl.load(groups + t.MAX_GRAD_NORM)), 1.0)
@@ -53,6 +54,7 @@ def limit_layers(
     factors: tl.tensor, layer_sums: tl.tensor, report: tl.tensor,
 ) -> None:  # fmt: skip
     """One program a layer: each tensor's rate after the trust ratio and the layer's cap. Counts the step too."""
+    tl.static_assert(t.LAYOUT == 1)
     layer, layers = tl.program_id(0), tl.num_programs(0)
     ok, rows = tl.load(decisions + t.OK) != 0, report + t.SCALARS + layer
     begin, end = tl.load(layer_starts + layer), tl.load(layer_starts + layer + 1)
@@ -100,6 +102,7 @@ def limit_layers(
 
 @triton.jit(do_not_specialize=["layers"])
 def limit_model(layer_sums: tl.tensor, groups: tl.tensor, decisions: tl.tensor, report: tl.tensor, layers: int) -> None:
+    tl.static_assert(t.LAYOUT == 1)
     capped = tl.sqrt(_total(layer_sums + 1, 0, layers))
     factor = _factor(capped, tl.load(groups + t.MAX_CHANGE))
     tl.store(decisions + t.MODEL, factor)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# Raise this with any change below. The kernels assert it, since their caches on disk do not watch this file.
+LAYOUT = 1
+
 
 class Group(NamedTuple):
     """One parameter group: a float64 row."""
@@ -28,11 +31,13 @@ class Group(NamedTuple):
     after_update: float = 0.0
     dampening: float = 0.0
     nesterov: float = 0.0
+    saturation: float = math.inf  # the largest element of a clipped gradient that the float32 moments can take
 
 
 (
     LR, MAX_GRAD_VALUE, MAX_GRAD_NORM, MAX_CHANGE_PER_LAYER, MAX_CHANGE, TRUST, RATIO_MIN, RATIO_MAX, SHRINK_MOMENTUM,
     GRADIENT_DECAY, DIRECTION_DECAY, BETA1, BETA2, EPS, BIAS_CORRECTION, AFTER_UPDATE, DAMPENING, NESTEROV,
+    SATURATION,
 ) = range(len(Group._fields))  # fmt: skip
 
 # One tensor that has a gradient: an int64 row of addresses, then of its place in the optimizer.
