@@ -11,6 +11,9 @@ defaults:
 features:
   train_from: cache
 
+loss:
+  ramp: 0.4  # without it, SGD can settle on guessing words at the utterance's edges
+
 train:
   epochs: 30
   batch_seconds: 20

@@ -1,7 +1,9 @@
 """asr score"""
 
+import re
 from argparse import Namespace
 from pathlib import Path
+from unicodedata import is_normalized
 
 from asr.devices import choose_device
 from asr.errors import UserError, some
@@ -28,6 +30,7 @@ def main(options: Namespace) -> int:
         warn(f"{options.hyp} lacks {len(result.missing)} utterance(s), {fate}: {some(result.missing)}")
     if result.extra:
         warn(f"{options.hyp} has {len(result.extra)} utterance(s) without a reference, ignored: {some(result.extra)}")
+    _warn_of_lookalikes(refs, hyps)
     if options.out:
         speakers = _speakers(Path(options.utt2spk), result) if options.utt2spk else None
         make_folder(Path(options.out), "--out")
@@ -36,6 +39,15 @@ def main(options: Namespace) -> int:
         raise UserError("--utt2spk serves the detail files only: add --out DIR")
     print("\n".join(result.summary()))
     return 0
+
+
+def _warn_of_lookalikes(*files: dict[str, list[str]]) -> None:
+    """Tokens are compared exactly, as in Kaldi, so differences that cannot be seen count as errors."""
+    refs, hyps = ("\0".join(word for words in file.values() for word in words) for file in files)
+    if {is_normalized("NFC", text) for text in (refs, hyps) if not text.isascii()} == {True, False}:
+        warn("only one of the files has accents as separate code points; they count as errors. Convert both to NFC.")
+    if space := re.search(r"\s", refs + hyps):
+        warn(f"U+{ord(space[0]):04X} looks like a space but does not separate tokens. Replace it if it should.")
 
 
 def _speakers(path: Path, result: Score) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Checking plain values against a class: its constructor's arguments are the schema."""
 
+import contextlib
 import importlib
 import inspect
 import types
@@ -92,8 +93,9 @@ def _convert(value: Any, kind: Any) -> Any:
             kinds = arguments[:1] * len(value) if ... in arguments else arguments or (Any,) * len(value)
             if len(kinds) == len(value):
                 return tuple(map(_convert, value, kinds))
-    elif kind is float and (type(value) is int or value in ("inf", "-inf")):  # YAML reads a bare inf as text
-        return float(value)
+    elif (kind is float and type(value) is int) or (kind in (int, float) and isinstance(value, str)):
+        with contextlib.suppress(ValueError):  # YAML reads a bare inf, and any quoted number, as text
+            return kind(value)
     elif not isinstance(origin, type) or origin is Any or type(value) is origin:
         return value
     raise TypeError

@@ -46,7 +46,7 @@ def run(context: Context) -> None:
     with contextlib.closing(EventFile(folder.path / "tensorboard", trainer.position.step + 1)) as events:
         if trainer.position.step == 0:
             events.add_summary(1, dashboard.layout())
-            events.add_summary(1, dashboard.settings_entry(training_values(context.settings)))
+            events.add_summary(1, dashboard.settings_entry(str(folder.path), training_values(context.settings)))
         trainer.fit(events, saved)
     position = trainer.position
     if position.unalignable:

@@ -27,14 +27,14 @@ def layout() -> Summary:
     )
 
 
-def settings_entry(settings: Mapping[str, Any]) -> Summary:
+def settings_entry(name: str, settings: Mapping[str, Any]) -> Summary:
     """The run's row in the HParams table, which has no cells for lists or infinity."""
 
     def cell(value: Any) -> Any:
         plain = isinstance(value, bool | int | str) or (isinstance(value, float) and abs(value) < float("inf"))
         return value if plain else str(value) if isinstance(value, float) else json.dumps(value)
 
-    entry = hparams.hparams_pb({key: cell(value) for key, value in settings.items()})
+    entry = hparams.hparams_pb({key: cell(value) for key, value in settings.items()}, trial_id=name)
     return Summary.FromString(entry.SerializeToString())
 
 

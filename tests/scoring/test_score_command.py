@@ -97,6 +97,12 @@ def test_missing_and_extra_hypotheses_are_announced(run_score, mode, counts, sco
     assert "u2, u3" in err and "u9" in err
 
 
+@pytest.mark.parametrize(("hyp", "warning"), [("u3 e\u0301 u\u0308", "Convert both to NFC"), ("u3 é\xa0ü", "U+00A0")])
+def test_differences_that_cannot_be_seen_count_but_get_a_warning(run_score, hyp, warning):
+    _, out, err = run_score("u3 é ü", hyp)
+    assert out.startswith("%WER 100.00") and warning in err
+
+
 def test_detail_files(run_score, tmp_path):
     (tmp_path / "utt2spk").write_text("u1 bob\nu2 ann\nu3 ann\n")
     ref, hyp = "u1 hello big world\nu2 a b\nu3 go\n", "u1 hi big\nu2 b a\nu3 go go\n"
