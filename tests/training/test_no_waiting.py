@@ -30,7 +30,7 @@ class AsStrictAsCuda(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
-        if any(x.is_meta for x in tensors) and any(x.is_cpu and x.dim() for x in tensors):
+        if any(x.is_meta for x in tensors) and any(x.is_cpu for x in tensors):
             frame = sys._getframe()
             while frame and frame.f_code is not transfer.to_device.__code__:
                 frame = frame.f_back
