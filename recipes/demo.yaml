@@ -21,5 +21,5 @@ train:
 
 tuned:
   adam: 6e-3
-  lamb: 2e-2
-  max_change: 0.1
+  lamb: 1e-2
+  max_change: 0.4

@@ -26,4 +26,4 @@ train:
 tuned:
   adam: 3e-3
   lamb: 1e-2
-  max_change: 0.1
+  max_change: 0.2
