@@ -15,8 +15,9 @@ defaults:
 seed: 1
 device: auto
 
-# The peak rate of each optimizer. A recipe replaces these by the ones that it has tuned.
+# The peak rate of each optimizer, and SGD's weight decay. A recipe replaces these by the ones that it has tuned.
 tuned:
   adam: 3e-3
   lamb: 1e-2
   max_change: 0.2
+  max_change_decay: 1e-3

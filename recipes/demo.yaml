@@ -15,11 +15,12 @@ loss:
   ramp: 0.4  # without it, SGD can settle on guessing words at the utterance's edges
 
 train:
-  epochs: 30
+  epochs: 48
   batch_seconds: 20
-  validate_epochs: 3
+  validate_epochs: 4
 
 tuned:
   adam: 6e-3
   lamb: 1e-2
-  max_change: 0.4
+  max_change: 0.5
+  max_change_decay: 2e-4

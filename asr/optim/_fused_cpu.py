@@ -1,5 +1,7 @@
 """Drives the numba kernels."""
 
+import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +16,13 @@ from asr.ops.update import tables as t
 from asr.optim import _limits
 from asr.optim._step import Step
 
-_BLOCKS_A_THREAD = 32  # less work than this does not pay for starting a thread
+_BLOCKS_A_THREAD = 32  # less work than this does not pay for waking a thread
+
+
+@functools.cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(threads)
 
 
 class Engine:
@@ -56,6 +64,9 @@ class Engine:
         if threads == 1:
             kernel(self._blocks, by_block, self._tensors, *arguments)
             return
-        shares = zip(np.array_split(self._blocks, threads), np.array_split(by_block, threads), strict=True)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda share: kernel(*share, self._tensors, *arguments), shares))
+        own, *others = zip(np.array_split(self._blocks, threads), np.array_split(by_block, threads), strict=True)
+        done = _pool(len(others), os.getpid()).map(lambda share: kernel(*share, self._tensors, *arguments), others)
+        try:
+            kernel(*own, self._tensors, *arguments)
+        finally:
+            list(done)  # even after Ctrl-C: the threads hold bare addresses

@@ -27,3 +27,4 @@ tuned:
   adam: 3e-3
   lamb: 1e-2
   max_change: 0.2
+  max_change_decay: 1e-3
