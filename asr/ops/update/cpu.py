@@ -57,7 +57,7 @@ def _squares(values: NDArray) -> float:
         run, part = values[first : first + _RUN], f32(0)
         for i in range(run.size):
             part += run[i] * run[i]
-        total += part
+        total += float(part)
     if _fits_float32(total):
         return total
     total = 0.0
@@ -128,8 +128,8 @@ def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip
                 d, ms[i] = of_gradient * d + of_buffer * buffer, buffer
             direction_part += d * d
             weight_part += ws[i] * ws[i]
-        direction_squares += direction_part
-        weight_squares += weight_part
+        direction_squares += float(direction_part)
+        weight_squares += float(weight_part)
     return direction_squares, weight_squares
 
 
