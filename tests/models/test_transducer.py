@@ -76,8 +76,8 @@ def test_greedy_search_matches_a_plain_loop(monotonic, max_symbols):
 @pytest.mark.parametrize("monotonic", [True, False])
 def test_a_wide_beam_finds_the_likeliest_transcript_and_its_probability(monotonic):
     model, enc = small_model(classes=4, monotonic=monotonic), torch.randn(8, 3, 16)
-    nn.init.normal_(model.joint.output.weight, std=0.5)
-    model.joint.output.bias.data[:] = torch.tensor([-0.5, -2, 1, 0.5])
+    nn.init.normal_(model.joint.output.weight, std=0.15)
+    model.joint.output.bias.data[:] = torch.tensor([0.5, -4, 1, 0])
     candidates = [tokens for size in range(4 if monotonic else 6) for tokens in itertools.product([2, 3], repeat=size)]
     targets = Padded.of([torch.tensor(tokens, dtype=torch.int64) for tokens in candidates])
     pred, frames = model.predictor(model.predictor.contexts(targets.values)), torch.full([len(candidates)], 3)
