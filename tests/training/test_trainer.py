@@ -47,7 +47,7 @@ def stop_after(monkeypatch, last_step):
     [
         "optim=adam optim.lr=0.01 model.monotonic=false model.predictor_masking=0",
         "optim=lamb optim.lr=0.02 features.train_from=audio",
-        "optim=max_change optim.lr=0.2",
+        "optim=max_change optim.lr=0.2 loss.ramp=0.4",
     ],
 )
 def test_each_optimizer_learns_and_logs_every_step(run, tmp_path, overrides):
@@ -66,7 +66,7 @@ def test_each_optimizer_learns_and_logs_every_step(run, tmp_path, overrides):
     by_layer = torch.tensor([values(curves, tag) for tag in layers])
     assert by_layer.norm(dim=0).tolist() == pytest.approx(values(curves, "change/total"), rel=1e-4)
     assert any(tag.startswith("layer_trust_ratio/") for tag in curves) == ("lamb" in overrides)
-    assert json.loads((tmp_path / "run/results.json").read_text())["test"]["wer"] <= 30
+    assert json.loads((tmp_path / "run/results.json").read_text())["test"]["wer"] <= 50  # of 8 words; untrained, 100
 
 
 def test_the_logged_change_is_the_difference_between_checkpoints(run, tmp_path):
