@@ -17,6 +17,7 @@ class DecodeSettings:
     method: str = "greedy"
     beam: int = 4
     max_symbols: int = 4  # tokens in one frame; a monotonic model never emits more than 1
+    max_tokens: int | None = None  # greedy search ends at the first frame that begins with more
     blank_penalty: float = 0.0  # taken from blank's logit; more gives fewer deletions
     averaged: bool = True  # use the moving average of the weights
     batch_seconds: float = 200.0
@@ -24,6 +25,7 @@ class DecodeSettings:
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam")
         check_fields(self, "beam max_symbols", 1, 1024)
+        check_range("max_tokens", self.max_tokens, 1)
         check_range("blank_penalty", self.blank_penalty, -100, 100)
         check_range("batch_seconds", self.batch_seconds, 0, above=True)
 
