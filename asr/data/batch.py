@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,10 +37,11 @@ class Batch:
     inputs: Padded  # features (B, T, bins), or audio (B, N) that the front end turns into them
     tokens: Padded
     ctc_targets: Padded | None = None
+    numerators: Any = None  # the graphs of the transcripts, with `.to(device)`
 
     def to(self, device: torch.device) -> "Batch":
-        ctc_targets = self.ctc_targets and self.ctc_targets.to(device)
-        return replace(self, inputs=self.inputs.to(device), tokens=self.tokens.to(device), ctc_targets=ctc_targets)
+        parts = {name: part for name, part in vars(self).items() if name != "ids" and part is not None}
+        return replace(self, **{name: part.to(device) for name, part in parts.items()})
 
 
 class SpeechDataset(Dataset[Batch | UserError]):
@@ -51,7 +53,9 @@ class SpeechDataset(Dataset[Batch | UserError]):
         read: Callable[[int], Tensor],
         encode: Encode,
         encode_ctc: Encode | None = None,
+        numerators: Callable[[list[str]], Any] | None = None,
     ) -> None:
+        self._numerators = numerators
         self.utterances, self._read, self._encode, self._encode_ctc = utterances, read, encode, encode_ctc
 
     def __getitem__(self, indices: list[int]) -> Batch | UserError:
@@ -65,7 +69,8 @@ class SpeechDataset(Dataset[Batch | UserError]):
             return Padded.of([torch.tensor(encode(utterance.text), dtype=torch.int64) for utterance in chosen])
 
         ctc_targets = targets(self._encode_ctc) if self._encode_ctc else None
-        return Batch([utterance.id for utterance in chosen], inputs, targets(self._encode), ctc_targets)
+        numerators = self._numerators([utterance.text for utterance in chosen]) if self._numerators else None
+        return Batch([utterance.id for utterance in chosen], inputs, targets(self._encode), ctc_targets, numerators)
 
     def load(self, batches: list[list[int]], device: torch.device, workers: int = 0) -> Iterator[Batch]:
         # With a generator of its own, the loader leaves the global one alone.

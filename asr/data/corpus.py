@@ -1,14 +1,25 @@
 """What a corpus in local/ provides."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from lhotse import MonoCut
 
 from asr.errors import SettingError
 from asr.text.lexicon import Lexicon
+
+
+class Archive(NamedTuple):
+    name: str  # its address below corpus.url
+    md5: str
+
+
+class Remark(NamedTuple):
+    message: str
+    left_out: Sequence[str] = ()  # with these ids, which are listed in a file, it is a warning
 
 
 @dataclass(frozen=True)
@@ -19,7 +30,7 @@ class Corpus:
     train: str = "train"  # these three name parts of what `prepare` returns
     dev: str = "dev"
     test: str = "test"
-    url: str | None = None  # a tar archive
+    url: str | None = None  # a tar archive, or the address that `archives` lie below
     sha256: str | None = None  # of the archive
     content_sha256: str | None = None  # of the files in it, for hosts that pack an archive anew each time
 
@@ -34,6 +45,18 @@ class Corpus:
         if self.url is not None and not re.match("https?://.", self.url):
             raise SettingError("url", self.url, "an http or https address; for files on disk, set corpus.root")
 
+    def archives(self) -> list[Archive]:
+        """What to download, if `url` is not itself the archive. The root is then all of them, unpacked together."""
+        return []
+
+    def home(self, root: Path) -> Path:
+        """The root that the methods below get, given the folder that the user named."""
+        return root
+
+    def packed(self, root: Path) -> list[Path]:
+        """Tar archives inside the corpus. The methods below see their files beside them, though these are cached."""
+        return []
+
     def inputs(self, root: Path) -> list[Path]:
         """Every file that `prepare`, `lexicon` or training reads. Their content keys the cache."""
         raise NotImplementedError
@@ -41,6 +64,10 @@ class Corpus:
     def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
         """The cuts of each part, with one supervision each."""
         raise NotImplementedError
+
+    def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
+        """What the user should know about the `parts` that `prepare` returned."""
+        return []
 
     def lexicon(self, root: Path) -> Lexicon | None:
         return None

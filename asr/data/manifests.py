@@ -1,5 +1,6 @@
 """lhotse manifests, and the light records that training holds instead of cuts."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 from asr.errors import UserError, some
 
 SETS = ("train", "dev", "test")
-_AUDIO_SUFFIXES = (".wav", ".flac", ".sph", ".ogg", ".opus", ".mp3")  # lossless first
+_AUDIO_RANKS = {"wav": 0, "flac": 1, "sph": 2, "ogg": 3, "opus": 4, "mp3": 5}  # lossless first
 _UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put a size this large in the header
 
 
@@ -54,18 +55,38 @@ def read_utterances(path: Path) -> list[Utterance]:
     return [utterance_of(cut) for cut in CutSet.from_jsonl_lazy(path)]
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Unlike rglob, this follows links to folders, short of going in a circle."""
-    if folder.is_dir() and (real := folder.resolve()) not in above:
-        for path in folder.iterdir():
-            yield from _walk(path, above | {real}) if path.is_dir() else [path]
+def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from _walk(entry.path, above | {real})
+            elif not entry.name.startswith("._"):  # macOS adds these companions to copies
+                yield entry.path
+
+
+def files_under(folder: Path) -> list[str]:
+    """Sorted, and as text, which is ten times as quick as Path. Follows links, short of going in a circle."""
+    try:
+        return sorted(_walk(str(folder), frozenset())) if folder.is_dir() else []
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.") from None
+
+
+def audio_among(files: Iterable[str]) -> dict[str, str]:
+    """The audio files by path without suffix, since corpora get re-encoded."""
+    ranked: dict[str, tuple[int, str]] = {}
+    for file in files:
+        place, _, suffix = file.rpartition(".")
+        if (rank := _AUDIO_RANKS.get(suffix.lower())) is not None:
+            ranked[place] = min(ranked.get(place, (rank, file)), (rank, file))
+    return {place: file for place, (_, file) in ranked.items()}
 
 
 def index_audio(folder: Path) -> dict[str, Path]:
-    """The audio files under `folder` by relative path without suffix, since corpora get re-encoded."""
-    files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in _AUDIO_SUFFIXES]
-    files.sort(key=lambda path: _AUDIO_SUFFIXES.index(path.suffix.lower()), reverse=True)
-    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
+    """The audio files under `folder` by relative path without suffix."""
+    return {place.removeprefix(f"{folder}/"): Path(file) for place, file in audio_among(files_under(folder)).items()}
 
 
 def read_recordings(paths: Iterable[Path]) -> list[Recording]:

@@ -1,7 +1,10 @@
 """What every stage is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,4 +18,19 @@ class Context:
     folder: RunFolder
     cache_dir: Path
     device: torch.device
-    digests: dict[str, str] = field(default_factory=dict)  # of the corpus's files, once they are known
+    known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # see `once`
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def once(function: _Function) -> _Function:
+    """Remembers the result for each context and further arguments."""
+
+    @wraps(function)
+    def remembering(context: Context, *arguments: Any) -> Any:
+        if (key := (function, *arguments)) not in context.known:
+            context.known[key] = function(context, *arguments)
+        return context.known[key]
+
+    return cast(_Function, remembering)

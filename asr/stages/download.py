@@ -2,22 +2,24 @@
 
 import hashlib
 import http.client
-import shutil
 import string
-import tarfile
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
-import zlib
-from pathlib import Path, PurePosixPath
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from asr.data.corpus import Corpus
 from asr.errors import UserError
 from asr.progress import bar, note, warn
-from asr.stages.cache import Entry, file_sha256
-from asr.stages.context import Context
+from asr.stages.archives import join, unpack
+from asr.stages.cache import Entry, content_digests, file_digest, file_sha256
+from asr.stages.context import Context, once
 
 VERSION = 1
 _ARCHIVE = "archive.part"
@@ -25,12 +27,18 @@ _TRIES = 3  # in a row that get no further
 _PAUSE_SECONDS = 1.0
 
 
-def _entry(context: Context) -> Entry:
+def _downloads(context: Context) -> list[Entry]:
+    """An entry for each archive, so that another choice of parts fetches only what is new."""
     corpus = context.settings.corpus
     if corpus.url is None:
         raise UserError("this corpus has no address to download it from. Set corpus.root to a copy on disk.")
-    inputs = {"version": VERSION, "url": corpus.url, "sha256": corpus.sha256, "content_sha256": corpus.content_sha256}
-    return Entry(context.cache_dir, "download", inputs)
+    sources: list[dict[str, Any]] = [
+        {"url": f"{corpus.url.rstrip('/')}/{archive.name}", "md5": archive.md5} for archive in corpus.archives()
+    ]
+    if sources and (corpus.sha256 or corpus.content_sha256):
+        raise UserError("this corpus's archives have checksums of their own. Unset corpus.sha256 and content_sha256.")
+    sources = sources or [{"url": corpus.url, "sha256": corpus.sha256, "content_sha256": corpus.content_sha256}]
+    return [Entry(context.cache_dir, "download", {"version": VERSION, **source}) for source in sources]
 
 
 def _on_disk(corpus: Corpus) -> Path | None:
@@ -42,29 +50,73 @@ def _on_disk(corpus: Corpus) -> Path | None:
     return root
 
 
+@once
+def _as_distributed(context: Context) -> Path:
+    corpus = context.settings.corpus
+    if not (root := _on_disk(corpus)):
+        folders = [entry.folder / str(entry.result()["root"]) for entry in _downloads(context)]
+        root = join(folders, context.cache_dir / "download") if corpus.archives() else folders[0].resolve()
+    return corpus.home(root)
+
+
+@once
+def _unpacking(context: Context) -> Entry | None:
+    """The entry for the archives inside the corpus, if it has any."""
+    root = _as_distributed(context)
+    if not (packed := context.settings.corpus.packed(root)):
+        return None
+    digests = content_digests(context.cache_dir, root, packed)
+    by_place = {path.relative_to(root).as_posix(): digests[str(path)] for path in packed}
+    return Entry(context.cache_dir, "download", {"version": VERSION, "packed": by_place})
+
+
+@once
 def corpus_root(context: Context) -> Path:
-    if root := _on_disk(context.settings.corpus):
-        return root
-    entry = _entry(context)
-    return (entry.folder / str(entry.result()["root"])).resolve()
+    if not (entry := _unpacking(context)):
+        return _as_distributed(context)
+    return join([_as_distributed(context), entry.folder / entry.result()["root"]], context.cache_dir / "download")
 
 
 def run(context: Context) -> None:
     if root := _on_disk(context.settings.corpus):
         note(f"using {root}")
     else:
-        _entry(context).fill(lambda folder: _download(context.settings.corpus, folder), keep=_ARCHIVE)
+        for download in _downloads(context):
+            download.fill(partial(_download, download.inputs), keep=_ARCHIVE)
+    if entry := _unpacking(context):
+        entry.fill(partial(_unpack_inner, _as_distributed(context), list(entry.inputs["packed"])))
 
 
-def _download(corpus: Corpus, folder: Path) -> dict[str, Any]:
-    archive, url = folder / _ARCHIVE, str(corpus.url)
-    if not (corpus.sha256 or corpus.content_sha256):
+def _unpack_inner(root: Path, places: list[str], folder: Path) -> dict[str, Any]:
+    def unpack_one(place: str) -> None:
+        try:
+            unpack(root / place, (folder / "files" / place).parent, progress.update)
+        except UserError as error:
+            raise UserError(f"{(root / place).resolve()}: {error} Restore it.") from None
+
+    size = sum((root / place).stat().st_size for place in places)
+    with bar("unpack", size, "B", unit_scale=True) as progress, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(unpack_one, places))
+    return {"root": "files"}
+
+
+def _download(source: dict[str, Any], folder: Path) -> dict[str, Any]:
+    archive, root, url = folder / _ARCHIVE, folder / "files", source["url"]
+    if not any(source.get(key) for key in ("md5", "sha256", "content_sha256")):
         warn(f"{url} is not checked: neither corpus.sha256 nor corpus.content_sha256 is set")
+    note(f"fetching {url}")
     fetch(url, archive)
     try:
-        _verify("sha256", corpus.sha256 and file_sha256(archive), corpus)
-        root = unpack(archive, folder / "files")
-        _verify("content_sha256", corpus.content_sha256 and content_sha256(root), corpus)
+        for algorithm, origin in ("md5", "the published MD5"), ("sha256", "corpus.sha256"):
+            if source.get(algorithm):
+                _verify(file_digest(archive, algorithm), source[algorithm], origin)
+        with bar("unpack", archive.stat().st_size, "B", unit_scale=True) as progress:
+            unpack(archive, root, progress.update)
+        # A lone archive's top folder is the root; those of several are what they are joined by.
+        if "md5" not in source and len(top := list(root.iterdir())) == 1 and top[0].is_dir():
+            root = top[0]
+        if source.get("content_sha256"):
+            _verify(content_sha256(root), source["content_sha256"], "corpus.content_sha256")
     except UserError as error:
         archive.unlink()
         raise UserError(f"{url}: {error} It was discarded. Run again, or set corpus.root to a copy on disk.") from None
@@ -72,9 +124,9 @@ def _download(corpus: Corpus, folder: Path) -> dict[str, Any]:
     return {"root": str(root.relative_to(folder))}
 
 
-def _verify(key: str, found: str | None, corpus: Corpus) -> None:
-    if found != getattr(corpus, key):
-        raise UserError(f"the download has the checksum {found}, but corpus.{key} is {getattr(corpus, key)}.")
+def _verify(found: str, expected: str, origin: str) -> None:
+    if found != expected:
+        raise UserError(f"the download has the checksum {found}, but {origin} is {expected}.")
 
 
 def content_sha256(root: Path) -> str:
@@ -126,28 +178,3 @@ def _fetch_rest(url: str, path: Path) -> None:
             progress.update(file.write(chunk))
     if total is not None and path.stat().st_size < total:
         raise ConnectionError("the server closed the connection early")
-
-
-def unpack(archive: Path, folder: Path) -> Path:
-    """Unpack plain files only. Returns the archive's single top folder if it has one, else `folder`."""
-    folder.mkdir()
-    try:
-        progress = bar("unpack", archive.stat().st_size, "B", unit_scale=True)
-        with progress, archive.open("rb") as raw, tarfile.open(fileobj=raw) as tar:
-            for member in tar:
-                _unpack_member(tar, member, folder)
-                progress.update(raw.tell() - progress.n)
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise UserError(f"the download is not a whole tar archive ({str(error).splitlines()[0]}).") from None
-    top = list(folder.iterdir())
-    return top[0] if len(top) == 1 and top[0].is_dir() else folder
-
-
-def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
-    name = PurePosixPath(member.name)
-    if name.is_absolute() or ".." in name.parts or not (member.isfile() or member.isdir()):
-        raise UserError(f"the archive's '{member.name}' is not a plain file inside it.")
-    if source := tar.extractfile(member):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("wb") as target:
-            shutil.copyfileobj(source, target)

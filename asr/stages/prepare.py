@@ -8,24 +8,31 @@ from typing import Any
 
 from lhotse import CutSet
 
+from asr.data.corpus import Remark
 from asr.data.manifests import SETS, Utterance, check_cut, manifest_path, read_utterances, utterance_of
 from asr.errors import UserError, some, suggestion
+from asr.files import write_text
 from asr.progress import bar, note, warn
 from asr.stages.cache import Entry, content_digests, fingerprint
-from asr.stages.context import Context
+from asr.stages.context import Context, once
 from asr.stages.download import corpus_root
 
 VERSION = 1
 _WHERE_FROM = ("root", "url", "sha256", "content_sha256")
 
 
+@once
+def _digests(context: Context) -> dict[str, str]:
+    root = corpus_root(context)
+    return content_digests(context.cache_dir, root, context.settings.corpus.inputs(root))
+
+
+@once
 def entry(context: Context) -> Entry:
-    corpus, root = context.settings.corpus, corpus_root(context)
-    if not context.digests:
-        context.digests.update(content_digests(context.cache_dir, root, corpus.inputs(root)))
+    corpus = context.settings.corpus
     settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _WHERE_FROM}
     # The digests are by full path, because the manifests hold those paths.
-    inputs = {"version": [VERSION, corpus.version], "corpus": settings, "files": fingerprint(context.digests)}
+    inputs = {"version": [VERSION, corpus.version], "corpus": settings, "files": fingerprint(_digests(context))}
     return Entry(context.cache_dir, "prepare", inputs)
 
 
@@ -47,6 +54,8 @@ def run(context: Context) -> None:
     for name, size in prepared.result()["sizes"].items():
         minutes = size["seconds"] / 60
         note(f"{name}: {size['utterances']} utterances, {size['speakers']} speakers, {minutes:.1f} min{label}")
+    for message, listing in prepared.result().get("remarks", []):
+        warn(f"{message}: see {prepared.folder / listing}") if listing else note(message)
     for message in prepared.result()["warnings"]:
         warn(message)
 
@@ -67,13 +76,13 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
             for cut in cuts:
                 check_cut(cut)
             sets[name] = [utterance_of(cut) for cut in cuts]
-            _check_set(name, sets[name], context.digests)
+            _check_set(name, sets[name], _digests(context))
             CutSet.from_cuts(cuts).to_file(manifest_path(folder, name))
         progress.update()
     if lexicon := corpus.lexicon(root):
         lexicon.write(folder / "lexicon.txt")
     fingerprints = {
-        name: fingerprint([astuple(replace(each, audio=context.digests[each.audio])) for each in members])
+        name: fingerprint([astuple(replace(each, audio=_digests(context)[each.audio])) for each in members])
         for name, members in sets.items()
     }
     ids = {name: {each.id for each in members} for name, members in sets.items()}
@@ -81,8 +90,16 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
     return {
         "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.pronunciations)},
         "sizes": {name: _size(members) for name, members in sets.items()},
+        "remarks": [_record(remark, folder, number) for number, remark in enumerate(corpus.remarks(root, parts), 1)],
         "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count],
     }
+
+
+def _record(remark: Remark, folder: Path, number: int) -> tuple[str, str | None]:
+    if not remark.left_out:
+        return remark.message, None
+    write_text(listing := folder / f"left_out_{number}.txt", "".join(f"{name}\n" for name in remark.left_out))
+    return remark.message, listing.name
 
 
 def _check_set(name: str, members: list[Utterance], digests: dict[str, str]) -> None:

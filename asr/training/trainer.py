@@ -172,9 +172,9 @@ class Trainer:
         fetched, position = log.flush(), self.position
         self.tally.add(fetched.steps, fetched.reports)
         if fetched.unalignable and not position.unalignable:
+            reason = getattr(self.criterion, "unalignable_reason", "had too few frames for their transcript.")
             warn(
-                f"{len(fetched.unalignable)} samples so far had too few frames for their transcript, so a loss left "
-                f"them out: {some(fetched.unalignable)}. Use longer units or a lower model.subsampling."
+                f"{len(fetched.unalignable)} samples so far {reason.rstrip('.')}. They are {some(fetched.unalignable)}."
             )
         for name in fetched.unalignable:
             position.unalignable[name] = position.unalignable.get(name, 0) + 1

@@ -1,0 +1,2 @@
+_target_: asr.local.aishell.Aishell
+url: https://www.openslr.org/resources

@@ -1,0 +1,83 @@
+"""AISHELL-1 (OpenSLR 33): 178 hours of read Mandarin."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lhotse import MonoCut
+
+from asr.data.corpus import Archive, Corpus, Remark
+from asr.data.manifests import SETS, index_audio, make_cut, read_recordings
+from asr.data.transcripts import read_transcripts
+from asr.errors import UserError, check_choice, some
+from asr.text.lexicon import Lexicon
+
+_TRANSCRIPT = "transcript/aishell_transcript_v0.8.txt"
+_LEXICON = "resource_aishell/lexicon.txt"
+_PUBLISHED = {
+    "33/data_aishell.tgz": "2f494334227864a8a8fec932999db9d8",
+    "33/resource_aishell.tgz": "957d480a0fcac85fc18e550756f624e5",
+}
+
+
+@dataclass(frozen=True)
+class Aishell(Corpus):
+    """The root is data_aishell, or the folder that holds it and resource_aishell."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in SETS:
+            check_choice(name, getattr(self, name), *SETS)
+
+    def archives(self) -> list[Archive]:
+        return [Archive(name, md5) for name, md5 in _PUBLISHED.items()]
+
+    def home(self, root: Path) -> Path:
+        return root.parent if (root / _TRANSCRIPT).is_file() and (root.parent / _LEXICON).is_file() else root
+
+    def packed(self, root: Path) -> list[Path]:
+        wav = _data(root) / "wav"
+        unpacked = {folder.name for part in SETS for folder in (wav / part).glob("*")}
+        return sorted(path for path in wav.glob("[!.]*.tar.gz") if path.name.partition(".")[0] not in unpacked)
+
+    def inputs(self, root: Path) -> list[Path]:
+        lexicon = [root / _LEXICON] if (root / _LEXICON).exists() else []
+        return [_data(root) / _TRANSCRIPT, *lexicon, *(path for part in self._parts() for path in _audio(root, part))]
+
+    def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
+        texts, parts = read_transcripts(_data(root) / _TRANSCRIPT), {}
+        for part in self._parts():
+            paths = [path for path in _audio(root, part) if path.stem in texts]
+            parts[part] = [
+                make_cut(path.stem, recording, texts[path.stem], path.parent.name)
+                for path, recording in zip(paths, read_recordings(paths), strict=True)
+            ]
+        return parts
+
+    def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
+        transcript = _data(root) / _TRANSCRIPT
+        texts, audio = read_transcripts(transcript), {part: [path.stem for path in _audio(root, part)] for part in SETS}
+        remarks = []
+        if untranscribed := sorted(name for part in parts for name in audio[part] if name not in texts):
+            message = f"{len(untranscribed)} recordings have no transcript and are left out ({some(untranscribed, 3)})"
+            remarks.append(Remark(message, untranscribed))
+        if silent := sorted(texts.keys() - {name for names in audio.values() for name in names}):
+            message = f"{len(silent)} lines of {transcript.name} have no audio and are left out ({some(silent, 3)})"
+            remarks.append(Remark(message, silent))
+        return remarks
+
+    def lexicon(self, root: Path) -> Lexicon | None:
+        return Lexicon.read(root / _LEXICON) if (root / _LEXICON).exists() else None
+
+    def _parts(self) -> list[str]:
+        return [part for part in SETS if part in (self.train, self.dev, self.test)]
+
+
+def _data(root: Path) -> Path:
+    for folder in root, root / "data_aishell":
+        if (folder / _TRANSCRIPT).is_file():
+            return folder
+    raise UserError(f"corpus.root: {root} has no data_aishell/{_TRANSCRIPT}. Name the folder with data_aishell.")
+
+
+def _audio(root: Path, part: str) -> list[Path]:
+    return list(index_audio((_data(root) / "wav" / part).resolve()).values())

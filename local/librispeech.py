@@ -1,0 +1,135 @@
+"""LibriSpeech (OpenSLR 12) and Mini LibriSpeech (OpenSLR 31): English audiobooks."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from lhotse import MonoCut
+
+from asr.data.corpus import Archive, Corpus, Remark
+from asr.data.manifests import SETS, audio_among, files_under, make_cut, read_recordings
+from asr.data.transcripts import read_transcripts
+from asr.errors import SettingError, UserError, check_range, some, suggestion
+
+HELD_OUT = "held-out"  # as corpus.dev: speakers taken out of corpus.train
+_PUBLISHED = {  # OpenSLR's number, and the MD5 that it publishes
+    "train-clean-100": (12, "2a93770f6d5c6c964bc36631d331a522"),
+    "train-clean-360": (12, "c0e676e450a7ff2f54aeade5171606fa"),
+    "train-other-500": (12, "d1a0fd59409feb2c614ce4d30c387708"),
+    "dev-clean": (12, "42e2234ba48799c1f50f24a7926300a1"),
+    "dev-other": (12, "c8d0bcc9cca99d4f8b62fcc847357931"),
+    "test-clean": (12, "32fa31d27d2e1cad72775fee3f4849a9"),
+    "test-other": (12, "fb5a50374b501bb3bac4815ee91d3135"),
+    "train-clean-5": (31, "5df7d4e78065366204ca6845bb08f490"),
+    "dev-clean-2": (31, "6d7ab67ac6a1d2c993d050e16d61080d"),
+}
+_TRANSCRIPT = ".trans.txt"
+
+
+@dataclass(frozen=True)
+class LibriSpeech(Corpus):
+    """Each set is a folder under the root, or several joined with +."""
+
+    train: str = "train-clean-100+train-clean-360+train-other-500"
+    dev: str = "dev-clean"
+    test: str = "test-clean"
+    dev_speakers: int = 3  # with dev=held-out
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("dev_speakers", self.dev_speakers, 1)
+        for name in SETS:
+            parts = [PurePath(part) for part in getattr(self, name).split("+")]
+            if any(not part.parts or part.is_absolute() or ".." in part.parts for part in parts):
+                raise SettingError(name, getattr(self, name), "a folder under corpus.root, or several joined with +")
+
+    def archives(self) -> list[Archive]:
+        archives = {}
+        for part, name in self._parts().items():
+            if (top := PurePath(part).parts[0]) not in _PUBLISHED:
+                raise UserError(
+                    f"corpus.{name}: OpenSLR has no part '{top}'.{suggestion(top, _PUBLISHED)} "
+                    f"Choose from {', '.join(_PUBLISHED)}, or set corpus.root to a copy on disk."
+                )
+            number, md5 = _PUBLISHED[top]
+            archives[top] = Archive(f"{number}/{top}.tar.gz", md5)
+        return list(archives.values())
+
+    def inputs(self, root: Path) -> list[Path]:
+        listings = [files_under(folder) for folder in self._folders(root).values()]
+        return [Path(file) for files in listings for file in (*_transcripts(files), *audio_among(files).values())]
+
+    def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
+        cuts = {part: _read_part(folder) for part, folder in self._folders(root).items()}
+        sets = {
+            choice: [cut for part in choice.split("+") for cut in cuts[part]]
+            for choice in (self.train, self.dev, self.test)
+            if all(part in cuts for part in choice.split("+"))
+        }
+        if self.dev == HELD_OUT:
+            everything = sets[self.train]
+            held_out = self._held_out({cut.supervisions[0].speaker for cut in everything})
+            sets[self.train] = [cut for cut in everything if cut.supervisions[0].speaker not in held_out]
+            sets[HELD_OUT] = [cut for cut in everything if cut.supervisions[0].speaker in held_out]
+        return sets
+
+    def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
+        if self.dev != HELD_OUT:
+            return []
+        speakers = some(sorted({cut.supervisions[0].speaker for cut in parts[HELD_OUT]}), 10)
+        return [Remark(f"dev is the speakers {speakers}, held out of {self.train}; test is {self.test}")]
+
+    def _held_out(self, speakers: set[str]) -> set[str]:
+        """Evenly spread over the sorted speakers."""
+        order, count = sorted(speakers), self.dev_speakers
+        if count >= len(order):
+            raise UserError(
+                f"corpus.dev_speakers={count} leaves none of the {len(order)} speakers of {self.train} for training. "
+                "Lower it, or name a folder with corpus.dev."
+            )
+        return {order[(2 * index + 1) * len(order) // (2 * count)] for index in range(count)}
+
+    def _parts(self) -> dict[str, str]:
+        """Each folder that is asked for, and the first set that asks for it."""
+        parts: dict[str, str] = {}
+        for name in SETS:
+            if self.dev != HELD_OUT or getattr(self, name) != HELD_OUT:
+                parts = dict.fromkeys(getattr(self, name).split("+"), name) | parts
+        return dict(sorted(parts.items(), key=lambda item: SETS.index(item[1])))
+
+    def _folders(self, root: Path) -> dict[str, Path]:
+        home = root / "LibriSpeech" if (root / "LibriSpeech").is_dir() else root
+        folders = {part: home / part if (home / part).is_dir() else root / part for part in self._parts()}
+        if absent := {part: name for part, name in self._parts().items() if not folders[part].is_dir()}:
+            present = sorted(path.name for path in home.iterdir() if path.is_dir())
+            overrides = " ".join(f"corpus.{name}=FOLDER" for name in dict.fromkeys(absent.values()))
+            raise UserError(
+                f"corpus.root: {home} has no {some(list(absent))}. It has: {some(present, 10) or 'no folder'}. "
+                f"Add what is missing, or choose with {overrides}"
+                + (f" (corpus.dev={HELD_OUT} takes speakers out of training)." if "dev" in absent.values() else ".")
+            )
+        return {part: folder.resolve() for part, folder in folders.items()}
+
+
+def _transcripts(files: list[str]) -> list[str]:
+    return [file for file in files if file.endswith(_TRANSCRIPT)]
+
+
+def _read_part(folder: Path) -> list[MonoCut]:
+    files = files_under(folder)
+    audio, texts = audio_among(files), {}
+    for path in map(Path, _transcripts(files)):
+        lines = {f"{path.parent}/{name}": text for name, text in read_transcripts(path).items()}
+        if missing := [place.rpartition("/")[2] for place in lines if place not in audio]:
+            raise UserError(f"{path}: no audio beside it for {len(missing)} line(s): {some(missing, 20)}. Restore it.")
+        texts |= lines
+    if untranscribed := [file for place, file in audio.items() if place not in texts]:
+        raise UserError(
+            f"no *{_TRANSCRIPT} beside {some(untranscribed)} has a line for it. Restore the line, or remove the audio."
+        )
+    if not texts:
+        raise UserError(f"{folder} holds no *{_TRANSCRIPT}. Name a folder of LibriSpeech, such as dev-clean.")
+    recordings = read_recordings(Path(audio[place]) for place in texts)
+    return [
+        make_cut(recording.id, recording, text, recording.id.partition("-")[0])
+        for recording, text in zip(recordings, texts.values(), strict=True)
+    ]
