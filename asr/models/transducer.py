@@ -1,4 +1,4 @@
-"""A transducer with a stateless predictor and a CTC head that serves training only."""
+"""The transducer, with a CTC head that serves training only, and its stateless predictor."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,29 @@ from asr.ops import joint_rnnt_loss
 _NOTHING = -1  # sherpa-onnx starts with the context [-1, ..., -1, 0]
 
 
-class StatelessPredictor(nn.Module):
+class Predictor(nn.Module):
+    """Training calls `predictor(predictor.contexts(tokens))`, which maps (B, U) to (B, U + 1, joint_width).
+
+    Search goes token by token. Its state is one tensor with a row for each hypothesis.
+    """
+
+    def contexts(self, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def start(self, batch: int, device: torch.device) -> Tensor:
+        """The state before the first token."""
+        raise NotImplementedError
+
+    def advance(self, state: Tensor, tokens: Tensor) -> Tensor:
+        """The state after one more token (B) in each row."""
+        raise NotImplementedError
+
+    def output(self, state: Tensor) -> Tensor:
+        """(B, joint_width)"""
+        raise NotImplementedError
+
+
+class StatelessPredictor(Predictor):
     def __init__(
         self, classes: int, width: int, context: int, joint_width: int, dropout: float, masking: float
     ) -> None:
@@ -22,8 +44,14 @@ class StatelessPredictor(nn.Module):
         self.embedding = nn.Embedding(classes, width)
         self.affine = nn.Linear(context * width, joint_width)
 
-    def start_context(self, batch: int, device: torch.device) -> Tensor:
+    def start(self, batch: int, device: torch.device) -> Tensor:
         return self.contexts(torch.zeros(batch, 0, dtype=torch.int64, device=device))[:, 0]
+
+    def advance(self, state: Tensor, tokens: Tensor) -> Tensor:
+        return torch.cat([state[:, 1:], tokens[:, None]], 1)
+
+    def output(self, state: Tensor) -> Tensor:
+        return self(state)
 
     def contexts(self, tokens: Tensor) -> Tensor:
         """(B, U) -> (B, U + 1, context): what precedes each token, and the end."""
@@ -45,6 +73,10 @@ class Joint(nn.Module):
         self.dropout, self.monotonic = dropout, monotonic
         self.output = nn.Linear(width, classes)
 
+    def tokens_per_frame(self, max_symbols: int) -> int:
+        """The most that a search may emit in one frame."""
+        return 1 if self.monotonic else max_symbols
+
     def logits(self, enc: Tensor, pred: Tensor) -> Tensor:
         return self.output((enc + pred).relu())
 
@@ -59,9 +91,7 @@ class Joint(nn.Module):
 class Transducer(nn.Module):
     """`encoder` maps features (B, T, bins) and their lengths to (B, T', width) and theirs."""
 
-    def __init__(
-        self, encoder: nn.Module, width: int, predictor: StatelessPredictor, joint: Joint, ctc_classes: int
-    ) -> None:
+    def __init__(self, encoder: nn.Module, width: int, predictor: Predictor, joint: Joint, ctc_classes: int) -> None:
         super().__init__()
         self.encoder, self.to_joint = encoder, nn.Linear(width, joint.output.in_features)
         self.predictor, self.joint = predictor, joint

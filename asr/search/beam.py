@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asr.models.transducer import Transducer
+from asr.models.transducer import Predictor, Transducer
 from asr.ops.transfer import to_device
 from asr.text.units import BLANK, UNKNOWN
 
@@ -17,7 +17,7 @@ class _Beam(NamedTuple):
     """Each field is (B, hypotheses, ...)."""
 
     score: Tensor
-    context: Tensor
+    state: Tensor  # the predictor's
     name: Tensor  # the two hashes
     parent: Tensor  # the hypothesis that this one grew from, as the frame began
     tokens: Tensor  # what it has emitted in this frame
@@ -27,15 +27,22 @@ class _Beam(NamedTuple):
         return _Beam(*(field[rows, index] for field in self))
 
 
-def _extend(beam: _Beam, log_probs: Tensor, symbol: int, bases: Tensor) -> _Beam:
+def _log_probs(model: Transducer, frame: Tensor, beam: _Beam, blank_penalty: float) -> Tensor:
+    pred = model.predictor.output(beam.state.flatten(0, 1)).unflatten(0, beam.score.shape)
+    logits = model.joint.logits(frame[:, None], pred)
+    logits[..., BLANK] -= blank_penalty
+    return logits.float().log_softmax(2)
+
+
+def _extend(predictor: Predictor, beam: _Beam, log_probs: Tensor, symbol: int, bases: Tensor) -> _Beam:
     """The best continuations by one real token."""
     scores = beam.score[..., None] + log_probs
     scores[..., : UNKNOWN + 1] = -torch.inf
     best, index = scores.flatten(1).topk(beam.score.shape[1])
     grown, token = beam.take(index // log_probs.shape[2]), (index % log_probs.shape[2])[..., None]
     grown.tokens[..., symbol] = token[..., 0]
-    context = torch.cat([grown.context[..., 1:], token], 2)
-    return grown._replace(score=best, context=context, name=(grown.name * bases + token) % _PRIME)
+    state = predictor.advance(grown.state.flatten(0, 1), token.flatten()).view_as(grown.state)
+    return grown._replace(score=best, state=state, name=(grown.name * bases + token) % _PRIME)
 
 
 def _merge(parts: list[_Beam], size: int) -> _Beam:
@@ -55,24 +62,23 @@ def beam_search(
     """Each utterance's best tokens and their log-probability. Waits for the device only to fetch them."""
     (batch, max_frames, _), device = enc.shape, enc.device
     frames, bases = to_device(frames, device), to_device(torch.tensor(_BASES), device)
+    max_symbols = model.joint.tokens_per_frame(max_symbols)
     slots = torch.arange(size, device=device).expand(batch, size)
     silence = slots.new_full((batch, size, max_symbols), BLANK)
-    context = model.predictor.start_context(batch * size, device).unflatten(0, (batch, size))
-    beam = _Beam(torch.where(slots == 0, 0.0, -torch.inf), context, slots.new_zeros(batch, size, 2), slots, silence)
+    state = model.predictor.start(batch * size, device).unflatten(0, (batch, size))
+    beam = _Beam(torch.where(slots == 0, 0.0, -torch.inf), state, slots.new_zeros(batch, size, 2), slots, silence)
     history = []
     for t in range(max_frames):
         beam = growing = beam._replace(parent=slots, tokens=silence)
         ended = []
-        for symbol in range(max_symbols + 1):
-            logits = model.joint.logits(enc[:, t, None], model.predictor(growing.context))
-            logits[..., BLANK] -= blank_penalty
-            log_probs = logits.float().log_softmax(2)
+        for symbol in range(max_symbols):
+            log_probs = _log_probs(model, enc[:, t], growing, blank_penalty)
             ended.append(growing._replace(score=growing.score + log_probs[..., BLANK]))
-            if symbol < max_symbols:
-                growing = _extend(growing, log_probs, symbol, bases)
-            if model.joint.monotonic:  # the token has used up the frame, so no blank follows it
-                ended.append(growing)
-                break
+            growing = _extend(model.predictor, growing, log_probs, symbol, bases)
+        if not model.joint.monotonic:  # in Graves's lattice only a blank ends a frame
+            blank = _log_probs(model, enc[:, t], growing, blank_penalty)[..., BLANK]
+            growing = growing._replace(score=growing.score + blank)
+        ended.append(growing)
         running = frames > t
         pairs = zip(_merge(ended, size), beam, strict=True)
         beam = _Beam(*(torch.where(running.view(-1, *[1] * (new.dim() - 1)), new, old) for new, old in pairs))

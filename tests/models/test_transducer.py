@@ -51,7 +51,7 @@ def test_padding_never_reaches_the_encoders_output(training, bins, subsampling):
 def test_the_predictor_starts_as_sherpa_onnx_does_and_ignores_negative_ids():
     predictor = small_model(context=3).predictor
     assert predictor.contexts(torch.tensor([[4, 5]])).tolist() == [[[-1, -1, 0], [-1, 0, 4], [0, 4, 5]]]
-    start = predictor.start_context(1, torch.device("cpu"))
+    start = predictor.start(1, torch.device("cpu"))
     before = predictor(start)
     predictor.embedding.weight.data[1:] += 1
     assert start.tolist() == [[-1, -1, 0]] and torch.equal(predictor(start), before)
