@@ -1,5 +1,4 @@
 import itertools
-import sys
 
 import pytest
 import torch
@@ -37,7 +36,13 @@ def assert_same(found, expected, tolerance=2e-4):
 
 
 def set_chunk(monkeypatch, device, elements):
-    monkeypatch.setattr(_dispatch.body("asr.ops.joint_rnnt", device), "CHUNK_ELEMENTS", elements)
+    body = _dispatch.body("asr.ops.joint_rnnt", device)
+    if hasattr(body, "CHUNK_ELEMENTS"):
+        monkeypatch.setattr(body, "CHUNK_ELEMENTS", elements)
+        return
+    monkeypatch.setattr(body, "CHUNK_BYTES", 4 * elements)
+    monkeypatch.setattr(body.gpu_hidden, "ROW_MULTIPLE", 16)
+    monkeypatch.setattr(body.products, "SMALL_TILE", body.products.Tile(16, 16, 16, 4, 3))
 
 
 @pytest.mark.parametrize(
@@ -109,17 +114,48 @@ def test_padding_is_never_read(device):
 def test_surplus_cells_change_nothing(device, monkeypatch):
     """With lengths on a GPU the cells cannot be counted, so the padded count stands in."""
     case = problem([5, 2, 3], [1, 3, 0])
-    monkeypatch.setattr(
-        sys.modules["asr.ops.joint_rnnt.lattice"], "_count_cells", lambda frames, labels, padded: padded
-    )
+    monkeypatch.setattr("asr.ops.joint_rnnt.gpu_lattice._count_cells", lambda frames, labels, padded: padded)
     set_chunk(monkeypatch, device, 200)
     assert_same(outcome(joint_rnnt_loss, *case, device), outcome(torchaudio_loss, *case))
 
 
-def test_bf16_under_autocast(device):
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("monotonic", [False, True])
+def test_leaving_out_unvisited_cells_changes_no_more_than_rounding(device, monkeypatch, monotonic):
+    (enc, pred, weight, bias), integers = problem([7], [6])
+    case, listed = ([enc, pred, weight * 4, bias], integers), []
+    body = _dispatch.body("asr.ops.joint_rnnt", device)
+    chunks = body._chunks
+    monkeypatch.setattr(body, "_chunks", lambda spans, *rest: listed.append(spans.counts.sum()) or chunks(spans, *rest))
+    set_chunk(monkeypatch, device, 200)
+    found = outcome(joint_rnnt_loss, *case, device, monotonic=monotonic)
+    monkeypatch.setattr(body.gpu_lattice, "NEGLIGIBLE", 0.0)
+    for ours, whole in zip(found, outcome(joint_rnnt_loss, *case, device, monotonic=monotonic), strict=True):
+        assert (ours - whole).norm() < 1e-5 * whole.norm()
+    assert listed[1] < 0.7 * listed[0] and listed[0] == listed[3] == 7 * 7
+
+
+def test_a_nan_shows_in_the_loss_and_the_gradients_of_its_utterance_alone(device):
+    floats, integers = problem([4, 3], [2, 2])
+    floats[0][1, 1, 0] = torch.nan
+    loss, d_enc, _, d_weight, _ = outcome(joint_rnnt_loss, floats, integers, device)
+    assert loss.isnan().tolist() == d_enc.isnan().any(2).any(1).tolist() == [False, True] and d_weight.isnan().any()
+
+
+def test_a_second_backward_pass_gives_the_same_even_if_the_seed_has_moved_on(device):
+    floats, integers = problem([4, 3], [2, 1])
+    leaves, seed = [x.to(device).requires_grad_() for x in floats], torch.tensor(3, device=device)
+    loss = joint_rnnt_loss(*leaves, *integers, dropout=0.3, seed=seed).sum()
+    first = torch.autograd.grad(loss, leaves, retain_graph=True)
+    seed += 1
+    assert_same(torch.autograd.grad(loss, leaves), first, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits_under_autocast(device, dtype):
     floats, integers = problem([6, 4], [3, 2])
     floats = [(x / 2).bfloat16().float() for x in floats]
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast(device.type, dtype):
         found = outcome(joint_rnnt_loss, floats, integers, device)
     for ours, exact in zip(found, outcome(torchaudio_loss, floats, integers), strict=True):
         assert (ours - exact).norm() < 0.03 * exact.norm()

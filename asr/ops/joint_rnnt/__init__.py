@@ -6,8 +6,6 @@ from torch import Tensor
 from asr.errors import check_range
 from asr.ops import _dispatch
 from asr.ops._checks import check_lengths, valid_targets
-from asr.ops.joint_rnnt.chunked import ChunkedLoss
-from asr.ops.joint_rnnt.lattice import pack
 from asr.ops.transfer import to_device
 
 
@@ -32,7 +30,7 @@ def joint_rnnt_loss(
     With `monotonic`, a frame emits at most one label (k2's "modified" lattice); more labels than frames
     then give an infinite loss and no gradient.
 
-    `frames` and `labels` may stay on the CPU beside GPU inputs, which spares the work on padding.
+    `frames` and `labels` may stay on the CPU beside GPU inputs; either way, padding is not computed.
     A bad length or target on the CPU raises. On a GPU, where looking would wait for the device,
     it makes that utterance's loss NaN.
     """
@@ -53,9 +51,9 @@ def joint_rnnt_loss(
         dtype = torch.get_autocast_dtype(device.type)
     enc, pred = (x.to(kernels.working_dtype(dtype)).contiguous() for x in (enc, pred))
     key = _seed_tensor(seed, device) if dropout else None
-    lattice = pack(to_device(targets, device), frames, labels, max_frames, blank, key, monotonic)
+    targets = to_device(targets, device)
     with torch.cuda.device_of(enc):
-        loss = ChunkedLoss.apply(enc, pred, weight, bias, lattice, blank, dropout, kernels)
+        loss = kernels.loss(enc, pred, weight, bias, targets, frames, labels, blank, dropout, key, monotonic)
     ok = to_device(frames_ok, device) & to_device(labels_ok, device) & to_device(targets_ok, device)
     return loss * torch.where(ok, 1.0, torch.nan)
 

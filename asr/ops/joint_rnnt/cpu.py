@@ -1,12 +1,17 @@
-"""numba kernels. The softmax stays with torch, whose exponential is vectorised."""
+"""Forward and backward over chunks of cells.
 
-import numba
-import numpy as np
+Only a chunk's logits exist at a time; the backward pass computes them again. The matrix products go
+to the BLAS library, and everything between them to numba kernels.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from asr.ops.joint_rnnt.lattice import MIX_A, MIX_B, UNIT_STRIDE, Lattice, drop_threshold
+from asr.ops.joint_rnnt.cpu_kernels import arc_scores, forward_backward, hidden_layer, logit_gradient, scatter
+from asr.ops.joint_rnnt.lattice import Lattice, pack
 
 CHUNK_ELEMENTS = 2**19  # keeps a chunk's logits in the processor's cache
 
@@ -16,112 +21,75 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _rows(tensor: Tensor) -> NDArray:
-    return tensor.detach().flatten(0, 1).numpy()
+def loss(
+    enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
+    blank: int, dropout: float, seed: Tensor | None, monotonic: bool,
+) -> Tensor:  # fmt: skip
+    lattice = pack(targets, frames.cpu(), labels.cpu(), enc.shape[1], blank, seed, monotonic)
+    return _Loss.apply(enc, pred, weight, bias, lattice, blank, dropout)
 
 
-@numba.njit(cache=True, nogil=True)
-def _hidden(
-    enc: NDArray, pred: NDArray, enc_row: NDArray, pred_row: NDArray, key: NDArray, threshold: int, out: NDArray
-) -> None:
-    zero = out.dtype.type(0)
-    for cell in range(out.shape[0]):
-        left, right, row = enc[enc_row[cell]], pred[pred_row[cell]], out[cell]
-        for h in range(row.size):
-            value = left[h] + right[h]
-            row[h] = zero if value < 0 else value  # in this order a NaN passes through
-        if threshold:
-            for h in range(row.size):
-                x = np.uint32(key[cell] + h * UNIT_STRIDE)
-                x = np.uint32(np.uint32(x ^ (x >> np.uint32(16))) * np.uint32(MIX_A))
-                x = np.uint32(np.uint32(x ^ (x >> np.uint32(15))) * np.uint32(MIX_B))
-                x = np.uint32(x ^ (x >> np.uint32(15)))
-                row[h] = row[h] if np.int32(x >> np.uint32(8)) >= np.int32(threshold) else zero
+def _chunks(lattice: Lattice, row_width: int) -> Iterator[slice]:
+    rows = max(1, CHUNK_ELEMENTS // row_width)
+    return (slice(start, min(start + rows, lattice.size)) for start in range(0, lattice.size, rows))
 
 
-def hidden(enc: Tensor, pred: Tensor, lattice: Lattice, cells: slice, dropout: float) -> Tensor:
-    out = enc.new_empty(cells.stop - cells.start, enc.shape[2])
-    enc_row, pred_row, key = (x[cells].numpy() for x in (lattice.enc_row, lattice.pred_row, lattice.key))
-    _hidden(_rows(enc), _rows(pred), enc_row, pred_row, key, drop_threshold(dropout), out.numpy())
-    return out.mul_(1 / (1 - dropout)) if dropout else out
+def _arc_posteriors(lattice: Lattice, scores: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+    """(2, cells): the probability that a path leaves each cell by its blank, and by its label."""
+    index = torch.arange(lattice.size)
+    last, below = lattice.size - 1, index + lattice.widths[lattice.utterance]
+    beside = (index + 1).clamp(max=last)
+
+    def next_frame(cell: Tensor, finishes: Tensor) -> Tensor:
+        return torch.where(lattice.last_frame, torch.where(finishes, 0, -torch.inf), beta[cell.clamp(max=last)])
+
+    after_label = next_frame(below + 1, lattice.last_label[beside]) if lattice.monotonic else beta[beside]
+    after = torch.stack(
+        [next_frame(below, lattice.last_label), after_label.masked_fill(lattice.last_label, -torch.inf)]
+    )
+    total = beta[lattice.starts][lattice.utterance]
+    return torch.where(lattice.has_path[lattice.utterance], (alpha - total + scores + after).exp(), 0).to(scores.dtype)
 
 
-def arc_scores(logits: Tensor, label: Tensor, blank: int, blank_score: Tensor, label_score: Tensor) -> None:
-    log_probs = logits.log_softmax(1)
-    blank_score.copy_(log_probs[:, blank])
-    label_score.copy_(log_probs.gather(1, label[:, None])[:, 0])
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        enc: Tensor,
+        pred: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        lattice: Lattice,
+        blank: int,
+        dropout: float,
+    ) -> Tensor:
+        scores = enc.new_empty(2, lattice.size)
+        ctx.dtypes = weight.dtype, bias.dtype
+        weight, bias = weight.to(enc.dtype), bias.to(enc.dtype)
+        with torch.autocast("cpu", enabled=False):
+            for cells in _chunks(lattice, max(weight.shape)):
+                logits = torch.addmm(bias, hidden_layer(enc, pred, lattice, cells, dropout), weight.T)
+                arc_scores(logits, lattice.label[cells], blank, scores[0, cells], scores[1, cells])
+        alpha, beta = forward_backward(scores, lattice)
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(enc, pred, weight, bias, _arc_posteriors(lattice, scores, alpha, beta))
+            ctx.rest = lattice, blank, dropout
+        return torch.where(lattice.has_path, -beta[lattice.starts], torch.inf).to(enc.dtype)
 
-
-@numba.njit(cache=True, nogil=True)
-def _forward_backward(
-    label_frames: int,
-    blank: NDArray, label: NDArray, starts: NDArray, frames: NDArray, widths: NDArray, alpha: NDArray, beta: NDArray,
-) -> None:  # fmt: skip
-    for b in range(starts.size):
-        start, length, width = starts[b], frames[b], widths[b]
-        hop = 1 + label_frames * width  # from a cell to the one that its label leads to
-        for t in range(length):
-            for u in range(width):
-                i = start + t * width + u
-                by_blank = alpha[i - width] + blank[i - width] if t else -np.inf if u else 0.0
-                by_label = alpha[i - hop] + label[i - hop] if u and t >= label_frames else -np.inf
-                alpha[i] = np.logaddexp(by_blank, by_label)
-        for t in range(length - 1, -1, -1):
-            for u in range(width - 1, -1, -1):
-                i, left = start + t * width + u, width - 1 - u
-                after_blank = beta[i + width] if t + 1 < length else -np.inf if left else 0.0
-                after_label = beta[i + hop] if left and t + label_frames < length else 0.0 if left == 1 else -np.inf
-                beta[i] = np.logaddexp(after_blank + blank[i], after_label + label[i])
-
-
-def forward_backward(scores: Tensor, lattice: Lattice) -> tuple[Tensor, Tensor]:
-    alpha, beta = torch.empty(2, lattice.size, dtype=torch.float64)
-    arrays = scores[0], scores[1], lattice.starts, lattice.frames, lattice.widths, alpha, beta
-    _forward_backward(int(lattice.monotonic), *(x.numpy() for x in arrays))
-    return alpha, beta
-
-
-@numba.njit(cache=True, nogil=True)
-def _logit_gradient(probs: NDArray, label: NDArray, blank: int, by_blank: NDArray, by_label: NDArray) -> None:
-    zero = probs.dtype.type(0)
-    for cell in range(probs.shape[0]):
-        row, visits = probs[cell], by_blank[cell] + by_label[cell]
-        for v in range(row.size):
-            row[v] *= visits
-        row[blank] -= by_blank[cell]
-        row[label[cell]] -= by_label[cell]
-        for v in range(row.size):
-            # Most cells are almost never visited, and subnormal numbers slow the products tenfold.
-            row[v] = zero if abs(row[v]) < 1e-30 else row[v]
-
-
-def logit_gradient(logits: Tensor, label: Tensor, blank: int, by_blank: Tensor, by_label: Tensor) -> Tensor:
-    probs = logits.softmax(1)
-    _logit_gradient(probs.numpy(), label.numpy(), blank, by_blank.numpy(), by_label.numpy())
-    return probs
-
-
-@numba.njit(cache=True, nogil=True)
-def _scatter(
-    d_hidden: NDArray,
-    hidden: NDArray,
-    enc_row: NDArray,
-    pred_row: NDArray,
-    scale: float,
-    d_enc: NDArray,
-    d_pred: NDArray,
-) -> None:
-    zero, factor = hidden.dtype.type(0), hidden.dtype.type(scale)
-    for cell in range(hidden.shape[0]):
-        left, right = d_enc[enc_row[cell]], d_pred[pred_row[cell]]
-        for h in range(left.size):
-            value = d_hidden[cell, h] * (factor if hidden[cell, h] > 0 else zero)
-            left[h] += value
-            right[h] += value
-
-
-def scatter(
-    d_hidden: Tensor, hidden: Tensor, lattice: Lattice, cells: slice, scale: float, d_enc: Tensor, d_pred: Tensor
-) -> None:
-    enc_row, pred_row = lattice.enc_row[cells].numpy(), lattice.pred_row[cells].numpy()
-    _scatter(d_hidden.numpy(), hidden.numpy(), enc_row, pred_row, scale, _rows(d_enc), _rows(d_pred))
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        enc, pred, weight, bias, posteriors = ctx.saved_tensors
+        lattice, blank, dropout = ctx.rest
+        arcs = posteriors * grad_loss[lattice.utterance]
+        d_enc, d_pred, d_weight, d_bias = (torch.zeros_like(x, dtype=arcs.dtype) for x in (enc, pred, weight, bias))
+        with torch.autocast("cpu", enabled=False):
+            for cells in _chunks(lattice, max(weight.shape)):
+                hidden = hidden_layer(enc, pred, lattice, cells, dropout)
+                logits = torch.addmm(bias, hidden, weight.T)
+                d_logits = logit_gradient(logits, lattice.label[cells], blank, arcs[0, cells], arcs[1, cells])
+                d_weight += d_logits.T @ hidden
+                d_bias += d_logits.sum(0, dtype=arcs.dtype)
+                scatter(d_logits @ weight, hidden, lattice, cells, 1 / (1 - dropout), d_enc, d_pred)
+        gradients = d_enc.to(enc.dtype), d_pred.to(pred.dtype), d_weight.to(ctx.dtypes[0]), d_bias.to(ctx.dtypes[1])
+        return *gradients, None, None, None

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from asr.ops.joint_rnnt.lattice import UNIT_STRIDE, cell_keys, drop_threshold, mix
+from asr.ops.joint_rnnt.dropout import UNIT_STRIDE, cell_keys, drop_threshold, mix
 
 
 def dropout_mask(shape: torch.Size, dropout: float, seed: int) -> Tensor:
