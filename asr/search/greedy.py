@@ -1,5 +1,7 @@
 """Greedy search that loops over labels. As in sherpa-onnx, <unk> counts as blank."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,37 @@ from asr.ops.transfer import to_device
 from asr.text.units import BLANK, UNKNOWN
 
 _WINDOW = 8  # frames that a round scores at once, to find the next one that emits
-_ROUNDS_PER_CHECK = 16  # on a GPU, where asking whether all are done waits for the device
+_ROUNDS_PER_FETCH = {"cpu": 2, "cuda": 16}  # a fetch waits for the GPU, and drops the utterances that are done
+
+
+class _Cursor(NamedTuple):
+    """Where the search stands in each utterance that is still running."""
+
+    utterance: Tensor
+    frame: Tensor
+    end: Tensor
+    in_frame: Tensor  # tokens that this frame has emitted
+    total: Tensor
+    state: Tensor  # the predictor's
+
+
+def _round(
+    model: Transducer, enc: Tensor, at: _Cursor, max_symbols: int, blank_penalty: float, max_tokens: int | None
+) -> tuple[_Cursor, Tensor]:
+    """Moves each utterance past its next token, or else past the whole window, with the token BLANK."""
+    window = torch.arange(_WINDOW, device=enc.device)
+    ahead = at.frame[:, None] + window
+    frames = enc[at.utterance[:, None], ahead.clamp(max=enc.shape[1] - 1)]
+    logits = model.joint.logits(frames, model.predictor.output(at.state)[:, None])
+    logits[..., BLANK].sub_(blank_penalty)
+    best = logits.argmax(2)
+    skipped = torch.where((best > UNKNOWN) & (ahead < at.end[:, None]), window, _WINDOW).amin(1)
+    found = skipped < _WINDOW
+    token = best.gather(1, (skipped % _WINDOW)[:, None])[:, 0] * found
+    state = torch.where(found.view(-1, *[1] * (at.state.dim() - 1)), model.predictor.advance(at.state, token), at.state)
+    frame, in_frame, total = at.frame + skipped, at.in_frame * (skipped == 0) + found, at.total + found
+    end = at.end if max_tokens is None else torch.where(found & (total > max_tokens), frame + 1, at.end)
+    return _Cursor(at.utterance, frame + in_frame // max_symbols, end, in_frame % max_symbols, total, state), token
 
 
 @torch.no_grad()
@@ -26,32 +58,20 @@ def greedy_search(
     token of the longest transcript.
     """
     (batch, max_frames, _), device = enc.shape, enc.device
-    if not max_frames:
-        return [[] for _ in range(batch)]
     max_symbols = model.joint.tokens_per_frame(max_symbols)
-    rows, window = torch.arange(batch, device=device)[:, None], torch.arange(_WINDOW, device=device)
     end = to_device(frames, device).long()
-    frame, in_frame, total = (torch.zeros_like(end) for _ in range(3))
-    state = model.predictor.start(batch, device)
-    emitted = []
-    while True:
-        for _ in range(1 if device.type == "cpu" else _ROUNDS_PER_CHECK):
-            ahead = frame[:, None] + window
-            pred = model.predictor.output(state)[:, None]
-            logits = model.joint.logits(enc[rows, ahead.clamp(max=max_frames - 1)], pred)
-            logits[..., BLANK] -= blank_penalty
-            best = logits.argmax(2)
-            emits = (best > UNKNOWN) & (ahead < end[:, None])
-            skipped = torch.where(emits, window, _WINDOW).amin(1)
-            found = skipped < _WINDOW
-            token = best.gather(1, (skipped % _WINDOW)[:, None])[:, 0] * found
+    zeros = torch.zeros_like(end)
+    at = _Cursor(torch.arange(batch, device=device), zeros, end, zeros, zeros, model.predictor.start(batch, device))
+    transcripts: list[list[int]] = [[] for _ in range(batch)]
+    while max_frames and len(at.utterance):
+        emitted = []
+        for _ in range(_ROUNDS_PER_FETCH.get(device.type, 1)):
+            at, token = _round(model, enc, at, max_symbols, blank_penalty, max_tokens)
             emitted.append(token)
-            state = torch.where(found.view(-1, *[1] * (state.dim() - 1)), model.predictor.advance(state, token), state)
-            frame = frame + skipped
-            if max_tokens is not None:
-                total = total + found
-                end = torch.where(found & (total > max_tokens), frame + 1, end)
-            in_frame = in_frame * (skipped == 0) + found
-            frame, in_frame = frame + in_frame // max_symbols, in_frame % max_symbols
-        if (frame >= end).all().cpu():
-            return [row[row != BLANK].tolist() for row in torch.stack(emitted, 1).cpu()]
+        fetched = torch.stack([at.end - at.frame, at.utterance, *emitted], 1).cpu()
+        for utterance, *tokens in fetched[:, 1:].tolist():
+            transcripts[utterance] += [token for token in tokens if token != BLANK]
+        if not (running := fetched[:, 0] > 0).all():
+            rows = to_device(running.nonzero()[:, 0], device)
+            at = _Cursor(*(field[rows] for field in at))
+    return transcripts

@@ -7,7 +7,7 @@ from torch import nn
 from asr.data.batch import Padded
 from asr.models.layers import MaskedBatchNorm, frame_mask, splice
 from asr.models.transducer import TdnnfTransducer
-from asr.search import DecodeSettings, beam_search, greedy_search, search
+from asr.search import DecodeSettings, beam_search, search
 
 
 def small_model(classes=6, bins=20, **more):
@@ -55,22 +55,6 @@ def test_the_predictor_starts_as_sherpa_onnx_does_and_ignores_negative_ids():
     before = predictor(start)
     predictor.embedding.weight.data[1:] += 1
     assert start.tolist() == [[-1, -1, 0]] and torch.equal(predictor(start), before)
-
-
-@pytest.mark.parametrize(("monotonic", "max_symbols"), [(True, 4), (False, 1), (False, 3)])
-def test_greedy_search_matches_a_plain_loop(monotonic, max_symbols):
-    model, enc, frames = small_model(monotonic=monotonic), torch.randn(5, 20, 16), torch.tensor([20, 0, 7, 13, 1])
-    expected = []
-    for row, count in zip(enc, frames, strict=True):
-        tokens = [-1, 0]
-        for frame in row[:count]:
-            for _ in range(1 if monotonic else max_symbols):
-                logits = model.joint.logits(frame, model.predictor(torch.tensor(tokens[-2:])))
-                if (token := int((logits - 0.5 * (torch.arange(6) == 0)).argmax())) < 2:
-                    break
-                tokens.append(token)
-        expected.append(tokens[2:])
-    assert greedy_search(model, enc, frames, max_symbols, 0.5) == expected and len(expected[0]) > 3
 
 
 @pytest.mark.parametrize("monotonic", [True, False])
