@@ -26,16 +26,16 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 
 class Engine:
-    DTYPES = (torch.float32,)
+    DTYPES = frozenset({torch.float32})
 
     def __init__(self, moments: tuple[str, ...]) -> None:
         self._moments = moments
-        self._addresses: list[tuple[int, ...]] = []
+        self._addresses: list[list[int]] = []
 
     def run(self, step: Step) -> Tensor:
         if (addresses := step.addresses(self._moments)) != self._addresses:
             step.check_state(self._moments)
-            self._addresses, self._tensors = addresses, np.array(addresses, dtype=np.int64)
+            self._addresses, self._tensors = addresses, np.array(addresses, dtype=np.int64).T.copy()
             self._blocks = t.split_into_blocks(self._tensors[:, t.SIZE].tolist(), cpu.BLOCK)
         groups, adam, unscale = step.group_table(), len(self._moments) == 2, step.unscale()
         gradient_sums = self._sums(cpu.measure, groups, unscale)

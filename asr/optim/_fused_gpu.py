@@ -1,6 +1,6 @@
 """Drives the Triton kernels: six launches a step for parameters of one dtype, and no wait for the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,16 +31,25 @@ class _Plan:
     direction_sums: Tensor
     layer_sums: Tensor
     factors: Tensor
+    corrections: Tensor
     decisions: Tensor
     one: Tensor
+    launchers: dict[object, Any] = field(default_factory=dict)
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, variant: object = None, warps: int = 4) -> None:
+        """Triton takes longer to find a compiled kernel than to launch it, and within a plan it finds the same."""
+        if launcher := self.launchers.get((id(kernel), variant)):
+            launcher(*arguments)
+        elif (compiled := kernel[programs,](*arguments, num_warps=warps)) is not None and self.one.is_cuda:
+            self.launchers[id(kernel), variant] = compiled[programs, 1, 1]
 
 
 class Engine:
-    DTYPES = tuple(_TRITON_TYPES)
+    DTYPES = frozenset(_TRITON_TYPES)
 
     def __init__(self, moments: tuple[str, ...]) -> None:
         self._moments = moments
-        self._addresses: list[tuple[int, ...]] = []
+        self._addresses: list[list[int]] = []
         self._layout: object = None
         self._shape: object = None
         self._sent_groups: tuple[list[t.Group], Tensor] | None = None
@@ -60,45 +69,47 @@ class Engine:
             self._prepare(step, addresses, capturing)
         groups = self._groups(step, capturing)
         plan, tensors = self._plan, self._tensors
-        grad_scale = plan.one if step.grad_scale is None else step.grad_scale
-        report = torch.ones(
-            t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots), dtype=torch.float32, device=device
-        )
+        grad_scale = plan.one if step.grad_scale is None else step.grad_scale.to(plan.one)
+        adam = len(self._moments) == 2
 
         def over_blocks(which: tl.constexpr, sums: Tensor) -> None:
             for dtype, first, count in plan.runs:
-                gpu.over_blocks[count,](
-                    plan.blocks, tensors, groups, grad_scale, plan.decisions, plan.factors, sums, first,
-                    PASS=which.value, ADAM=len(self._moments) == 2, DTYPE=dtype, BLOCK=gpu.BLOCK, num_warps=8,
+                plan.launch(
+                    gpu.over_blocks, count, plan.blocks, tensors, groups, grad_scale, plan.decisions, plan.corrections,
+                    plan.factors, sums, first, which.value, adam, dtype, gpu.BLOCK,
+                    variant=(which.value, first), warps=gpu.WARPS,
                 )  # fmt: skip
 
-        with torch.cuda.device_of(report):
+        with torch.cuda.device_of(tensors):
             over_blocks(gpu.MEASURE, plan.gradient_sums)
-            gpu_limits.clip[1,](
-                plan.gradient_sums, groups, plan.decisions, report, step.skipped_steps, len(plan.blocks)
-            )
-            over_blocks(gpu.ADVANCE, plan.direction_sums)
-            gpu_limits.limit_layers[layers,](
-                plan.layer_starts, plan.members, plan.block_starts, tensors, groups,
-                plan.gradient_sums, plan.direction_sums, plan.decisions, plan.factors, plan.layer_sums, report,
+            report = plan.one.new_ones(t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots))
+            plan.launch(
+                gpu_limits.clip, 1, plan.gradient_sums, tensors, groups, plan.decisions, plan.corrections, report,
+                step.skipped_steps, plan.blocks.shape[0], len(step.active), warps=16,
             )  # fmt: skip
-            gpu_limits.limit_model[1,](plan.layer_sums, groups, plan.decisions, report, layers)
+            over_blocks(gpu.ADVANCE, plan.direction_sums)
+            plan.launch(
+                gpu_limits.limit_layers, layers, plan.layer_starts, plan.members, plan.block_starts, tensors, groups,
+                plan.gradient_sums, plan.direction_sums, plan.decisions, plan.factors, plan.layer_sums, report,
+                warps=16,
+            )  # fmt: skip
+            plan.launch(gpu_limits.limit_model, 1, plan.layer_sums, groups, plan.decisions, report, layers, warps=16)
             over_blocks(gpu.APPLY, plan.direction_sums)
         if capturing:
             self._captured += [plan, tensors, groups]
             self._addresses = []  # tables sent during capture hold nothing until a replay
         return report
 
-    def _prepare(self, step: Step, addresses: list[tuple[int, ...]], capturing: bool) -> None:
+    def _prepare(self, step: Step, addresses: list[list[int]], capturing: bool) -> None:
         # Fresh gradients move at almost every step; what follows from the rest is kept.
-        shape = [(row[: t.GRADIENT], row[t.GRADIENT + 1 :]) for row in addresses]
+        shape = addresses[: t.GRADIENT], addresses[t.GRADIENT + 1 :]
         if shape != self._shape or step.layout is not self._layout:
             if capturing:
                 raise RuntimeError("take one step with the same parameters before capturing the optimizer in a graph")
             step.check_state(self._moments)
-            self._order = sorted(range(len(addresses)), key=lambda row: str(step.active[row].param.dtype))
+            self._order = sorted(range(len(step.active)), key=lambda row: str(step.active[row].param.dtype))
             self._plan, self._shape, self._layout = _plan(step, self._order), shape, step.layout
-        table = np.array(addresses, dtype=np.int64)[self._order]
+        table = np.ascontiguousarray(np.array(addresses, dtype=np.int64).T[self._order])
         self._tensors, self._addresses = self._send(table, step.skipped_steps.device, capturing), addresses
 
     def _groups(self, step: Step, capturing: bool) -> Tensor:
@@ -154,6 +165,7 @@ def _plan(step: Step, order: list[int]) -> _Plan:
         direction_sums=scratch(len(blocks), 2),
         layer_sums=scratch(layers, 2),
         factors=scratch(len(slots), 2),
+        corrections=scratch(len(slots), 2).float(),
         decisions=scratch(gpu_tables.DECISIONS),
         one=torch.ones((), dtype=torch.float32, device=device),
     )

@@ -1,6 +1,7 @@
 """What an engine is given for one step."""
 
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Step:
     groups: list[t.Group]  # `lr` may be a tensor
     grad_scale: Tensor | None  # a GradScaler's factor, still in the gradients
     skipped_steps: Tensor
+    dtypes: set[torch.dtype | None]  # of the active tensors; None stands for one that no kernel can address
 
     def group_table(self) -> NDArray:
         return np.array([group._replace(lr=float(group.lr)) for group in self.groups], dtype=np.float64)
@@ -28,14 +30,16 @@ class Step:
     def unscale(self) -> float:
         return 1.0 if self.grad_scale is None else 1 / float(self.grad_scale)
 
-    def addresses(self, moments: tuple[str, ...]) -> list[tuple[int, ...]]:
-        """The kernels' table of tensors."""
-        first, second = moments[0], moments[-1]
+    def addresses(self, moments: tuple[str, ...]) -> list[list[int]]:
+        """The columns of the kernels' table of tensors."""
+        held = (map(itemgetter(key), self.states) for key in (moments[0], moments[-1], "step"))
+        tensors = map(attrgetter("param"), self.active), self.gradients, *held
         return [
-            (slot.param.data_ptr(), gradient.data_ptr(), state[first].data_ptr(), state[second].data_ptr(),
-             state["step"].data_ptr(), gradient.numel(), slot.group, slot.number)
-            for slot, gradient, state in zip(self.active, self.gradients, self.states, strict=True)
-        ]  # fmt: skip
+            *(list(map(Tensor.data_ptr, column)) for column in tensors),
+            list(map(Tensor.numel, self.gradients)),
+            [slot.group for slot in self.active],
+            [slot.number for slot in self.active],
+        ]
 
     def check_state(self, moments: tuple[str, ...]) -> None:
         """Kernels that go by address would read any mismatch as garbage."""

@@ -131,26 +131,31 @@ class Pipeline(torch.optim.Optimizer):
         _check_whole_model(self.param_groups)
         if members(self.param_groups) != self._layout.members:  # the user has edited a group's list
             self._layout = Layout.of(self.param_groups)
-        active, gradients, states = [], [], []
-        for slot in self._layout.slots:
-            if (gradient := slot.param.grad) is None:
+        active, gradients, states, dtypes = [], [], [], set[torch.dtype | None]()
+        for slot in self._layout.slots:  # on a GPU, this loop is a good part of a small model's step
+            param = slot.param
+            if (gradient := param.grad) is None:
                 continue
-            if gradient.layout != torch.strided or gradient.is_complex():
+            dtype = param.dtype
+            if gradient.layout is not torch.strided or dtype.is_complex:
                 raise UserError(
                     f"'{self.tensor_names[slot.number]}' has a sparse or complex gradient: make it dense and real"
                 )
-            state = self.state[slot.param]
-            if not state:
-                state.update(self._new_state(slot.param, self.param_groups[slot.group]))
+            if not (gradient.is_contiguous() and param.is_contiguous()):
+                if gradient.stride() != param.stride():  # the kernels pair elements by their place in memory
+                    gradient = torch.empty_like(param, dtype=gradient.dtype).copy_(gradient)
+                if not _is_dense(param):
+                    dtypes.add(None)
+            if not (state := self.state[param]):
+                state.update(self._new_state(param, self.param_groups[slot.group]))
+            dtypes.add(dtype if gradient.dtype is dtype else None)
             active.append(slot)
-            if gradient.stride() != slot.param.stride():  # the kernels pair elements by their place in memory
-                gradient = torch.empty_like(slot.param, dtype=gradient.dtype).copy_(gradient)
             gradients.append(gradient)
             states.append(state)
         if self.skipped_steps.device != (device := self._layout.slots[0].param.device):
             self.skipped_steps, self._engine = self.skipped_steps.to(device), None
         groups = [self._describe(group) for group in self.param_groups]
-        return Step(self._layout, active, gradients, states, groups, self._grad_scale(), self.skipped_steps)
+        return Step(self._layout, active, gradients, states, groups, self._grad_scale(), self.skipped_steps, dtypes)
 
     def _grad_scale(self) -> Tensor | None:
         """A GradScaler's factor; NaN if it saw an overflow, which the user's own clamp may since have hidden."""
@@ -184,14 +189,9 @@ class Pipeline(torch.optim.Optimizer):
             return None
         if self._engine is None:
             self._engine = importlib.import_module(_ENGINES[device]).Engine(self._moments)
-        for slot, gradient in zip(step.active, step.gradients, strict=True):
-            if type(gradient) is not Tensor:
-                raise UserError(
-                    f"the optimizer cannot take the norm of a {type(gradient).__name__}: pass plain tensors"
-                )
-            if not (gradient.dtype == slot.param.dtype in self._engine.DTYPES and _is_dense(slot.param)):
-                return None
-        return self._engine
+        if others := set(map(type, step.gradients)) - {Tensor}:
+            raise UserError(f"the optimizer cannot take the norm of a {others.pop().__name__}: pass plain tensors")
+        return self._engine if step.dtypes <= self._engine.DTYPES else None
 
     def _apply_constraints(self) -> None:
         moves, skipped = [], self.report.skipped

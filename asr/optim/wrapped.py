@@ -40,6 +40,7 @@ class Wrapped(Pipeline):
         self._class, self._arguments, self._copies = optimizer_class, arguments, dict[Tensor, Tensor]()
         self._inner: torch.optim.Optimizer | None = None
         self._inner_layout: object = None
+        self._stateless: set[Tensor] = set()  # the class has been seen to start these with no state
         probe = optimizer_class([torch.zeros(1, 1, requires_grad=True)], **arguments)  # checks them, fills in defaults
         super().__init__(params, probe.defaults, **bounds)
 
@@ -57,8 +58,10 @@ class Wrapped(Pipeline):
             stand_in = self._copies[slot.param]
             stand_in.copy_(slot.param)
             stand_in.grad = gradient
-            if not state:
+            if not state and slot.param not in self._stateless:
                 state.update(self._initial_state(stand_in, inner.param_groups[slot.group]))
+                if not state:
+                    self._stateless.add(slot.param)
             inner.state[stand_in] = state
         inner.step()
         inner.zero_grad()
@@ -72,7 +75,7 @@ class Wrapped(Pipeline):
 
     def _inner_optimizer(self) -> torch.optim.Optimizer:
         if self._inner is None or self._inner_layout is not self._layout:
-            slots, self._inner_layout = self._layout.slots, self._layout
+            slots, self._inner_layout, self._stateless = self._layout.slots, self._layout, set()
             self._copies = {slot.param: widened(slot.param.detach()).clone().requires_grad_() for slot in slots}
             groups = [
                 {**_settings(group), "params": [self._copies[slot.param] for slot in slots if slot.group == index]}

@@ -272,6 +272,22 @@ def test_an_unbounded_wrapped_class_steps_as_it_would_alone(name):
     assert_close(ours, theirs)
 
 
+def test_a_wrapped_class_without_state_is_not_built_again_at_each_step():
+    class Counted(torch.optim.SGD):
+        built = 0
+
+        def __init__(self, params, lr):
+            super().__init__(params, lr)
+            Counted.built += 1
+
+    params = weights()
+    optimizer = Wrapped(params, Counted, lr=0.1)
+    take_steps(optimizer, params, [0])
+    Counted.built = 0
+    take_steps(optimizer, params, [1, 2])
+    assert Counted.built == 0
+
+
 def test_what_cannot_be_capped_is_refused():
     with pytest.raises(ValueError, match="LBFGS evaluates the loss within its step"):
         Wrapped(weights(), torch.optim.LBFGS)

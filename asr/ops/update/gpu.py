@@ -9,15 +9,16 @@ import triton.language as tl
 
 from asr.ops.update import gpu_tables as t
 
-BLOCK = 4096
+BLOCK, WARPS = 4096, 8
 MEASURE, ADVANCE, APPLY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
 def _elements(
-    tensor: tl.tensor, column: tl.constexpr, index: tl.tensor, DTYPE: tl.constexpr, WHOLE: tl.constexpr
-) -> tl.tensor:
-    base = tl.load(tensor + column).to(tl.pointer_type(DTYPE))
+    tensor: tl.tensor, column: tl.constexpr, start: tl.tensor, index: tl.tensor,
+    DTYPE: tl.constexpr, WHOLE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    base = tl.load(tensor + column).to(tl.pointer_type(DTYPE)) + start
     if WHOLE:
         base = tl.multiple_of(base, 16)
     return base + index
@@ -51,31 +52,21 @@ def _clamped(g: tl.tensor, bound: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _adam_direction(m: tl.tensor, v: tl.tensor, w: tl.tensor, group: tl.tensor, step: tl.tensor) -> tl.tensor:
-    corrected, after = tl.load(group + t.BIAS_CORRECTION), tl.load(group + t.AFTER_UPDATE) != 0
-    first = 1 - corrected * tl.exp(step.to(tl.float64) * tl.log(tl.load(group + t.BETA1)))
-    second = tl.sqrt(1 - corrected * tl.exp(step.to(tl.float64) * tl.log(tl.load(group + t.BETA2))))
-    gain = tl.where(after, second * (1 - tl.load(group + t.LR) * tl.load(group + t.DIRECTION_DECAY)), 1.0) / first
-    root = tl.sqrt(v) * tl.where(after, 1.0, 1 / second).to(tl.float32) + _setting(group, t.EPS)
-    return gain.to(tl.float32) * m / root + _setting(group, t.DIRECTION_DECAY) * w
-
-
-@triton.jit
 def _pass(
-    tensor: tl.tensor, group: tl.tensor, index: tl.tensor, inside: tl.tensor, unscale: tl.tensor,
-    decisions: tl.tensor, factors: tl.tensor, sums: tl.tensor,
+    tensor: tl.tensor, group: tl.tensor, start: tl.tensor, index: tl.tensor, inside: tl.tensor, unscale: tl.tensor,
+    decisions: tl.tensor, corrections: tl.tensor, factors: tl.tensor,
     PASS: tl.constexpr, ADAM: tl.constexpr, DTYPE: tl.constexpr, WHOLE: tl.constexpr,
-) -> None:  # fmt: skip
-    gradients = _elements(tensor, t.GRADIENT, index, DTYPE, WHOLE)
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    first_sum, second_sum = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
+    gradients = _elements(tensor, t.GRADIENT, start, index, DTYPE, WHOLE)
     if PASS == MEASURE:
         raw = _read(gradients, inside) * unscale
         g = _clamped(raw, _setting(group, t.MAX_GRAD_VALUE))
-        tl.store(sums, _squares(tl.where(tl.abs(raw) < float("inf"), g, raw)))  # the clamp must not hide an infinity
-        tl.store(sums + 1, tl.sum((g != raw).to(tl.int32), 0).to(tl.float64))
+        first_sum = _squares(tl.where(tl.abs(raw) < float("inf"), g, raw))  # the clamp must not hide an infinity
+        second_sum = tl.sum((g != raw).to(tl.int32), 0).to(tl.float64)
     else:
-        weights = _elements(tensor, t.WEIGHT, index, DTYPE, WHOLE)
-        firsts = _elements(tensor, t.FIRST_MOMENT, index, tl.float32, WHOLE)
-        step = tl.load(tl.load(tensor + t.STEP).to(tl.pointer_type(tl.float32)))
+        weights = _elements(tensor, t.WEIGHT, start, index, DTYPE, WHOLE)
+        firsts = _elements(tensor, t.FIRST_MOMENT, start, index, tl.float32, WHOLE)
         beta1, nesterov = _setting(group, t.BETA1), _setting(group, t.NESTEROV) != 0
         w = _read(weights, inside)
         if ADAM:
@@ -89,50 +80,61 @@ def _pass(
             d = _clamped(d * tl.load(decisions + t.CLIP).to(tl.float32), _setting(group, t.SATURATION))
             d += _setting(group, t.GRADIENT_DECAY) * w
         if ADAM:
-            seconds = _elements(tensor, t.SECOND_MOMENT, index, tl.float32, WHOLE)
+            seconds = _elements(tensor, t.SECOND_MOMENT, start, index, tl.float32, WHOLE)
             v = _read(seconds, inside)
             if PASS == ADVANCE:
                 m = beta1 * m + (1 - tl.load(group + t.BETA1)).to(tl.float32) * d
                 v = _setting(group, t.BETA2) * v + (1 - tl.load(group + t.BETA2)).to(tl.float32) * d * d
                 tl.store(seconds, v, inside)
-                step += 1  # the stored count rises between this pass and the last
-            direction = _adam_direction(m, v, w, group, step)
+            root = tl.sqrt(v) * tl.load(corrections + 1) + _setting(group, t.EPS)
+            direction = tl.load(corrections) * m / root + _setting(group, t.DIRECTION_DECAY) * w
         else:
             if PASS == ADVANCE:
+                step = tl.load(tl.load(tensor + t.STEP).to(tl.pointer_type(tl.float32)))
                 m = tl.where(step == 0, d, beta1 * m + (1 - tl.load(group + t.DAMPENING)).to(tl.float32) * d)
             direction = tl.where(beta1 == 0, d, tl.where(nesterov, d + beta1 * m, m))
         if PASS == ADVANCE:
             tl.store(firsts, m, uses_moment)
-            tl.store(sums, _squares(tl.where(inside, direction, 0.0)))
-            tl.store(sums + 1, _squares(w))
+            first_sum, second_sum = _squares(tl.where(inside, direction, 0.0)), _squares(w)
         else:
             tl.store(weights, w - (tl.load(factors) * tl.load(decisions + t.MODEL)).to(tl.float32) * direction, inside)
             if not ADAM:
                 shrink = tl.load(factors + 1).to(tl.float32)
                 tl.store(firsts, m * shrink, _only_if(uses_moment, shrink != 1))
+    return first_sum, second_sum
 
 
-@triton.jit(do_not_specialize=["first_block"])
+@triton.jit(do_not_specialize=["grad_scale", "first_block"])
 def over_blocks(
     blocks: tl.tensor, tensors: tl.tensor, groups: tl.tensor, grad_scale: tl.tensor,
-    decisions: tl.tensor, factors: tl.tensor, sums: tl.tensor, first_block: int,
+    decisions: tl.tensor, corrections: tl.tensor, factors: tl.tensor, sums: tl.tensor, first_block: int,
     PASS: tl.constexpr, ADAM: tl.constexpr, DTYPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """MEASURE stores each block's gradient squares and clamp count, ADVANCE its direction and weight squares."""
     tl.static_assert(t.LAYOUT == 1)
     b = first_block + tl.program_id(0)
-    number, start = tl.load(blocks + 2 * b), tl.multiple_of(tl.load(blocks + 2 * b + 1), BLOCK)
+    number, start = tl.load(blocks + 2 * b), tl.load(blocks + 2 * b + 1)
     tensor = tensors + number * t.TENSOR_COLUMNS
     group = groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS
-    size, index, unscale = tl.load(tensor + t.SIZE), start + tl.arange(0, BLOCK), 1 / tl.load(grad_scale)
+    left, unscale = tl.minimum(tl.load(tensor + t.SIZE) - start, BLOCK).to(tl.int32), 1 / tl.load(grad_scale)
     addresses = tl.load(tensor + t.WEIGHT) | tl.load(tensor + t.GRADIENT)
     addresses |= tl.load(tensor + t.FIRST_MOMENT) | tl.load(tensor + t.SECOND_MOMENT)
+    corrections, factors = corrections + 2 * number, factors + 2 * number
     if (PASS == MEASURE) | (tl.load(decisions + t.OK) != 0):
         # Only a whole, aligned block can use 16-byte loads.
-        if (start + BLOCK <= size) & (addresses % 16 == 0):
-            everything = tl.full((BLOCK,), 1, tl.int1)
-            _pass(tensor, group, index, everything, unscale, decisions, factors + 2 * number, sums + 2 * b,
-                  PASS, ADAM, DTYPE, True)  # fmt: skip
-        else:
-            _pass(tensor, group, index, index < size, unscale, decisions, factors + 2 * number, sums + 2 * b,
-                  PASS, ADAM, DTYPE, False)  # fmt: skip
+        if (left == BLOCK) & (addresses % 16 == 0):
+            first_sum, second_sum = _pass(
+                tensor, group, start, tl.arange(0, BLOCK), tl.full((BLOCK,), 1, tl.int1), unscale,
+                decisions, corrections, factors, PASS, ADAM, DTYPE, True,
+            )  # fmt: skip
+        else:  # in pieces, or this rare branch would set the whole kernel's need for registers
+            first_sum, second_sum, index = tl.zeros((), tl.float64), tl.zeros((), tl.float64), tl.arange(0, BLOCK // 4)
+            for done in range(0, left, BLOCK // 4):
+                first_part, second_part = _pass(
+                    tensor, group, start + done, index, index < left - done, unscale,
+                    decisions, corrections, factors, PASS, ADAM, DTYPE, False,
+                )  # fmt: skip
+                first_sum, second_sum = first_sum + first_part, second_sum + second_part
+        if PASS != APPLY:
+            tl.store(sums + 2 * b, first_sum)
+            tl.store(sums + 2 * b + 1, second_sum)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from asr.ops.update import gpu_tables as t
 
-_SPAN = tl.constexpr(1024)
+_SPAN = tl.constexpr(4096)
 
 
 @triton.jit
@@ -26,12 +26,30 @@ def _factor(size: tl.tensor, bound: tl.tensor) -> tl.tensor:
     return tl.where(size > bound, bound / size, 1.0)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit
+def _corrections(tensor: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What Adam's coming step multiplies its first moment by, and the root of its second."""
+    group = groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS
+    step = tl.load(tl.load(tensor + t.STEP).to(tl.pointer_type(tl.float32))).to(tl.float64) + 1
+    corrected, after = tl.load(group + t.BIAS_CORRECTION), tl.load(group + t.AFTER_UPDATE) != 0
+    first = 1 - corrected * tl.exp(step * tl.log(tl.load(group + t.BETA1)))
+    second = tl.sqrt(1 - corrected * tl.exp(step * tl.log(tl.load(group + t.BETA2))))
+    gain = tl.where(after, second * (1 - tl.load(group + t.LR) * tl.load(group + t.DIRECTION_DECAY)), 1.0)
+    return gain / first, tl.where(after, 1.0, 1 / second)
+
+
+@triton.jit(do_not_specialize=["skipped_steps", "blocks", "count"])
 def clip(
-    gradient_sums: tl.tensor, groups: tl.tensor, decisions: tl.tensor, report: tl.tensor, skipped_steps: tl.tensor,
-    blocks: int,
+    gradient_sums: tl.tensor, tensors: tl.tensor, groups: tl.tensor, decisions: tl.tensor, corrections: tl.tensor,
+    report: tl.tensor, skipped_steps: tl.tensor, blocks: int, count: int,
 ) -> None:  # fmt: skip
+    """Also works out each tensor's bias corrections, whose float64 powers would slow the passes down."""
     tl.static_assert(t.LAYOUT == 1)
+    for start in range(0, count, 512):
+        number = start + tl.arange(0, 512)
+        gain, root_gain = _corrections(tensors + tl.minimum(number, count - 1) * t.TENSOR_COLUMNS, groups)
+        tl.store(corrections + 2 * number, gain, number < count)
+        tl.store(corrections + 2 * number + 1, root_gain, number < count)
     norm = tl.sqrt(_total(gradient_sums, 0, blocks))
     ok = norm < float("inf")
     factor = tl.where(ok, _factor(norm, tl.load(groups + t.MAX_GRAD_NORM)), 1.0)
