@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import torch
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -21,7 +22,9 @@ from asr.progress import note, warn
 from asr.settings import Settings, affects_training, flatten, section_fields
 
 # Hydra's grammar refuses brackets, '=' and accents without a second layer of quotes. These need none.
-_TEXT_KEYS = re.compile(r"exp_dir|cache_dir|corpus\.(root|train|dev|test|url|\w*sha256)|optim\.groups\.\w+\.match")
+_TEXT_KEYS = re.compile(
+    r"exp_dir|cache_dir|lang\.lexicon|lm\.(arpa|text)|corpus\.(root|train|dev|test|url|\w*sha256)|optim\.groups\.\w+\.match"
+)
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^\s=~+]+)(=(?P<value>.*))?", re.DOTALL)
 _MAX_NAME = 120
 
@@ -59,21 +62,32 @@ def compose(recipe: str = "demo", overrides: Sequence[str] = (), config_dirs: Se
         reason = " ".join(str(error).split("\n\n")[0].split())
         raise UserError(f"the settings of '{recipe}' cannot be put together: {reason}") from None
     settings = Settings.parse(tree)
+    if settings.optim.groups:  # their patterns must fit the model, whose names do not depend on the data
+        with torch.device("meta"):
+            model = settings.model.build(settings.features.num_mel_bins, 2, 2 * settings.loss.has_second_head)
+        settings.optim.build(model.named_parameters())
     for key, reason in _without_effect(settings).items():
-        if any(override.key == key for override in parsed):
-            warn(f"{key} has no effect {reason}")
+        for override in parsed:
+            if key in (override.key, override.key.partition(".")[0]):
+                warn(f"{override.key} has no effect {reason}")
     exp_dir = settings.exp_dir or f"exp/{recipe}/{_folder_name(parsed, choices, settings)}"
     return replace(settings, exp_dir=exp_dir, values=settings.values | {"exp_dir": exp_dir})
 
 
 def _without_effect(settings: Settings) -> dict[str, str]:
+    chain = settings.family == "chain"
+    only_chain = "lang lm decode.graph_beam decode.max_active decode.lattice_beam decode.lm_weights decode.penalties"
+    only_transducer = "units decode.beam decode.max_symbols decode.max_tokens decode.blank_penalty"
     reasons = {
         "train.batch_seconds": settings.train.global_batch and "unless train.global_batch=null",
         "decode.beam": settings.decode.method != "beam" and "without decode=beam",
-        "decode.max_symbols": settings.model.monotonic and "unless model.monotonic=false",
+        "decode.max_symbols": getattr(settings.model, "monotonic", False) and "unless model.monotonic=false",
         "units.pieces": settings.units.kind != "sentencepiece" and "without units=sentencepiece",
         "units.algorithm": settings.units.kind != "sentencepiece" and "without units=sentencepiece",
+        "lm.order": settings.lm.arpa and "with lm.arpa",
+        "loss.k2_beam": settings.backend != "k2" and "without backend=k2",
     }
+    reasons |= dict.fromkeys((only_transducer if chain else only_chain).split(), f"on a {settings.family} model")
     return {key: reason for key, reason in reasons.items() if isinstance(reason, str)}
 
 

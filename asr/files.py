@@ -1,9 +1,11 @@
 """Reading users' text files, and writing our own so that a crash leaves the old file whole."""
 
 import codecs
+import gzip
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,11 +22,19 @@ _MARKS = (
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """(line number, stripped line) of each line that is not blank. UTF-8, or whatever a byte-order mark says."""
+    """(line number, stripped line) of each line that is not blank.
+
+    The file may be gzipped. It is UTF-8, or whatever a byte-order mark says.
+    """
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    if raw.startswith(b"\x1f\x8b"):
+        try:
+            raw = gzip.decompress(raw)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
     try:
         text = raw.decode(encoding)

@@ -8,7 +8,7 @@ LAYERS = [
     {"stages", "settings"},
     {"training", "inference"},
     {"criteria", "search", "local"},
-    {"data", "text", "models", "optim", "scoring"},
+    {"data", "text", "graphs", "models", "optim", "scoring"},
     {"ops"},
     {"__init__", "devices", "errors", "files", "progress", "seeds"},
 ]

@@ -13,7 +13,7 @@ RECIPES = sorted(str(path.relative_to(ROOT / "recipes").with_suffix("")) for pat
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_builds_and_survives_being_stored(choice):
-    settings = compose("demo", [choice])
+    settings = compose("an4/tdnn" if re.search("chain_|lfmmi|=graph", choice) else "demo", [choice])
     model = settings.model.build(settings.features.num_mel_bins, 10, 5)
     assert settings.optim.build(model.named_parameters()).layer_names
     assert Settings.parse(yaml.safe_load(yaml.safe_dump(settings.values))) == settings
@@ -67,6 +67,12 @@ def test_every_recipe_tunes_all_three_rates_and_defaults_to_adam(recipe):
         ("seed=${nothing}", "nothing"),
         ("seed=(1", "cannot be read"),
         ("corpus.url=file:///etc", "http or https"),
+        ("loss=lfmmi", "model is for a transducer, loss is for a chain model"),
+        ("an4/tdnn decode=beam", "decode is for a transducer"),
+        ("an4/tdnn decode.lm_weights=[]", "one or more numbers"),
+        ("an4/tdnn lang.phone_order=5", "lang.phone_order=5 .* at most 4"),
+        ("an4/tdnn lm.arpa=a lm.text=b", "null when lm.arpa is set"),
+        ("loss.prune_range=5", "needs backend=k2"),
         ("demo epochs", "'epochs' is not KEY=VALUE"),
         ("--stage trian", "Did you mean 'train'"),
         ("--stage 5 --stop-stage 2", "comes after"),

@@ -13,6 +13,14 @@ def frame_mask(lengths: Tensor, like: Tensor) -> Tensor:
     ].float()
 
 
+def remove_mean(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The features less each utterance's mean, with at least one frame, and their mask."""
+    if features.shape[1] == 0:
+        features = F.pad(features, (0, 0, 0, 1))
+    mask = frame_mask(lengths, features)
+    return features - (features * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1), mask
+
+
 def splice(x: Tensor, dilation: int) -> Tensor:
     """Each frame between its neighbours at -dilation and +dilation, with zeros beyond the ends."""
     padded = F.pad(x, (0, 0, dilation, dilation))

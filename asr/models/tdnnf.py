@@ -6,40 +6,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.layers import MaskedBatchNorm, frame_mask, splice
+from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean, splice
 
 WINDOW = 7  # input frames under one output of the convolutions; a shorter clip gives no output
 _BYPASS = 0.66
 
 
+def channel_dropout(x: Tensor, dropout: float) -> Tensor:
+    """Kaldi's dropout: a factor for each utterance and channel, constant in time."""
+    return x * x.new_empty(len(x), 1, x.shape[2]).uniform_(1 - 2 * dropout, 1 + 2 * dropout) if dropout else x
+
+
 class TdnnfLayer(nn.Module):
-    """Both factors are nn.Linear, the only layer that torch's tensor parallelism can split."""
+    """Both factors are nn.Linear, the only layer that tensor parallelism can split. Dilation 0 sees one frame."""
 
     def __init__(self, width: int, bottleneck: int, dilation: int, dropout: float) -> None:
         super().__init__()
         self.dilation, self.dropout = dilation, dropout
-        self.linear = nn.Linear(3 * width, bottleneck, bias=False)  # kept semi-orthogonal
+        self.linear = nn.Linear(3 * width if dilation else width, bottleneck, bias=False)  # kept semi-orthogonal
         self.affine = nn.Linear(bottleneck, width)
         self.norm = MaskedBatchNorm(width)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, dropout: float | None = None) -> Tensor:
         """`x` is 0 on padding, and so is the result."""
-        y = self.norm(self.affine(self.linear(splice(x, self.dilation))).relu(), mask)
-        if self.training and self.dropout:  # Kaldi's dropout: a factor for each channel, constant in time
-            y = y * y.new_empty(len(y), 1, y.shape[2]).uniform_(1 - 2 * self.dropout, 1 + 2 * self.dropout)
+        y = self.norm(self.affine(self.linear(splice(x, self.dilation) if self.dilation else x)).relu(), mask)
+        y = channel_dropout(y, (self.dropout if dropout is None else dropout) * self.training)
         return torch.addcmul(_BYPASS * x, y, mask)
 
 
 class Subsampler(nn.Module):
     def __init__(self, bins: int, channels: int, width: int, factor: int) -> None:
         super().__init__()
-        first_stride = 2 if bins > 40 else 1
-        self.first = nn.Conv2d(1, channels, 3, (2, first_stride), (0, 1))
-        self.second = nn.Conv2d(channels, channels, 3, (factor // 2, 2), (0, 1))
+        first_stride, time_stride = 2 if bins > 40 else 1, 3 if factor == 3 else 2
+        self.reach = 1 + time_stride  # input frames on each side of an output
+        self.first = nn.Conv2d(1, channels, 3, (time_stride, first_stride), (0, 1))
+        self.second = nn.Conv2d(channels, channels, 3, (factor // time_stride, 2), (0, 1))
         self.affine = nn.Linear(channels * -(-bins // (2 * first_stride)), width)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.pad(x, (0, 0, WINDOW // 2, WINDOW // 2))[:, None]
+        x = F.pad(x, (0, 0, self.reach, self.reach))[:, None]
         x = self.first(x).contiguous(memory_format=torch.channels_last).relu()
         return self.affine(self.second(x).permute(0, 2, 3, 1).flatten(2).relu())
 
@@ -65,11 +70,8 @@ class TdnnfEncoder(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, bins) -> (B, T', width), and the new lengths, on the device that `lengths` is on."""
-        if features.shape[1] == 0:
-            features = F.pad(features, (0, 0, 0, 1))
-        mask = frame_mask(lengths, features)
-        mean = (features * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
-        x = self.subsampler(self.input_norm(features - mean, mask) * mask)
+        features, mask = remove_mean(features, lengths)
+        x = self.subsampler(self.input_norm(features, mask) * mask)
         frames = (lengths + self.subsampling - 1) // self.subsampling
         if not self.training:
             frames = frames * (lengths >= WINDOW)

@@ -15,20 +15,25 @@ Alignments = Mapping[str, list[tuple[str, str, str]]]
 _KINDS = {"C": "correct", "D": "deletion", "I": "insertion", "S": "substitution"}
 
 
-def write_details(folder: Path, metric: str, score: Score, speakers: Mapping[str, str] | None = None) -> Interval:
-    """Write the files for `metric`, wer or cer. Without `speakers`, each utterance is its own speaker."""
+def write_details(
+    folder: Path, metric: str, score: Score, speakers: Mapping[str, str] | None = None, summary: str | None = None
+) -> Interval:
+    """Write the files for `metric`, wer or cer. Without `speakers`, each utterance is its own speaker.
+
+    `summary` names the file for compute-wer's three lines, if that is not `metric`.
+    """
     for name, (ref, hyp) in score.pairs.items():
         if len(ref) * len(hyp) > MAX_CELLS:
             raise UserError(f"'{name}' is too long to align: the limit is {MAX_CELLS} token pairs. Split it.")
     alignments = {name: align(*pair) for name, pair in score.pairs.items()}
     interval = bootstrap_interval(score)
     files = {
-        metric: score.summary(),
+        summary or metric: score.summary(),
         f"{metric}_details/per_utt": _per_utterance(alignments),
         f"{metric}_details/per_spk": _per_speaker(alignments, speakers or {name: name for name in alignments}),
         f"{metric}_details/ops": _operations(alignments),
         f"{metric}_details/{metric}_bootci": [str(interval)],
-        f"best_{metric}": [f"{score.summary()[0]} {folder / metric}"],
+        f"best_{metric}": [f"{score.summary()[0]} {folder / (summary or metric)}"],
     }
     for name, lines in files.items():
         write_text(folder / name, "".join(f"{line}\n" for line in lines))

@@ -1,10 +1,10 @@
-"""Transducer search, for a whole batch at once on the model's device."""
+"""Search: a transducer's for a whole batch at once on its device, a chain model's through a graph."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from asr.errors import check_choice, check_fields, check_range
+from asr.errors import SettingError, check_choice, check_fields, check_range
 from asr.models.transducer import Transducer
 from asr.search.beam import beam_search
 from asr.search.greedy import greedy_search
@@ -21,9 +21,24 @@ class DecodeSettings:
     blank_penalty: float = 0.0  # taken from blank's logit; more gives fewer deletions
     averaged: bool = True  # use the moving average of the weights
     batch_seconds: float = 200.0
+    graph_beam: float = 15.0  # this and the rest are for method=graph
+    max_active: int = 7000
+    lattice_beam: float = 8.0
+    lm_weights: tuple[int, ...] = tuple(range(7, 18))  # at 10, acoustic and LM scores count equally
+    penalties: tuple[float, ...] = (0.0, 0.5, 1.0)  # for each word
+    choose_by: str = "wer"
 
     def __post_init__(self) -> None:
-        check_choice("method", self.method, "greedy", "beam")
+        check_choice("method", self.method, "greedy", "beam", "graph")
+        check_choice("choose_by", self.choose_by, "wer", "cer")
+        check_range("graph_beam", self.graph_beam, 0, above=True)
+        check_range("max_active", self.max_active, 1, 2**24)
+        check_range("lattice_beam", self.lattice_beam, 0)
+        for name, low in ("lm_weights", 1), ("penalties", -100):
+            if not getattr(self, name):
+                raise SettingError(name, [], "a list of one or more numbers")
+            for value in getattr(self, name):
+                check_range(name, value, low, 100)
         check_fields(self, "beam max_symbols", 1, 1024)
         check_range("max_tokens", self.max_tokens, 1)
         check_range("blank_penalty", self.blank_penalty, -100, 100)
@@ -33,5 +48,5 @@ class DecodeSettings:
 def search(model: Transducer, enc: Tensor, frames: Tensor, settings: DecodeSettings) -> list[list[int]]:
     """The tokens of each utterance, from the encoder's output (B, T, H) and its lengths."""
     if settings.method == "greedy":
-        return greedy_search(model, enc, frames, settings.max_symbols, settings.blank_penalty)
+        return greedy_search(model, enc, frames, settings.max_symbols, settings.blank_penalty, settings.max_tokens)
     return beam_search(model, enc, frames, settings.beam, settings.max_symbols, settings.blank_penalty)[0]

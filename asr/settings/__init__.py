@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from asr.criteria.transducer import TransducerLoss
 from asr.data.augment import AugmentSettings
 from asr.data.corpus import Corpus
 from asr.data.fbank import FeatureSettings
 from asr.devices import DEVICES
 from asr.errors import UserError, check_choice, check_range, suggestion
-from asr.models.transducer import TransducerSettings
+from asr.graphs.decoding import LmSettings
+from asr.graphs.lang import LangSettings
 from asr.optim import Pipeline
 from asr.optim.schedules import Schedule
 from asr.search import DecodeSettings
@@ -24,7 +24,7 @@ from asr.training.trainer import TrainSettings
 
 # These cannot change what is learnt. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (
-    "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "log",
+    "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "lm", "log",
     "train.workers", "train.validate_epochs", "train.checkpoint_steps", "train.keep_checkpoints",
     "corpus.root", "corpus.url", "corpus.sha256", "corpus.content_sha256", "corpus.test",
 )  # fmt: skip
@@ -52,13 +52,15 @@ _FIXED: dict[str, type] = {
     "features": FeatureSettings,
     "augment": AugmentSettings,
     "units": UnitSettings,
+    "lang": LangSettings,
+    "lm": LmSettings,
     "train": TrainSettings,
     "decode": DecodeSettings,
     "log": LogSettings,
     "parallel": ParallelSettings,
 }
-# Sections whose `_target_` names the class, and a method that the class must have.
-_PLUGGABLE = {"corpus": "prepare", "model": "build", "loss": "transducer_losses", "optim": "step", "schedule": "rate"}
+# Sections whose `_target_` names the class, and an attribute that the class must have.
+_PLUGGABLE = {"corpus": "prepare", "model": "build", "loss": "family", "optim": "step", "schedule": "rate"}
 
 
 @dataclass(frozen=True)
@@ -74,14 +76,20 @@ class Settings:
     features: FeatureSettings
     augment: AugmentSettings
     units: UnitSettings
-    model: TransducerSettings
-    loss: TransducerLoss
+    lang: LangSettings
+    lm: LmSettings
+    model: Any  # these two are of the same `family`
+    loss: Any
     optim: OptimizerSettings
     schedule: Schedule
     train: TrainSettings
     decode: DecodeSettings
     log: LogSettings
     parallel: ParallelSettings
+
+    @property
+    def family(self) -> str:
+        return str(self.loss.family)
 
     @classmethod
     def parse(cls, tree: dict[str, Any]) -> "Settings":
@@ -99,7 +107,7 @@ class Settings:
     def _parse(cls, tree: dict[str, Any]) -> "Settings":
         values = checked("", tree, _TOP | {name: Field(Any, {}) for name in (*_PLUGGABLE, *_FIXED)})
         check_choice("device", values["device"], *DEVICES)
-        check_choice("backend", values["backend"], "native")
+        check_choice("backend", values["backend"], "native", "k2")
         check_range("seed", values["seed"], 0)
         objects = dict(values)
         for name in (*_PLUGGABLE, *_FIXED):
@@ -109,11 +117,26 @@ class Settings:
             except ValueError as error:
                 raise UserError(f"{name}.{error}") from None
         settings = cls(values, **objects)
-        if settings.optim.groups:  # their patterns must fit the model, whose names do not depend on the data
-            with torch.device("meta"):
-                model = settings.model.build(settings.features.num_mel_bins, 2, 2 * bool(settings.loss.ctc_weight))
-            settings.optim.build(model.named_parameters())
+        _check_together(settings)
         return settings
+
+
+def _check_together(settings: Settings) -> None:
+    chain = {
+        "model": getattr(settings.model, "family", "transducer") == "chain",
+        "loss": settings.family == "chain",
+        "decode": settings.decode.method == "graph",
+    }
+    if len(set(chain.values())) > 1:
+        kinds = ", ".join(
+            f"{name} is for {'a chain model' if flag else 'a transducer'}" for name, flag in chain.items()
+        )
+        raise UserError(
+            f"{kinds}. A model=chain_* needs loss=lfmmi and decode=graph, and only it can use them: "
+            "start from a recipe that ends in /tdnn for these, or in /rnnt for a transducer."
+        )
+    if getattr(settings.loss, "prune_range", None) and settings.backend != "k2":
+        raise UserError("loss.prune_range needs backend=k2: the native loss is exact, and prunes nothing")
 
 
 def section_fields(name: str, target: object) -> dict[str, Field]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from asr.devices import choose_device
 from asr.errors import UserError, suggestion
+from asr.ops import k2_backend
 from asr.progress import note
 from asr.settings import Settings
 from asr.stages import decode, download, features, lang, prepare, score, train
@@ -30,6 +31,8 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
     if not numbers:
         raise UserError(f"--stage {first} comes after --stop-stage {last}, so nothing would run")
     folder, device = RunFolder(Path(str(settings.exp_dir)).expanduser()), choose_device(settings.device)
+    if settings.backend == "k2" and numbers[0] <= _number("train"):
+        k2_backend.check_device(device)
     context = Context(settings, folder, Path(settings.cache_dir).expanduser(), device)
     with folder.claim(settings, device):
         for number in numbers:

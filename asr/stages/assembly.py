@@ -1,7 +1,6 @@
 """From a run's settings and cached data to its model, data sets and trainer."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,45 +11,43 @@ from asr.data.front_end import TrainingFrontEnd
 from asr.data.sampler import BucketSampler
 from asr.errors import UserError
 from asr.files import write_text
-from asr.inference.decoding import decode_set
-from asr.models.transducer import Transducer
 from asr.progress import warn
 from asr.scoring import score
 from asr.seeds import derive_seed
 from asr.stages import features, prepare
 from asr.stages.context import Context
-from asr.text.lang import Lang
+from asr.stages.families import family_of
+from asr.stages.families.base import Checked
 from asr.training.trainer import Trainer, Validation
 
 
-def build_model(context: Context, lang: Lang) -> Transducer:
-    settings = context.settings
-    torch.manual_seed(derive_seed(settings.seed, "weights"))
-    ctc_classes = lang.ctc_classes if settings.loss.ctc_weight else 0
-    return settings.model.build(settings.features.num_mel_bins, len(lang.units), ctc_classes).to(context.device)
+def build_model(context: Context, lang: Any) -> Any:
+    torch.manual_seed(derive_seed(context.settings.seed, "weights"))
+    return family_of(context).model(lang).to(context.device)
 
 
-def evaluation_set(context: Context, name: str, lang: Lang) -> SpeechDataset:
+def evaluation_set(context: Context, name: str, lang: Any) -> SpeechDataset:
     utterances = prepare.utterances(context, name)
-    return SpeechDataset(utterances, features.reader(context, name, utterances), lang.units.encode)
+    return family_of(context).dataset(lang, utterances, features.reader(context, name, utterances), training=False)
 
 
-def build_trainer(context: Context, lang: Lang) -> Trainer:
+def build_trainer(context: Context, lang: Any) -> Trainer:
     settings, train = context.settings, context.settings.train
     model = build_model(context, lang)
     optimizer = settings.optim.build(model.named_parameters())
     optimizer.constrain(model.semi_orthogonal_weights())
     dataset = _training_set(context, lang)
+    family, dev = family_of(context), evaluation_set(context, "dev", lang)
     durations = [utterance.duration for utterance in dataset.utterances]
     return Trainer(
         model=model,
-        criterion=settings.loss,
+        criterion=family.criterion(lang),
         optimizer=optimizer,
         schedule=settings.schedule,
         front_end=TrainingFrontEnd(settings.features, settings.augment).to(context.device),
         dataset=dataset,
         sampler=BucketSampler(durations, settings.seed, train.buckets, train.batch_seconds, train.global_batch),
-        validate=partial(_validate, context, evaluation_set(context, "dev", lang), lang),
+        validate=partial(_validate, context, dev, family.validator(lang, dev)),
         settings=train,
         log_settings=settings.log,
         loss_per=settings.optim.loss_per,
@@ -59,7 +56,7 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
     )
 
 
-def _training_set(context: Context, lang: Lang) -> SpeechDataset:
+def _training_set(context: Context, lang: Any) -> SpeechDataset:
     train, everything = context.settings.train, prepare.utterances(context, "train")
     kept, aside = [], []
     for index, each in enumerate(everything):
@@ -77,8 +74,7 @@ def _training_set(context: Context, lang: Lang) -> SpeechDataset:
         write_text(listing, "".join(aside))
         warn(f"{len(aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")
     read = partial(_read_kept, features.reader(context, "train", everything), kept)
-    encode_ctc = lang.encode_ctc if context.settings.loss.ctc_weight else None
-    return SpeechDataset([everything[index] for index in kept], read, lang.units.encode, encode_ctc)
+    return family_of(context).dataset(lang, [everything[index] for index in kept], read, training=True)
 
 
 def _read_kept(read: Callable[[int], torch.Tensor], kept: list[int], index: int) -> torch.Tensor:
@@ -86,17 +82,12 @@ def _read_kept(read: Callable[[int], torch.Tensor], kept: list[int], index: int)
 
 
 @torch.no_grad()
-def _validate(context: Context, dev: SpeechDataset, lang: Lang, model: Any) -> Validation:
-    """Always greedy, which is quick. The loss is the transducer's alone, per frame."""
-    settings = context.settings
-    hyps: dict[str, list[str]] = {}
-    total, frame_count = 0.0, 0
-    for batch, enc, frames, words in decode_set(
-        model, dev, lang.units, replace(settings.decode, method="greedy"), context.device
-    ):
-        hyps.update(zip(batch.ids, words, strict=True))
-        losses, fits = settings.loss.transducer_losses(model, enc, frames, batch.tokens)
-        total, frame_count = total + float(losses.sum()), frame_count + int((frames * fits.cpu()).sum())
+def _validate(
+    context: Context, dev: SpeechDataset, validator: Callable[[Any], Iterator[Checked]], model: Any
+) -> Validation:
+    settings, batches = context.settings, list(validator(model))
+    hyps = {name: words for batch in batches for name, words in batch.words.items()}
+    total, frame_count = sum(batch.loss for batch in batches), sum(batch.frames for batch in batches)
     refs = {utterance.id: utterance.text.split() for utterance in dev.utterances}
     wer, cer = (score(refs, hyps, cer, device=context.device).rate for cer in (False, True))
     samples = [

@@ -1,4 +1,4 @@
-"""Stage 5: transcribe dev and test with the trained model."""
+"""Stage 5: transcribe dev and test with the trained model. Where weights are swept, dev chooses them."""
 
 import shutil
 from dataclasses import asdict
@@ -7,26 +7,38 @@ from typing import Any
 
 from asr.errors import UserError
 from asr.files import read_json, write_json
-from asr.inference.decoding import decode_set
-from asr.progress import bar, note
-from asr.scoring import write_transcripts
+from asr.progress import bar, note, warn
+from asr.scoring import score, write_transcripts
 from asr.stages import prepare
 from asr.stages.assembly import build_model, evaluation_set
 from asr.stages.cache import file_sha256
-from asr.stages.context import Context
+from asr.stages.context import Context, once
+from asr.stages.families import family_of
+from asr.stages.families.base import Weights
 from asr.stages.train import check_same_data
-from asr.text.lang import Lang
 from asr.training import checkpoints
 
 VERSION = 1
 DECODED_SETS = ("dev", "test")
+
+_Sweep = dict[Weights | None, dict[str, list[str]]]
 
 
 def output_folder(context: Context, name: str) -> Path:
     return context.folder.path / "decode" / name
 
 
-def is_done(context: Context, name: str, **more: str) -> bool:
+def label(weights: Weights) -> str:
+    """As in Kaldi's wer_10_0.5."""
+    return f"{weights[0]}_{weights[1]}"
+
+
+def chosen_weights(context: Context) -> Weights | None:
+    chosen = read_json(output_folder(context, "dev") / "done.json").get("weights")
+    return chosen and (chosen[0], chosen[1])
+
+
+def is_done(context: Context, name: str, **more: Any) -> bool:
     """Whether the set was decoded with this model and these settings."""
     folder = output_folder(context, name)
     if not all((folder / file).exists() for file in ("done.json", "hyp.txt", "ref.txt", "utt2spk")):
@@ -34,39 +46,79 @@ def is_done(context: Context, name: str, **more: str) -> bool:
     return (_inputs(context, name) | more).items() <= read_json(folder / "done.json").items()
 
 
-def _inputs(context: Context, name: str) -> dict[str, Any]:
+@once
+def _model_digest(context: Context) -> str:
     if not context.folder.model.exists():
         raise UserError(f"{context.folder.path} has no trained model yet. Run with --stage train.")
+    return file_sha256(context.folder.model)
+
+
+def _inputs(context: Context, name: str) -> dict[str, Any]:
     settings = context.settings
-    model, part = file_sha256(context.folder.model), getattr(settings.corpus, name)
-    return {"version": VERSION, "decode": asdict(settings.decode), "model": model, "part": part}
+    decode = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(settings.decode).items()}
+    inputs = {
+        "version": VERSION,
+        "decode": decode,
+        "model": _model_digest(context),
+        "part": getattr(settings.corpus, name),
+    }
+    return inputs | ({"lm": asdict(settings.lm)} if settings.family == "chain" else {})
 
 
 def run(context: Context) -> None:
     check_same_data(context)
+    _model_digest(context)
+    family = family_of(context)
+    lang = family.read_lang(context.folder.lang)
     for name in DECODED_SETS:
-        folder, content = output_folder(context, name), prepare.contents(context)[name]
-        if is_done(context, name, content=content):
-            note(f"reusing {folder}")
+        data: dict[str, Any] = {"content": prepare.contents(context)[name], **family.decoding_data(lang)}
+        if name != "dev" and (weights := chosen_weights(context)):
+            data["weights"] = list(weights)
+        if is_done(context, name, **data):
+            note(f"reusing {output_folder(context, name)}")
         else:
-            _decode(context, name, _inputs(context, name) | {"content": content})
+            _decode(context, name, lang, _inputs(context, name) | data)
 
 
-def _decode(context: Context, name: str, inputs: dict[str, Any]) -> None:
+def _decode(context: Context, name: str, lang: Any, inputs: dict[str, Any]) -> None:
     settings, folder = context.settings, output_folder(context, name)
-    lang = Lang.load(context.folder.lang, settings.units.kind)
     model, dataset = build_model(context, lang).eval(), evaluation_set(context, name, lang)
     model.load_state_dict(checkpoints.load(context.folder.model)["average" if settings.decode.averaged else "model"])
-    hyps: dict[str, list[str]] = {}
-    with bar(f"decode {name}", len(dataset.utterances), "utt") as progress:
-        for batch, _, _, words in decode_set(model, dataset, lang.units, settings.decode, context.device):
-            hyps.update(zip(batch.ids, words, strict=True))
-            progress.update(len(words))
+    refs = {each.id: each.text.split() for each in dataset.utterances}
+    sweep: _Sweep = {}
+    with bar(f"decode {name}", len(refs), "utt") as progress:
+        for utterance, hypotheses in family_of(context).decode(lang, model, dataset):
+            for weights, words in hypotheses.items():
+                sweep.setdefault(weights, {})[utterance] = words
+            progress.update()
+    chosen = _choose(context, refs, sweep) if name == "dev" else chosen_weights(context)
     # Scores of the earlier transcripts must not stand beside the new ones.
     (folder / "done.json").unlink(missing_ok=True)
     context.folder.results.unlink(missing_ok=True)
-    shutil.rmtree(folder / "scoring_kaldi", ignore_errors=True)
-    write_transcripts(folder / "hyp.txt", hyps)
-    write_transcripts(folder / "ref.txt", {each.id: each.text.split() for each in dataset.utterances})
+    for outdated in "scoring_kaldi", "sweep":
+        shutil.rmtree(folder / outdated, ignore_errors=True)
+    for weights, hyps in sweep.items():
+        if weights:
+            write_transcripts(folder / "sweep" / f"{label(weights)}.txt", hyps)
+    write_transcripts(folder / "hyp.txt", sweep[chosen])
+    write_transcripts(folder / "ref.txt", refs)
     write_transcripts(folder / "utt2spk", {each.id: [each.speaker] for each in dataset.utterances})
-    write_json(folder / "done.json", inputs)
+    write_json(folder / "done.json", inputs | ({"weights": chosen} if chosen else {}))
+
+
+def _choose(context: Context, refs: dict[str, list[str]], sweep: _Sweep) -> Weights | None:
+    """The fewest errors; among equals the first, as in Kaldi."""
+    if len(sweep) == 1:
+        return next(iter(sweep))
+    settings = context.settings.decode
+    errors = {
+        weights: score(refs, hyps, settings.choose_by == "cer", device=context.device).errors
+        for weights, hyps in sweep.items()
+        if weights
+    }
+    chosen = min(errors, key=errors.__getitem__)
+    note(f"dev chooses the LM weight {chosen[0]} and the insertion penalty {chosen[1]}")
+    ends = min(settings.lm_weights), max(settings.lm_weights)
+    if errors[chosen] < min((count for (weight, _), count in errors.items() if weight not in ends), default=0):
+        warn(f"the LM weight {chosen[0]} is at the edge of the sweep: widen decode.lm_weights")
+    return chosen

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from asr.errors import UserError, some
-from asr.files import write_json
+from asr.files import write_json, write_text
 from asr.progress import bar, note
 from asr.scoring import read_transcripts, score, write_details
 from asr.stages import decode, download, prepare
@@ -23,6 +23,8 @@ def run(context: Context) -> None:
         for name in decode.DECODED_SETS:
             results[name] = _score(context, name)
             progress.update()
+    if weights := decode.chosen_weights(context):
+        results |= {"lm": asdict(settings.lm), "lm_weight": weights[0], "penalty": weights[1]}
     write_json(context.folder.results, results)
     label = " (synthetic speech)" if settings.corpus.synthetic else ""
     for name in decode.DECODED_SETS:
@@ -33,6 +35,8 @@ def run(context: Context) -> None:
             for metric in ("wer", "cer")
         )
         print(f"{settings.recipe} {name}{label}: {', '.join(rates)}")
+    if weights:
+        print(f"LM weight {weights[0]} and insertion penalty {weights[1]}, chosen on dev")
     print(f"95% intervals in brackets; details in {context.folder.path}")
 
 
@@ -51,11 +55,16 @@ def _score(context: Context, name: str) -> dict[str, Any]:
     if missing := sorted(refs.keys() - (hyps.keys() & speakers.keys())):
         raise UserError(f"hyp.txt or utt2spk in {folder} lacks {some(missing)}. Remove that folder and run again.")
     result: dict[str, Any] = {"hyp": f"decode/{name}/hyp.txt", "ref": f"decode/{name}/ref.txt", "utterances": len(refs)}
+    scoring, weights = folder / "scoring_kaldi", decode.chosen_weights(context)
+    for path in sorted(folder.glob("sweep/*.txt")):
+        swept = read_transcripts(path)
+        for metric in "wer", "cer":
+            lines = score(refs, swept, metric == "cer", device=context.device).summary()
+            write_text(scoring / f"{metric}_{path.stem}", "".join(f"{line}\n" for line in lines))
     for metric in "wer", "cer":
         counted = score(refs, hyps, metric == "cer", device=context.device)
-        interval = write_details(
-            folder / "scoring_kaldi", metric, counted, {key: " ".join(speakers[key]) for key in refs}
-        )
+        summary = f"{metric}_{decode.label(weights)}" if weights else None
+        interval = write_details(scoring, metric, counted, {key: " ".join(speakers[key]) for key in refs}, summary)
         inserted, deleted, substituted = counted.edits.sum(0).tolist()
         result[metric] = round(counted.rate, 2)
         result[f"{metric}_interval"] = {"low": round(interval.low, 2), "high": round(interval.high, 2)}

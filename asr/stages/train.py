@@ -9,9 +9,9 @@ from asr.files import write_text
 from asr.progress import note, warn
 from asr.settings import training_values
 from asr.stages import lang as lang_stage
-from asr.stages import prepare
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
+from asr.stages.families import family_of
 from asr.stages.provenance import provenance
 from asr.training import checkpoints, dashboard
 from asr.training.events import EventFile
@@ -33,7 +33,9 @@ def run(context: Context) -> None:
         resumed = {"step": trainer.position.step, **provenance(context.device)}
         folder.update_info(resumed=[*folder.read_info().get("resumed", []), resumed])
     else:
-        folder.update_info(parameters=parameters, training_data=_training_data(context), **provenance(context.device))
+        folder.update_info(
+            parameters=parameters, training_data=family_of(context).training_data(), **provenance(context.device)
+        )
         folder.results.unlink(missing_ok=True)  # of an earlier model, whose checkpoints were removed
         lang.save(folder.lang)
     precision = "bf16" if trainer.settings.uses_bf16(context.device) else "float32"
@@ -52,24 +54,21 @@ def run(context: Context) -> None:
     if position.unalignable:
         listing = folder.path / "unalignable.txt"
         write_text(listing, "".join(f"{name} {count}\n" for name, count in sorted(position.unalignable.items())))
-        warn(f"{sum(position.unalignable.values())} of {position.samples} samples had too few frames: see {listing}")
+        warn(
+            f"{sum(position.unalignable.values())} of {position.samples} samples were left out of a loss: see {listing}"
+        )
     folder.update_info(
         steps=position.step, samples=position.samples, train_seconds=position.seconds, bounds=trainer.tally.counts()
     )
     checkpoints.save(folder.model, {"model": trainer.model.state_dict(), "average": trainer.average.model.state_dict()})
 
 
-def _training_data(context: Context) -> dict[str, str]:
-    contents = prepare.contents(context)
-    return {
-        name: contents[name]
-        for name in (("train", "lexicon") if context.settings.loss.ctc_units == "phones" else ("train",))
-    }
-
-
 def check_same_data(context: Context) -> None:
     folder = context.folder
-    if any(folder.checkpoints.glob("*.pt")) and folder.read_info()["training_data"] != _training_data(context):
+    if (
+        any(folder.checkpoints.glob("*.pt"))
+        and folder.read_info()["training_data"] != family_of(context).training_data()
+    ):
         raise UserError(
             f"{folder.path} was trained on other data than corpus.root holds now: "
             "audio, transcripts or lexicon differ. Set another exp_dir, or restore the data."

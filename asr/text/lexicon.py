@@ -17,10 +17,16 @@ class Lexicon:
     def read(cls, path: Path) -> "Lexicon":
         pronunciations: dict[str, list[list[str]]] = {}
         for number, line in read_lines(path):
-            word, *phones = line.split()
+            if line.startswith(";;;"):
+                continue
+            word, *phones = re.sub(r"\s#\s.*", "", line).split()  # both kinds of comment are the CMU dictionary's
+            if phones and re.fullmatch(r"\d*\.\d+(e-?\d+)?", phones[0]):
+                raise UserError(f"{path}:{number}: {phones[0]} is a probability, not a phone. Remove that column.")
             if not phones:
                 raise UserError(f"{path}:{number}: '{word}' has no phones. Write a word, then its phones.")
             pronunciations.setdefault(re.sub(r"(?<=.)\(\d+\)$", "", word), []).append(phones)
+        if not pronunciations:
+            raise UserError(f"{path} has no pronunciations. Write a word, then its phones, on each line.")
         return cls(pronunciations)
 
     def write(self, path: Path) -> None:

@@ -1,0 +1,86 @@
+"""Flat-start LF-MMI (Hadian et al., 2018), with Kaldi's three regularisers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from asr.criteria import Loss
+from asr.data.batch import Batch
+from asr.errors import check_fields, check_range
+from asr.models.chain import ChainModel
+from asr.models.layers import frame_mask
+from asr.ops import k2_backend, lfmmi
+from asr.ops.lfmmi import Graph, GraphBatch, PathSum
+
+OUTPUT_LIMIT = 30.0  # outputs are clamped to ± this, and pay for the square of their excess
+_EXCESS_WEIGHT = 0.01
+
+
+@dataclass(frozen=True)
+class LfmmiLoss:
+    leak: float = 0.1
+    output_l2: float = 5e-5
+    xent_weight: float = 0.1  # 0 removes the cross-entropy head
+    k2_beam: float = 20.0  # with backend=k2, paths this far below the best are left out
+
+    family: ClassVar[str] = "chain"
+
+    def __post_init__(self) -> None:
+        check_fields(self, "leak output_l2 xent_weight", 0)
+        check_range("k2_beam", self.k2_beam, 0, above=True)
+
+    @property
+    def has_second_head(self) -> bool:
+        return self.xent_weight > 0
+
+
+@dataclass(frozen=True)
+class LfmmiCriterion:
+    settings: LfmmiLoss
+    denominator: Graph
+
+    unalignable_reason: ClassVar[str] = (
+        "had too few frames for their transcript, or phones that the phone LM has not seen, so the loss left them "
+        "out. Check their transcripts, or lower augment.speed"
+    )
+
+    def path_sums(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[PathSum, PathSum]:
+        return (
+            lfmmi.numerator(outputs, frames, numerators),
+            lfmmi.denominator(outputs, frames, self.denominator, self.settings.leak),
+        )
+
+    def mmi_losses(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """Each utterance's loss, whether its transcript has a path (if not, the loss is 0), and the posteriors."""
+        numerator, denominator = self.path_sums(outputs.clamp(-OUTPUT_LIMIT, OUTPUT_LIMIT), frames, numerators)
+        fits = numerator.log_likelihood != -torch.inf
+        return torch.where(fits, denominator.log_likelihood - numerator.log_likelihood, 0), fits, numerator.posteriors
+
+    def __call__(self, model: ChainModel, batch: Batch, progress: float) -> Loss:
+        outputs, frames, xent_logits = model(batch.inputs.values, batch.inputs.lengths, progress)
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        losses, fits, posteriors = self.mmi_losses(outputs, frames, batch.numerators)
+        counted = outputs * (frame_mask(frames, outputs) * fits[:, None, None])
+        excess = torch.nn.functional.softshrink(counted, OUTPUT_LIMIT)
+        parts = {"lfmmi": losses.sum(), "output_l2": counted.square().sum() / 2, "excess": excess.square().sum()}
+        total = parts["lfmmi"] + self.settings.output_l2 * parts["output_l2"] + _EXCESS_WEIGHT * parts["excess"]
+        if xent_logits is not None:
+            parts["xent"] = -(posteriors * xent_logits.log_softmax(2, dtype=outputs.dtype)).sum()
+            total = total + self.settings.xent_weight * parts["xent"]
+        return Loss(total, int(frames.sum()), parts, ~fits)
+
+
+class K2LfmmiCriterion(LfmmiCriterion):
+    @cached_property
+    def _leaky_denominator(self) -> object:
+        return self.denominator.with_leak(self.settings.leak).to_k2()
+
+    def path_sums(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[PathSum, PathSum]:
+        def over(fsas: list[object]) -> PathSum:
+            found = k2_backend.load("graphs").path_sums(outputs, frames.clamp(min=1), fsas, self.settings.k2_beam)
+            return lfmmi.path_sum(outputs, *found)
+
+        return over([graph.to_k2() for graph in numerators.graphs]), over([self._leaky_denominator])

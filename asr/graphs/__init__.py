@@ -1,0 +1,1 @@
+"""The graphs of LF-MMI: denominator, numerators and the decoding graph."""

@@ -1,0 +1,72 @@
+"""The two sums over paths that make up LF-MMI.
+
+Each takes a network's `outputs` (B, T, pdfs) as log-likelihoods and `frames` (B), and gives the (B) logarithms of the
+sums, with gradients, and the (B, T, pdfs) posteriors, without. Where no path fits, the logarithm is -inf and the
+posteriors and gradients are 0. Nothing waits for a GPU.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from asr.errors import check_range
+from asr.ops import _dispatch
+from asr.ops._checks import check_lengths
+from asr.ops.lfmmi.graph import Graph, GraphBatch
+from asr.ops.transfer import to_device
+
+__all__ = ["Graph", "GraphBatch", "PathSum", "denominator", "numerator"]
+
+
+class PathSum(NamedTuple):
+    log_likelihood: Tensor
+    posteriors: Tensor
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, total: Tensor, posteriors: Tensor) -> Tensor:
+        ctx.save_for_backward(posteriors)
+        return total.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad[:, None, None], None, None
+
+
+def path_sum(outputs: Tensor, total: Tensor, posteriors: Tensor) -> PathSum:
+    """Tie a back end's results to `outputs`: the posteriors are the gradient."""
+    return PathSum(_WithGradient.apply(outputs, total, posteriors), posteriors)
+
+
+def denominator(outputs: Tensor, frames: Tensor, graph: Graph, leak: float = 0.0) -> PathSum:
+    """Over one large graph for all utterances.
+
+    With `leak`, before each frame and after the last, every state gains `leak` × its `graph.occupancy()` × the sum
+    of all states. The sums are of probabilities, rescaled at every frame, so a frame's outputs should lie within 60
+    of each other. A path that falls behind the others by a factor of 1e30 (1e250 on a CPU) is dropped.
+    """
+    check_range("leak", leak, 0)
+    return _run("denominator", outputs, frames, graph.pdfs, graph, leak)
+
+
+def numerator(outputs: Tensor, frames: Tensor, graphs: GraphBatch | Sequence[Graph]) -> PathSum:
+    """Over one small graph for each utterance. The sums are of logarithms, so no path is ever dropped."""
+    batch = graphs if isinstance(graphs, GraphBatch) else GraphBatch.of(graphs)
+    if len(batch.graphs) != len(outputs):
+        raise ValueError(f"there are {len(batch.graphs)} graphs for {len(outputs)} utterances")
+    return _run("numerator", outputs, frames, batch.pdfs, batch.to(outputs.device))
+
+
+def _run(name: str, outputs: Tensor, frames: Tensor, pdfs: int, *arguments: Any) -> PathSum:
+    if outputs.dim() != 3 or outputs.shape[2] < max(1, pdfs):
+        raise ValueError(f"expected outputs (B, T, at least {max(1, pdfs)} pdfs); got {tuple(outputs.shape)}")
+    frames, ok = check_lengths("frames", frames, len(outputs), 0, outputs.shape[1])
+    device, wide = outputs.device, outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    kernel = getattr(_dispatch.body(__name__, device), name)
+    with torch.cuda.device_of(outputs), torch.autocast(device.type, enabled=False):
+        total, posteriors = kernel(wide.detach().contiguous(), to_device(frames, device), *arguments)
+    return path_sum(wide, torch.where(to_device(ok, device), total.to(wide.dtype), torch.nan), posteriors)

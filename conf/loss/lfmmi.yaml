@@ -1,0 +1,1 @@
+_target_: asr.criteria.lfmmi.LfmmiLoss

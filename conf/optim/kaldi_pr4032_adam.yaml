@@ -1,0 +1,7 @@
+# The Adam that Kaldi's PR 4032 compared max-change with, for one worker; use it with schedule=kaldi.
+_target_: asr.optim.Adam
+lr: 1e-3
+loss_per: sum
+weight_decay: 5e-4
+weight_decay_mode: l2
+max_grad_value: 5.0
