@@ -118,7 +118,8 @@ def _read_part(folder: Path) -> list[MonoCut]:
     files = files_under(folder)
     audio, texts = audio_among(files), {}
     for path in map(Path, _transcripts(files)):
-        lines = {f"{path.parent}/{name}": text for name, text in read_transcripts(path).items()}
+        chapter = str(path.parent)
+        lines = {f"{chapter}/{name}": text for name, text in read_transcripts(path).items()}
         if missing := [place.rpartition("/")[2] for place in lines if place not in audio]:
             raise UserError(f"{path}: no audio beside it for {len(missing)} line(s): {some(missing, 20)}. Restore it.")
         texts |= lines
@@ -128,7 +129,7 @@ def _read_part(folder: Path) -> list[MonoCut]:
         )
     if not texts:
         raise UserError(f"{folder} holds no *{_TRANSCRIPT}. Name a folder of LibriSpeech, such as dev-clean.")
-    recordings = read_recordings(Path(audio[place]) for place in texts)
+    recordings = read_recordings(audio[place] for place in texts)
     return [
         make_cut(recording.id, recording, text, recording.id.partition("-")[0])
         for recording, text in zip(recordings, texts.values(), strict=True)

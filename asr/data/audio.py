@@ -12,22 +12,27 @@ from asr.errors import UserError
 _TOLERANCE = 0.01  # seconds by which a file may end before its manifest says
 
 
-def read_audio(utterance: Utterance, sample_rate: int) -> Tensor:
-    """The utterance's samples, in [-1, 1] and at `sample_rate`."""
+def as_float(audio: Tensor) -> Tensor:
+    return audio * 2.0**-15 if audio.dtype == torch.int16 else audio
+
+
+def read_audio(utterance: Utterance, sample_rate: int, compact: bool = False) -> Tensor:
+    """The utterance's samples, in [-1, 1] and at `sample_rate`. With `compact`, as int16 where that loses nothing."""
     where = f"{utterance.audio} (utterance '{utterance.id}')"
     try:
         with soundfile.SoundFile(utterance.audio) as file:
             rate = file.samplerate
             if utterance.start:
                 file.seek(round(utterance.start * rate))
-            samples = file.read(round(utterance.duration * rate), "float32", always_2d=True)[:, utterance.channel]
+            kind = "int16" if compact and file.subtype == "PCM_16" and rate == sample_rate else "float32"
+            samples = file.read(round(utterance.duration * rate), kind, always_2d=True)[:, utterance.channel]
     except soundfile.LibsndfileError as error:
         raise UserError(f"{where} cannot be read: {error.error_string} Restore the file.") from None
     if len(samples) / rate < utterance.duration - _TOLERANCE:
         raise UserError(
             f"{where} ends after {len(samples) / rate:.2f} of {utterance.duration:.2f} s. Restore the file."
         )
-    if not np.isfinite(samples).all():
+    if kind == "float32" and not np.isfinite(samples).all():
         raise UserError(f"{where} holds samples that are not finite. Restore the file.")
     audio = torch.from_numpy(np.ascontiguousarray(samples))
-    return torchaudio.functional.resample(audio, rate, sample_rate) if len(audio) else audio
+    return torchaudio.functional.resample(audio, rate, sample_rate) if len(audio) and rate != sample_rate else audio

@@ -1,19 +1,25 @@
 """Utterances padded into batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from asr.data.audio import as_float
 from asr.data.manifests import Utterance
 from asr.errors import UserError
 from asr.ops.transfer import to_device
 
 Encode = Callable[[str], list[int]]
+_BATCHES_AHEAD = 8  # and at least one for each worker
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,25 @@ class Batch:
         parts = {name: part for name, part in vars(self).items() if name != "ids" and part is not None}
         return replace(self, **{name: part.to(device) for name, part in parts.items()})
 
+    def pin_memory(self) -> "Batch":
+        """The loader calls this in a thread of its own. The other tensors are small."""
+        return replace(self, inputs=Padded(self.inputs.values.pin_memory(), self.inputs.lengths))
+
+
+def _pad_inputs(inputs: list[Tensor]) -> Padded:
+    """In a worker, straight into the shared memory that the batch would otherwise be copied to."""
+    if len({x.dtype for x in inputs}) > 1:
+        inputs = [as_float(x) for x in inputs]
+    if get_worker_info() is None:
+        return Padded.of(inputs)
+    lengths, first = torch.tensor([len(x) for x in inputs]), inputs[0]
+    shape = len(inputs), int(lengths.max()), *first.shape[1:]
+    storage = torch.UntypedStorage._new_shared(max(1, math.prod(shape)) * first.itemsize)
+    values = first.new_empty(0).set_(storage, 0, shape)
+    for row, x in zip(values, inputs, strict=True):
+        row[: len(x)], row[len(x) :] = x, 0
+    return Padded(values, lengths)
+
 
 class SpeechDataset(Dataset[Batch | UserError]):
     """Maps a list of utterance numbers to their batch."""
@@ -60,7 +85,7 @@ class SpeechDataset(Dataset[Batch | UserError]):
 
     def __getitem__(self, indices: list[int]) -> Batch | UserError:
         try:
-            inputs = Padded.of([self._read(index) for index in indices])
+            inputs = _pad_inputs([self._read(index) for index in indices])
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         chosen = [self.utterances[index] for index in indices]
@@ -72,9 +97,36 @@ class SpeechDataset(Dataset[Batch | UserError]):
         numerators = self._numerators([utterance.text for utterance in chosen]) if self._numerators else None
         return Batch([utterance.id for utterance in chosen], inputs, targets(self._encode), ctc_targets, numerators)
 
-    def load(self, batches: list[list[int]], device: torch.device, workers: int = 0) -> Iterator[Batch]:
-        # With a generator of its own, the loader leaves the global one alone.
-        for batch in DataLoader(self, None, sampler=batches, num_workers=workers, generator=torch.Generator()):
+    def label_counts(self) -> NDArray:
+        """The tokens of each transcript. No token spans two words, so each word is encoded only once."""
+        count = cache(lambda word: len(self._encode(word)))
+        return np.fromiter((sum(map(count, utterance.text.split())) for utterance in self.utterances), np.int64)
+
+    def load(
+        self, batches: Iterable[list[int]], device: torch.device, workers: int = 0
+    ) -> Generator[Batch, None, None]:
+        """With workers, `batches` is read ahead, and copies to a GPU run beside its work."""
+        pinning = device.type == "cuda" and workers > 0
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=batches,
+            num_workers=workers,
+            pin_memory=pinning,
+            prefetch_factor=math.ceil(_BATCHES_AHEAD / workers) if workers else None,
+            generator=torch.Generator(),  # with one of its own, the loader leaves the global one alone
+        )
+        stream = torch.cuda.Stream(device) if pinning else None
+        for batch in loader:
             if isinstance(batch, UserError):
                 raise batch
-            yield batch.to(device)
+            yield (replace(batch, inputs=_copy_on(stream, batch.inputs)) if stream else batch).to(device)
+
+
+def _copy_on(stream: torch.cuda.Stream, inputs: Padded) -> Padded:
+    user = torch.cuda.current_stream(stream.device)
+    with torch.cuda.stream(stream):
+        copied = inputs.to(stream.device)
+    user.wait_stream(stream)
+    copied.values.record_stream(user)
+    return copied

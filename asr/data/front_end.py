@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from asr.data.audio import as_float
 from asr.data.augment import AugmentSettings, SpeedPerturbation, spec_augment, stretch_time, warp_frequency
 from asr.data.batch import Padded
 from asr.data.fbank import Fbank, FeatureSettings
@@ -17,6 +18,7 @@ class TrainingFrontEnd(nn.Module):
     def forward(self, inputs: Padded, seed: int) -> Padded:
         generator, augment = torch.Generator().manual_seed(seed), self.augment
         if self.from_audio:
+            inputs = Padded(as_float(inputs.values), inputs.lengths)
             inputs = self.speed(inputs, generator) if augment.speed else inputs
             inputs = Padded(*self.fbank(inputs.values, inputs.lengths))
         elif augment.speed:

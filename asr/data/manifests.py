@@ -1,5 +1,7 @@
-"""lhotse manifests, and the light records that training holds instead of cuts."""
+"""lhotse manifests, and the light records that training reads instead of cuts."""
 
+import gzip
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -7,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import soundfile
-from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
+from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 
+from asr.data.parallel import map_files
 from asr.errors import UserError, some
 
 SETS = ("train", "dev", "test")
@@ -51,8 +54,17 @@ def utterance_of(cut: MonoCut) -> Utterance:
     return Utterance(cut.id, supervision.text or "", speaker, audio, cut.start, cut.duration, cut.channel)
 
 
-def read_utterances(path: Path) -> list[Utterance]:
-    return [utterance_of(cut) for cut in CutSet.from_jsonl_lazy(path)]
+def write_manifest(path: Path, cuts: Iterable[MonoCut]) -> None:
+    """What lhotse writes, ten times as fast: its `to_dict` makes deep copies."""
+    encode = json.JSONEncoder(default=_set_fields).encode
+    with gzip.open(path, "wt", compresslevel=1, encoding="utf-8") as file:
+        for cut in cuts:
+            extras = cut.custom or cut.features or any(each.custom or each.alignment for each in cut.supervisions)
+            file.write(encode(cut.to_dict() if extras else _set_fields(cut) | {"type": "MonoCut"}) + "\n")
+
+
+def _set_fields(part: object) -> dict[str, object]:
+    return {name: value for name, value in vars(part).items() if value is not None}
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
@@ -89,21 +101,29 @@ def index_audio(folder: Path) -> dict[str, Path]:
     return {place.removeprefix(f"{folder}/"): Path(file) for place, file in audio_among(files_under(folder)).items()}
 
 
-def read_recordings(paths: Iterable[Path]) -> list[Recording]:
+def _read_header(path: str) -> tuple[int, int, int] | str:
+    """Channels, sample rate and samples, or what is wrong with the file."""
+    try:
+        with soundfile.SoundFile(path) as file:
+            # libsndfile reads a cut WAV file to its new end, and says so only in its log.
+            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+            if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+                return f"cut short: {sizes[2]} of {sizes[1]} bytes"
+            return file.channels, file.samplerate, file.frames
+    except soundfile.LibsndfileError as error:
+        return str(error.error_string).rstrip(".")
+
+
+def read_recordings(paths: Iterable[Path | str]) -> list[Recording]:
     """A recording for each file, named by its stem. Unreadable files are reported together."""
-    recordings, faults = [], []
-    for path in paths:
-        try:
-            info = soundfile.info(path)
-        except soundfile.LibsndfileError as error:
-            faults.append(f"{path} ({error.error_string.rstrip('.')})")
+    files, recordings, faults = [str(path) for path in paths], [], []
+    for file, header in zip(files, map_files("reading headers", _read_header, files), strict=True):
+        if isinstance(header, str):
+            faults.append(f"{file} ({header})")
             continue
-        # libsndfile reads a cut WAV file to its new end, and says so only in its log.
-        sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", info.extra_info, re.MULTILINE)
-        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-            faults.append(f"{path} (cut short: {sizes[2]} of {sizes[1]} bytes)")
-        source = AudioSource("file", list(range(info.channels)), str(path))
-        recordings.append(Recording(path.stem, [source], info.samplerate, info.frames, info.frames / info.samplerate))
+        (channels, rate, samples), stem = header, os.path.splitext(os.path.basename(file))[0]
+        source = AudioSource("file", list(range(channels)), file)
+        recordings.append(Recording(stem, [source], rate, samples, samples / rate))
     if faults:
         raise UserError(f"cannot read {len(faults)} audio file(s): {some(faults, 20)}. Restore them.")
     return recordings

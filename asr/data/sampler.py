@@ -18,7 +18,12 @@ class BucketSampler:
     """
 
     def __init__(
-        self, durations: Sequence[float], seed: int, buckets: int, batch_seconds: float, batch_size: int | None = None
+        self,
+        durations: Sequence[float] | NDArray,
+        seed: int,
+        buckets: int,
+        batch_seconds: float,
+        batch_size: int | None = None,
     ) -> None:
         self._seed = seed
         seconds = np.asarray(durations, dtype=np.float64)

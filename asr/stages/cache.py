@@ -3,15 +3,16 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from asr.data.parallel import map_files
 from asr.errors import UserError
 from asr.files import make_folder, read_json, write_json, write_text
 from asr.progress import bar, note
@@ -23,12 +24,15 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def file_digest(path: Path, algorithm: str) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, partial(hashlib.new, algorithm, usedforsecurity=False)).hexdigest()
+def file_digest(path: Path | str, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(2**16):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
-def file_sha256(path: Path) -> str:
+def file_sha256(path: Path | str) -> str:
     return file_digest(path, "sha256")
 
 
@@ -69,8 +73,8 @@ class Entry:
             if path.name != keep:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         result = build(self.folder)
-        files = [path for path in self.folder.rglob("*") if path.is_file()]
-        sizes = {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
+        files = [os.path.join(parent, name) for parent, _, names in os.walk(self.folder) for name in names]
+        sizes = {file.removeprefix(f"{self.folder}{os.sep}"): os.path.getsize(file) for file in files}
         write_json(
             self.folder / "done.json", {"format": FORMAT, "inputs": self.inputs, "sizes": sizes, "result": result}
         )
@@ -79,8 +83,8 @@ class Entry:
     def _record(self) -> dict[str, Any] | None:
         """done.json, if it and the files that it lists are whole."""
         try:
-            record = read_json(self.folder / "done.json")
-            whole = all((self.folder / name).stat().st_size == size for name, size in record["sizes"].items())
+            record, folder = read_json(self.folder / "done.json"), str(self.folder)
+            whole = all(os.path.getsize(f"{folder}/{name}") == size for name, size in record["sizes"].items())
         except (FileNotFoundError, NotADirectoryError, UserError):
             return None
         return dict(record) if whole else None
@@ -99,23 +103,23 @@ class Entry:
             lock.release()
 
 
-def content_digests(cache_dir: Path, root: Path, paths: Sequence[Path]) -> dict[str, str]:
+def content_digests(cache_dir: Path, corpus: Path | str, paths: Sequence[Path]) -> dict[str, str]:
     """Each file's SHA-256. A file is read again only when its size or its times have changed."""
-    memo = cache_dir / "digests" / f"{fingerprint([FORMAT, str(root)])}.json"
+    memo = cache_dir / "digests" / f"{fingerprint([FORMAT, str(corpus)])}.json"
     known: dict[str, list[Any]] = {}
     with contextlib.suppress(OSError, UserError):
         known = read_json(memo)
-    current: dict[str, list[Any]] = {}
-    with bar("checking files", len(paths), "file", delay=2) as progress:
-        for path in paths:
-            try:
-                status = path.stat()
-                stamp, entry = [status.st_size, status.st_mtime_ns, status.st_ctime_ns], known.get(str(path))
-                current[str(path)] = entry if entry and entry[:3] == stamp else [*stamp, file_sha256(path)]
-            except OSError as error:
-                raise UserError(f"{path} cannot be read ({error.strerror}). Restore it.") from None
-            progress.update()
-    if current != known:
+    files, changed = [str(path) for path in paths], {}
+    try:
+        for file in bar("checking files", len(files), "file", iterable=files, delay=2):
+            status = os.stat(file)
+            if (stamp := [status.st_size, status.st_mtime_ns, status.st_ctime_ns]) != known.get(file, [])[:3]:
+                changed[file] = stamp
+        digests = map_files("hashing files", file_sha256, list(changed))
+    except OSError as error:
+        raise UserError(f"{error.filename or corpus} cannot be read ({error.strerror}). Restore it.") from None
+    if changed:
+        known |= {file: [*stamp, digest] for (file, stamp), digest in zip(changed.items(), digests, strict=True)}
         make_folder(memo.parent, "cache_dir")
-        write_text(memo, json.dumps(current))
-    return {path: entry[3] for path, entry in current.items()}
+        write_text(memo, json.dumps(known))
+    return {file: known[file][3] for file in files}

@@ -48,7 +48,7 @@ def reader(context: Context, name: str, utterances: Sequence[Utterance]) -> Call
 
 
 def _audio_at(utterances: Sequence[Utterance], sample_rate: int, index: int) -> Tensor:
-    return read_audio(utterances[index], sample_rate)
+    return read_audio(utterances[index], sample_rate, compact=True)
 
 
 def run(context: Context) -> None:
@@ -64,7 +64,7 @@ def _build(context: Context, name: str, folder: Path) -> dict[str, Any]:
 def _compute(context: Context, name: str) -> Iterator[Tensor]:
     settings, utterances = context.settings.features, prepare.utterances(context, name)
     fbank, read = Fbank(settings).to(context.device), partial(read_audio, sample_rate=settings.sample_rate)
-    size = max(1, int(_BATCH_SECONDS / max(0.1, *(utterance.duration for utterance in utterances))))
+    size = max(1, int(_BATCH_SECONDS / max(0.1, utterances.durations.max())))
     with (
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         bar(f"features of {name}", len(utterances), "utt") as progress,

@@ -1,15 +1,16 @@
-"""Stage 1: the corpus's files -> a lhotse manifest for each set."""
+"""Stage 1: the corpus's files -> for each set a lhotse manifest, and the table that the later stages read."""
 
+import gc
 from collections import Counter
-from dataclasses import astuple, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from lhotse import CutSet
-
 from asr.data.corpus import Remark
-from asr.data.manifests import SETS, Utterance, check_cut, manifest_path, read_utterances, utterance_of
+from asr.data.manifests import SETS, Utterance, check_cut, manifest_path, utterance_of, write_manifest
+from asr.data.utterance_table import UtteranceTable, write_table
 from asr.errors import UserError, some, suggestion
 from asr.files import write_text
 from asr.progress import bar, note, warn
@@ -17,14 +18,27 @@ from asr.stages.cache import Entry, content_digests, fingerprint
 from asr.stages.context import Context, once
 from asr.stages.download import corpus_root
 
-VERSION = 1
+VERSION = 2
 _WHERE_FROM = ("root", "url", "sha256", "content_sha256")
 
 
-@once
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector would go through millions of new objects again and again, and find no cycle."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
 def _digests(context: Context) -> dict[str, str]:
-    root = corpus_root(context)
-    return content_digests(context.cache_dir, root, context.settings.corpus.inputs(root))
+    corpus, root = context.settings.corpus, corpus_root(context)
+    # A downloaded corpus's root changes with the choice of parts.
+    return content_digests(context.cache_dir, (corpus.root is None and corpus.url) or root, corpus.inputs(root))
 
 
 @once
@@ -41,10 +55,10 @@ def contents(context: Context) -> dict[str, str]:
     return dict(entry(context).result()["contents"])
 
 
-def utterances(context: Context, name: str) -> list[Utterance]:
+def utterances(context: Context, name: str) -> UtteranceTable:
     prepared = entry(context)
     prepared.result()
-    return read_utterances(manifest_path(prepared.folder, name))
+    return UtteranceTable(prepared.folder / name)
 
 
 def run(context: Context) -> None:
@@ -60,8 +74,9 @@ def run(context: Context) -> None:
         warn(message)
 
 
+@_without_collection()
 def _prepare(context: Context, folder: Path) -> dict[str, Any]:
-    corpus, root = context.settings.corpus, corpus_root(context)
+    corpus, root, digests = context.settings.corpus, corpus_root(context), _digests(context)
     sets: dict[str, list[Utterance]] = {}
     with bar("prepare", len(SETS) + 1, "step") as progress:
         parts = corpus.prepare(root)
@@ -76,15 +91,13 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
             for cut in cuts:
                 check_cut(cut)
             sets[name] = [utterance_of(cut) for cut in cuts]
-            _check_set(name, sets[name], _digests(context))
-            CutSet.from_cuts(cuts).to_file(manifest_path(folder, name))
+            _check_set(name, sets[name], digests)
+            write_manifest(manifest_path(folder, name), cuts)
+            write_table(folder / name, sets[name])
         progress.update()
     if lexicon := corpus.lexicon(root):
         lexicon.write(folder / "lexicon.txt")
-    fingerprints = {
-        name: fingerprint([astuple(replace(each, audio=_digests(context)[each.audio])) for each in members])
-        for name, members in sets.items()
-    }
+    fingerprints = {name: _fingerprint(members, digests) for name, members in sets.items()}
     ids = {name: {each.id for each in members} for name, members in sets.items()}
     shared = {f"{second} are also in {first}": len(ids[first] & ids[second]) for first, second in combinations(SETS, 2)}
     return {
@@ -93,6 +106,15 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
         "remarks": [_record(remark, folder, number) for number, remark in enumerate(corpus.remarks(root, parts), 1)],
         "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count],
     }
+
+
+def _fingerprint(members: list[Utterance], digests: dict[str, str]) -> str:
+    return fingerprint(
+        [
+            (each.id, each.text, each.speaker, digests[each.audio], each.start, each.duration, each.channel)
+            for each in members
+        ]
+    )
 
 
 def _record(remark: Remark, folder: Path, number: int) -> tuple[str, str | None]:

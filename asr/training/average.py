@@ -14,12 +14,13 @@ def _floats(model: nn.Module) -> list[Tensor]:
 class MovingAverage:
     """Averages weights and normalisation statistics alike."""
 
-    def __init__(self, source: nn.Module, decay: float) -> None:
+    def __init__(self, source: nn.Module, decay: float, warmup: bool = True) -> None:
+        self._warmup = warmup
         self.model, self._decay = copy.deepcopy(source).requires_grad_(False).eval(), decay
         self._averages, self._sources = _floats(self.model), _floats(source)
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         # A short memory at first, or the random initial weights would dominate a short run.
-        decay = min(self._decay, step / (step + 9))
+        decay = min(self._decay, step / (step + 9)) if self._warmup else self._decay
         torch._foreach_lerp_(self._averages, self._sources, 1 - decay)

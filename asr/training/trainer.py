@@ -1,61 +1,38 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import chain, count, islice, tee
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from asr.criteria import Criterion
+from asr.criteria import Criterion, Loss
 from asr.data.batch import Batch, SpeechDataset
+from asr.data.fbank import FRAME_SHIFT
 from asr.data.front_end import TrainingFrontEnd
+from asr.data.passes import PassSplitter
 from asr.data.sampler import BucketSampler
-from asr.errors import UserError, check_choice, check_fields, check_range, some
+from asr.data.utterance_table import durations_of
+from asr.errors import UserError, some
 from asr.optim import Lamb, Pipeline
 from asr.optim.schedules import Horizon, Schedule
 from asr.progress import bar, note, warn
 from asr.seeds import derive_seed
-from asr.training import dashboard
+from asr.training import dashboard, memory
 from asr.training.average import MovingAverage
 from asr.training.bounds import BoundTally, describe_bounds
 from asr.training.checkpoints import CheckpointFolder
 from asr.training.events import EventFile
+from asr.training.milestones import Milestones
+from asr.training.settings import TrainSettings
 from asr.training.step_log import LogSettings, StepLog
 
 _HOPELESS_STEPS = 50  # skipped in a row
-
-
-@dataclass(frozen=True)
-class TrainSettings:
-    epochs: int = 30
-    max_steps: int | None = None  # if this ends training sooner, the schedule is fitted to it
-    global_batch: int | None = None  # utterances in an update; unset, batches are filled up to `batch_seconds`
-    batch_seconds: float = 100.0
-    buckets: int = 10
-    min_seconds: float = 0.1  # shorter and longer training utterances are set aside and listed
-    max_seconds: float = 40.0
-    ema_decay: float = 0.99
-    precision: str = "auto"  # bf16 on a GPU that has it, else float32
-    workers: int = 0
-    validate_epochs: int = 1
-    checkpoint_steps: int = 500
-    keep_checkpoints: int = 2
-
-    def __post_init__(self) -> None:
-        check_fields(self, "epochs max_steps global_batch buckets validate_epochs checkpoint_steps keep_checkpoints", 1)
-        check_fields(self, "batch_seconds", 0, above=True)
-        check_range("min_seconds", self.min_seconds, 0.02)
-        check_range("max_seconds", self.max_seconds, self.min_seconds, above=True)
-        check_range("ema_decay", self.ema_decay, 0, 1, below=True)
-        check_range("workers", self.workers, 0)
-        check_choice("precision", self.precision, "auto", "bf16", "float32")
-
-    def uses_bf16(self, device: torch.device) -> bool:
-        if self.precision == "auto":
-            return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return self.precision == "bf16"
 
 
 class Validation(NamedTuple):
@@ -69,6 +46,7 @@ class Position:
     samples: int = 0
     seconds: float = 0.0
     skipped_in_a_row: int = 0
+    reached_target: bool = False
     unalignable: dict[str, int] = field(default_factory=dict)  # how often a loss left out each utterance
 
 
@@ -93,60 +71,127 @@ class Trainer:
     def __post_init__(self) -> None:
         steps = self.settings.epochs * len(self.sampler)
         self.horizon = Horizon(len(self.sampler), min(steps, self.settings.max_steps or steps))
-        self.average = MovingAverage(self.model, self.settings.ema_decay)
+        self.average = MovingAverage(self.model, self.settings.ema_decay, self.settings.ema_warmup)
         self.tally = BoundTally(self.optimizer, self.schedule.warmup_steps(self.horizon))
         self.position = Position()
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._bf16 = self.settings.uses_bf16(self.device)
         self._warned: set[str] = set()
 
-    def fit(self, events: EventFile, checkpoints: CheckpointFolder) -> None:
+    @cached_property
+    def splitter(self) -> PassSplitter:
+        limits = self.settings.pass_utterances, self.settings.pass_seconds, self.settings.pass_cells
+        return PassSplitter(durations_of(self.dataset.utterances), self.dataset.label_counts(), *limits)
+
+    def fit(self, events: EventFile, checkpoints: CheckpointFolder, milestones: Milestones | None = None) -> None:
         """Train from `position` to the end."""
-        horizon, position = self.horizon, self.position
-        log = StepLog(events, self.log_settings, isinstance(self.optimizer, Lamb))
         note("\n".join(describe_bounds(self.optimizer)))
-        started = time.monotonic() - position.seconds
         self.model.train()
-        with bar("train", horizon.total_steps, "step", initial=position.step) as progress:
-            while position.step < horizon.total_steps:
-                epoch, done = divmod(position.step, horizon.steps_per_epoch)
-                batches = self.sampler.batches(epoch)[done:][: horizon.total_steps - position.step]
-                for batch in self.dataset.load(batches, self.device, self.settings.workers):
-                    self.step(batch, log)
-                    progress.update()
-                    validating = self._due(self.settings.validate_epochs * horizon.steps_per_epoch)
-                    saving = self._due(self.settings.checkpoint_steps)
-                    if validating or saving or len(log) >= self.log_settings.flush_steps:
-                        progress.set_postfix(epoch=epoch + 1, loss=self._flush(log), refresh=False)
-                    if validating:
-                        self._validate(events)
-                    if saving:
-                        position.seconds = time.monotonic() - started
-                        checkpoints.save(position.step, self.state_dict())
+        if not self._finished():
+            with memory.out_of_memory_as(self._too_large):
+                self._fit(events, checkpoints, milestones or Milestones())
+        if self.position.reached_target:
+            note(f"dev WER is at or below train.stop_wer={self.settings.stop_wer:g}, so training ends here")
         self._report()
 
-    def step(self, batch: Batch, log: StepLog) -> None:
-        """One update. Nothing here waits for the device."""
+    def _fit(self, events: EventFile, checkpoints: CheckpointFolder, milestones: Milestones) -> None:
+        horizon, position = self.horizon, self.position
+        log = StepLog(events, self.log_settings, isinstance(self.optimizer, Lamb))
+        started = time.monotonic() - position.seconds
+        milestones.run_started()
+        self.try_largest_passes()
+        with (
+            bar("train", horizon.total_steps, "step", initial=position.step) as progress,
+            closing(self.updates()) as updates,
+        ):
+            while not self._finished():
+                epoch = horizon.epoch(position.step + 1)
+                if position.step % horizon.steps_per_epoch == 0:
+                    milestones.epoch_started(epoch)
+                self.step(next(updates), log)
+                progress.update()
+                validating = self._due(self.settings.validate_epochs * horizon.steps_per_epoch)
+                saving = self._due(self.settings.checkpoint_steps)
+                if validating or saving or len(log) >= self.log_settings.flush_steps:
+                    progress.set_postfix(epoch=epoch, loss=self._flush(log), refresh=False)
+                if self._due(horizon.steps_per_epoch):
+                    milestones.epoch_ended(epoch)
+                if validating:
+                    milestones.validation_started(epoch)
+                    milestones.validation_ended(epoch, self._validate(events))
+                if self._finished():
+                    milestones.run_ended(position.reached_target)
+                if saving or self._finished():
+                    position.seconds = time.monotonic() - started
+                    checkpoints.save(position.step, self.state_dict())
+
+    def updates(self) -> Generator[Iterator[Batch], None, None]:
+        """The passes of each update from `position` on. One loader serves all, so it reads ahead across epochs."""
+        plan, ahead = tee(map(self.splitter.split, self._batches()))
+        workers = self.settings.worker_count(self.device)
+        with closing(self.dataset.load(chain.from_iterable(ahead), self.device, workers)) as passes:
+            for update in plan:
+                yield islice(passes, len(update))
+
+    def step(self, passes: Batch | Iterable[Batch], log: StepLog) -> None:
+        """One update, from the summed gradients of its passes. Nothing here waits for the device."""
         self.position.step += 1
-        self.position.samples += len(batch.ids)
         step = self.position.step
         _seed_dropout(derive_seed(self.seed, "dropout", step), self.device)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = self.schedule.rate(peak, step, self.horizon)
-        batch = replace(batch, inputs=self.front_end(batch.inputs, derive_seed(self.seed, "augment", step)))
-        with torch.autocast(self.device.type, torch.bfloat16, self._bf16):
-            loss = self.criterion(self.model, batch, step / self.horizon.total_steps)
-        divisor = {"frame": loss.frames, "utterance": len(batch.ids), "sum": 1}[self.loss_per]
-        objective = loss.total / divisor
         self.optimizer.zero_grad()
-        objective.backward()
+        ids, terms, unalignable, divisors = [], [], [], []
+        for number, batch in enumerate([passes] if isinstance(passes, Batch) else passes):
+            seed = derive_seed(self.seed, f"augment {number}" if number else "augment", step)
+            loss = self._loss(replace(batch, inputs=self.front_end(batch.inputs, seed)), step)
+            divisors.append({"frame": loss.frames, "utterance": len(batch.ids), "sum": int(not number)}[self.loss_per])
+            # The update's frames are known only after its last pass, so the first one's stand in until then.
+            (loss.total / divisors[0]).backward()
+            named = {"train/loss": loss.total} | {f"train/{name}_loss": part for name, part in loss.parts.items()}
+            terms.append({tag: term.detach() for tag, term in named.items()})
+            ids += batch.ids
+            unalignable.append(loss.unalignable)
+        if (divisor := sum(divisors)) != divisors[0]:
+            gradients = [param.grad for param in self.model.parameters() if param.grad is not None]
+            torch._foreach_mul_(gradients, divisors[0] / divisor)
         self.optimizer.step()
         self.average.update(step)
 
+        self.position.samples += len(ids)
         known = {"train/lr": self.optimizer.param_groups[0]["lr"], "train/samples": self.position.samples}
-        measured: dict[str, Tensor] = {"train/loss": objective.detach()}
-        measured |= {f"train/{name}_loss": part.detach() / divisor for name, part in loss.parts.items()}
-        log.add(step, known, measured, self.optimizer.report, batch.ids, loss.unalignable)
+        measured = {tag: reduce(torch.add, (each[tag] for each in terms)) / divisor for tag in terms[0]}
+        log.add(step, known, measured, self.optimizer.report, ids, torch.cat(unalignable))
+
+    def try_largest_passes(self) -> None:
+        """Forward and backward on those of the coming epoch, at the slowest speed that augmentation can draw."""
+        largest = self.splitter.largest(islice(self._batches(), self.horizon.steps_per_epoch))
+        with memory.rehearsal(self.model, self.position.step == 0, self.device):
+            for members, batch in zip(largest, self.dataset.load(largest, self.device), strict=True):
+                frames = self.splitter.durations[members].max() / FRAME_SHIFT / (1 - self.front_end.augment.speed)
+                features = memory.lengthen(self.front_end(batch.inputs, 0), frames)
+                self._loss(replace(batch, inputs=features), self.position.step + 1).total.backward()
+
+    def _loss(self, batch: Batch, step: int) -> Loss:
+        with torch.autocast(self.device.type, torch.bfloat16, self._bf16):
+            return self.criterion(self.model, batch, step / self.horizon.total_steps)
+
+    def _batches(self) -> Iterator[list[int]]:
+        first, done = divmod(self.position.step, self.horizon.steps_per_epoch)
+        batches = chain.from_iterable(map(self.sampler.batches, count(first)))
+        return islice(batches, done, done + self.horizon.total_steps - self.position.step)
+
+    def _finished(self) -> bool:
+        return self.position.reached_target or self.position.step >= self.horizon.total_steps
+
+    def _too_large(self) -> str:
+        largest = self.splitter.largest(self.sampler.batches(0))
+        seconds, cells = self.splitter.seconds(largest[0]), self.splitter.cells(largest[-1])
+        return (
+            f"{self.device.type} ran out of memory: a pass holds up to {seconds:.0f} s and {cells:.3g} cells. Try "
+            f"train.pass_seconds={seconds / 2:.3g} or train.pass_cells={cells / 2:.3g}: each update is then split "
+            "into smaller passes, and keeps its size."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -187,7 +232,8 @@ class Trainer:
             )
         return float(fetched.measured["train/loss"].mean())
 
-    def _validate(self, events: EventFile) -> None:
+    def _validate(self, events: EventFile) -> float:
+        """Returns the dev WER."""
         step, result = self.position.step, self.validate(self.average.model)
         events.add_summary(step, dashboard.scalars(result.figures))
         if samples := result.transcripts[: self.log_settings.transcripts]:
@@ -199,6 +245,9 @@ class Trainer:
             if bound not in self._warned and step < self.horizon.total_steps:
                 self._warned.add(bound)
                 warn(message)
+        wer = result.figures["dev/wer"]
+        self.position.reached_target = self.settings.stop_wer is not None and wer <= self.settings.stop_wer
+        return wer
 
     def _report(self) -> None:
         note("\n".join(self.tally.summary()))

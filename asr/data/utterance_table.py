@@ -1,0 +1,73 @@
+"""A set's utterances as columns in files, which open at once and cost a loader worker no memory of its own."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from asr.data.manifests import Utterance
+
+_TEXTS = ("id", "text", "speaker", "audio")
+_ROW = np.dtype([("bounds", "<i8", len(_TEXTS) + 1), ("start", "<f8"), ("duration", "<f8"), ("channel", "<i8")])
+_CODEC = "utf-8", "surrogatepass"  # a file's name need not be valid UTF-8
+
+
+def write_table(folder: Path, utterances: Sequence[Utterance]) -> None:
+    texts = [getattr(utterance, name).encode(*_CODEC) for utterance in utterances for name in _TEXTS]
+    ends = np.cumsum([0, *map(len, texts)])
+    rows = np.zeros(len(utterances), _ROW)
+    rows["bounds"] = ends[len(_TEXTS) * np.arange(len(rows))[:, None] + np.arange(len(_TEXTS) + 1)]
+    for name in "start", "duration", "channel":
+        rows[name] = [getattr(utterance, name) for utterance in utterances]
+    folder.mkdir()
+    np.save(folder / "rows.npy", rows)
+    np.save(folder / "texts.npy", np.frombuffer(b"".join(texts), np.uint8))
+
+
+class UtteranceTable(Sequence[Utterance]):
+    def __init__(self, folder: Path, places: NDArray | None = None) -> None:
+        self._folder, self._rows = folder, np.asarray(np.load(folder / "rows.npy", mmap_mode="r"))
+        self._texts = np.load(folder / "texts.npy", mmap_mode="r").data
+        self._places = np.arange(len(self._rows)) if places is None else places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UtteranceTable, (self._folder, self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, index: int) -> Utterance: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "UtteranceTable": ...
+
+    def __getitem__(self, index: int | slice) -> "Utterance | UtteranceTable":
+        if isinstance(index, slice):
+            return UtteranceTable(self._folder, self._places[index])
+        bounds, *numbers = self._rows.item(self._places[index])
+        return self._utterance(bounds.tolist(), *numbers)
+
+    def __iter__(self) -> Iterator[Utterance]:
+        for first in range(0, len(self), 4096):
+            rows = self._rows[self._places[first : first + 4096]]
+            yield from map(self._utterance, *(rows[name].tolist() for name in rows.dtype.names or ()))
+
+    def select(self, indices: ArrayLike) -> "UtteranceTable":
+        return UtteranceTable(self._folder, self._places[np.asarray(indices, np.int64)])
+
+    @property
+    def durations(self) -> NDArray:
+        return self._rows["duration"][self._places]
+
+    def _utterance(self, bounds: list[int], start: float, duration: float, channel: int) -> Utterance:
+        name, text, speaker, audio = (str(self._texts[bounds[i] : bounds[i + 1]], *_CODEC) for i in range(len(_TEXTS)))
+        return Utterance(name, text, speaker, audio, start, duration, channel)
+
+
+def durations_of(utterances: Sequence[Utterance]) -> NDArray:
+    if isinstance(utterances, UtteranceTable):
+        return utterances.durations
+    return np.array([utterance.duration for utterance in utterances], np.float64)
