@@ -36,7 +36,7 @@ def talk_like_speech(model: Transducer, enc: Tensor, frames: Tensor) -> None:
     """A random model repeats its token to the limit. Turn it against what it has just said, then bias it to blank."""
     predictor, tokens = model.predictor, torch.arange(model.joint.output.out_features, device=DEVICE)
     for name, param in predictor.named_parameters():
-        param *= 6 if "weight_ih" in name else 1
+        param.mul_(6 if "weight_ih" in name else 1)
     after = predictor.output(predictor.advance(predictor.start(len(tokens), DEVICE), tokens))
     model.joint.output.weight[:] = -torch.nn.functional.normalize(after - after.mean(0))
     low, high = 0.0, 8.0
@@ -54,7 +54,7 @@ def main() -> None:
     model, frames = settings.build(1, 1024, 0).to(DEVICE).eval(), torch.linspace(longest, 0.68 * longest, size).long()
     enc = torch.randn(size, longest, settings.joint_width).to(DEVICE)
     talk_like_speech(model, enc, frames)
-    found = {}
+    found: dict[str, list[list[int]]] = {}
     times = race(
         {
             "ours": lambda: found.update(ours=greedy_search(model, enc, frames, MAX_SYMBOLS, 0.0, MAX_TOKENS)),

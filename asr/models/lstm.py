@@ -25,7 +25,7 @@ class LstmStack(nn.Module):
             for cell in cells:
                 cell.bias_ih[width : 2 * width], cell.bias_hh[width : 2 * width] = 1, 0  # the forget gate
             for param in self.parameters():
-                param *= init_scale
+                param.mul_(init_scale)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         """(B, T, inputs) -> (B, T, width), which is 0 on padding."""
