@@ -17,7 +17,7 @@ from torch import Tensor
 from asr.ops.lfmmi.graph import Graph, rank_within
 from asr.ops.transfer import to_device
 
-ROWS, DEPTH, WARPS = 8, 8, 8  # a tile is ROWS states or pdfs × DEPTH of their arcs × the utterances
+ROWS, DEPTH, WARPS = 32, 4, 16  # a tile is ROWS states or pdfs × DEPTH of their arcs × the utterances
 _MOST_LANES = 64  # utterances in a launch
 _NEGLIGIBLE = tl.constexpr(1e-30)  # a state's share; below it the backward pass could overflow
 
