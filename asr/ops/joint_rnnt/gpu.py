@@ -42,10 +42,10 @@ def _chunks(
     spans: Spans, capacity: int, enc: Tensor, pred: Tensor, lattices: Lattices, dropout: float, seed: Tensor | None
 ) -> Iterator[Chunk]:
     """Enough for every cell, in one buffer. The kernels of a chunk past the end of `spans` return at once."""
-    hidden, count = products.empty_matrix(enc, capacity, enc.shape[2]), spans.ends[-1, -1].clone()
+    hidden, listed = products.empty_matrix(enc, capacity, enc.shape[2]), spans.ends[-1, -1].clone()
     cells, labels = (enc.new_empty(capacity, dtype=dtype) for dtype in (torch.int64, torch.int32))
     for first in range(0, lattices.size, capacity):
-        chunk = Chunk(spans, count, first, hidden, cells, labels)
+        chunk = Chunk(spans, listed, first, hidden, cells, labels)
         gpu_hidden.fill(chunk, enc, pred, lattices, dropout, seed)
         yield chunk
 

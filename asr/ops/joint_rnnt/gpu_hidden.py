@@ -18,7 +18,7 @@ class Chunk(NamedTuple):
     """A row for each cell of `spans` from `first` on. Blank rows then fill up a multiple of ROW_MULTIPLE."""
 
     spans: Spans
-    count: Tensor  # of all the cells in `spans`
+    listed: Tensor  # how many cells `spans` holds
     first: int
     hidden: Tensor
     cells: Tensor  # each row's index in the lattices; -1 in a blank row

@@ -44,7 +44,7 @@ def _hardware(device: torch.device) -> tuple[int, int]:
     if device.type != "cuda":  # Triton's interpreter
         return 2, 2**18
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def _tile(product: str, like: Tensor) -> Tile:
@@ -89,13 +89,13 @@ def _logits(
 
 @triton.jit(do_not_specialize=["first", "blank"])
 def _arc_scores(
-    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, count: tl.tensor,
+    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, listed: tl.tensor,
     norms: tl.tensor, blank_scores: tl.tensor, label_scores: tl.tensor,
     first: int, units: int, classes: int, blank: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
-    if top < tl.load(count) - first:
+    if top < tl.load(listed) - first:
         row, v = top + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
         label = tl.load(labels + row)
         peak, total = tl.full((ROWS,), LOG_ZERO, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -120,20 +120,20 @@ def arc_scores(
     tile, (classes, units) = _tile("scores", weight), weight.shape
     _arc_scores[len(chunk.hidden) // tile.rows,](
         _blocks(chunk.hidden, tile.rows, tile.depth), _blocks(weight, tile.columns, tile.depth), bias,
-        chunk.cells, chunk.labels, chunk.count, norms, blank_scores, label_scores, chunk.first, units, classes, blank,
+        chunk.cells, chunk.labels, chunk.listed, norms, blank_scores, label_scores, chunk.first, units, classes, blank,
         **_options(tile, weight),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first", "blank"])
 def _logit_gradient(
-    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, count: tl.tensor,
+    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, listed: tl.tensor,
     norms: tl.tensor, by_blank: tl.tensor, by_label: tl.tensor, out: tl.tensor,
     first: int, units: int, classes: int, blank: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
-    if top < tl.load(count) - first:
+    if top < tl.load(listed) - first:
         row, v = top + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
         cell, label = tl.load(cells + row), tl.load(labels + row)[:, None]
         norm = tl.load(norms + cell, cell >= 0, -LOG_ZERO)[:, None]
@@ -152,20 +152,20 @@ def logit_gradient(
     tile, (classes, units) = _tile("logits", weight), weight.shape
     _logit_gradient[len(out) // tile.rows,](
         _blocks(chunk.hidden, tile.rows, tile.depth), _blocks(weight, tile.columns, tile.depth), bias,
-        chunk.cells, chunk.labels, chunk.count, norms, by_blank, by_label, _blocks(out, tile.rows, tile.columns),
+        chunk.cells, chunk.labels, chunk.listed, norms, by_blank, by_label, _blocks(out, tile.rows, tile.columns),
         chunk.first, units, classes, blank, **_options(tile, weight),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first", "capacity"])
 def _weight_gradient(
-    d_logits: tl.tensor, hidden: tl.tensor, count: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor,
+    d_logits: tl.tensor, hidden: tl.tensor, listed: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor,
     first: int, capacity: int, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile of the weight and share of the rows. The bias is the weight of a unit that is always 1."""
     left, top, share = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS, tl.program_id(2)
-    rows = tl.minimum(tl.maximum(tl.load(count) - first, 0), capacity).to(tl.int32)
+    rows = tl.minimum(tl.maximum(tl.load(listed) - first, 0), capacity).to(tl.int32)
     if share * DEPTH < rows:
         total, sums = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, 16), tl.float32)
         ones = tl.full((DEPTH, 16), 1, tl.float32).to(hidden.dtype)
@@ -194,18 +194,18 @@ def zero_shares(weight: Tensor) -> tuple[Tensor, Tensor]:
 def add_weight_gradient(chunk: Chunk, d_logits: Tensor, d_weight: Tensor, d_bias: Tensor) -> None:
     tile, (shares, classes, units) = _tile("weight", d_logits), d_weight.shape
     _weight_gradient[triton.cdiv(units, tile.columns), triton.cdiv(classes, tile.rows), shares](
-        _blocks(d_logits, tile.depth, tile.rows), _blocks(chunk.hidden, tile.depth, tile.columns), chunk.count,
+        _blocks(d_logits, tile.depth, tile.rows), _blocks(chunk.hidden, tile.depth, tile.columns), chunk.listed,
         d_weight, d_bias, chunk.first, len(d_logits), units, classes, **_options(tile, d_logits),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first"])
 def _hidden_gradient(
-    d_logits: tl.tensor, weight: tl.tensor, hidden: tl.tensor, count: tl.tensor, first: int, units: int, classes: int,
+    d_logits: tl.tensor, weight: tl.tensor, hidden: tl.tensor, listed: tl.tensor, first: int, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
-    if top < tl.load(count) - first:
+    if top < tl.load(listed) - first:
         for left in tl.range(0, units, COLUMNS, flatten=FLATTEN):
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
             for v in range(0, classes, DEPTH):
@@ -219,6 +219,6 @@ def hidden_gradient(chunk: Chunk, d_logits: Tensor, weight: Tensor) -> None:
     tile, (classes, units) = _tile("hidden", weight), weight.shape
     _hidden_gradient[len(d_logits) // tile.rows,](
         _blocks(d_logits, tile.rows, tile.depth), _blocks(weight, tile.depth, tile.columns),
-        _blocks(chunk.hidden, tile.rows, tile.columns), chunk.count, chunk.first, units, classes,
+        _blocks(chunk.hidden, tile.rows, tile.columns), chunk.listed, chunk.first, units, classes,
         **_options(tile, weight),
     )  # fmt: skip
