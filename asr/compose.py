@@ -80,6 +80,7 @@ def _without_effect(settings: Settings) -> dict[str, str]:
     only_transducer = "units decode.beam decode.max_symbols decode.max_tokens decode.blank_penalty"
     reasons = {
         "train.batch_seconds": settings.train.global_batch and "unless train.global_batch=null",
+        "augment.any_speed": settings.features.train_from != "audio" and "without features.train_from=audio",
         "decode.beam": settings.decode.method != "beam" and "without decode=beam",
         "decode.max_symbols": getattr(settings.model, "monotonic", False) and "unless model.monotonic=false",
         "units.pieces": settings.units.kind != "sentencepiece" and "without units=sentencepiece",

@@ -9,6 +9,8 @@ from asr.settings import Settings
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
 RECIPES = sorted(str(path.relative_to(ROOT / "recipes").with_suffix("")) for path in (ROOT / "recipes").rglob("*.yaml"))
+# MLPerf's recipes default to LAMB, with its values. The rates of Adam and max-change are untuned there.
+RECIPES = [recipe for recipe in RECIPES if not recipe.startswith("librispeech/")]
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -25,6 +27,15 @@ def test_every_recipe_tunes_all_three_rates_and_defaults_to_adam(recipe):
     for name in "adam", "lamb", "max_change":
         assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[name])
     assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
+
+
+def test_mlperfs_values_for_lamb_hold_with_lamb_alone():
+    default, chosen = (compose("librispeech/rnnt", choice).optim for choice in ([], ["optim=lamb"]))
+    assert default == chosen and (default.arguments["eps"], default.arguments["max_grad_norm"]) == (1e-9, 1.0)
+    assert compose("librispeech/rnnt", ["optim=adam"]).optim.arguments == compose("an4/rnnt").optim.arguments | {
+        "lr": 3e-3
+    }
+    assert compose("librispeech/rnnt_6144", ["optim=max_change"]).optim.loss_per == "utterance"
 
 
 @pytest.mark.parametrize(
@@ -57,6 +68,8 @@ def test_every_recipe_tunes_all_three_rates_and_defaults_to_adam(recipe):
         ("train.epochs=0", "train.epochs=0 .* at least 1"),
         ("train.epochs=true", "must be a whole number"),
         ("train.epochs=", "has no value"),
+        ("train.pass_cells=0", "train.pass_cells=0.0 .* above 0"),
+        ("log.mlperf=yes", "true, false or auto"),
         ("train=3", "train is a section"),
         ("features.num_mel_bins=400", "features.num_mel_bins=400 .* empty"),
         ("augment.speed=2", "augment.speed=2.0 .* at most 0.5"),

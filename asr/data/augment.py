@@ -13,6 +13,7 @@ from torchaudio.transforms import Resample
 
 from asr.data.batch import Padded
 from asr.errors import check_fields
+from asr.ops.resample import resample
 from asr.ops.transfer import to_device
 
 _SPEEDS = 7  # audio is resampled to this many evenly spaced speeds, in whole percents
@@ -21,12 +22,14 @@ _SPEEDS = 7  # audio is resampled to this many evenly spaced speeds, in whole pe
 @dataclass(frozen=True)
 class AugmentSettings:
     speed: float = 0.0  # speeds lie in 1 ± this
+    any_speed: bool = False  # audio's length is scaled by any factor in that range, not by one of seven
     frequency_warp: float = 0.0  # the mel axis is scaled by 1 ± this
     frequency_masks: int = 0
     frequency_mask_share: float = 0.15  # the widest mask, as a share of the bins
     time_masks: int = 0
     time_mask_share: float = 0.05  # the longest mask, as a share of the utterance
-    time_mask_frames: int = 20  # and in frames
+    time_mask_frames: int | None = 20  # and in frames
+    round_time_masks: bool = False  # that share to the nearest frame, not down
 
     def __post_init__(self) -> None:
         check_fields(self, "speed frequency_warp", 0, 0.5)
@@ -56,6 +59,11 @@ class SpeedPerturbation(nn.Module):
 
 def _factors(count: int, spread: float, generator: torch.Generator) -> Tensor:
     return 1 + spread * (2 * torch.rand(count, generator=generator) - 1)
+
+
+def resample_freely(audio: Padded, speed: float, generator: torch.Generator) -> Padded:
+    """Speed perturbation as MLPerf has it."""
+    return Padded(*resample(audio.values, audio.lengths, _factors(len(audio.lengths), speed, generator)))
 
 
 def _interpolate(x: Tensor, dim: int, positions: Tensor) -> Tensor:
@@ -96,7 +104,10 @@ def spec_augment(features: Padded, settings: AugmentSettings, generator: torch.G
     times, bands = (torch.arange(size, device=x.device) for size in x.shape[1:])
     bins = torch.full_like(lengths, x.shape[2])
     in_band = _spans(settings.frequency_masks, (bins * settings.frequency_mask_share).long(), bins, bands, generator)
-    longest = (lengths * settings.time_mask_share).long().clamp(max=settings.time_mask_frames)
+    share = settings.time_mask_share
+    longest = ((lengths.double() * share).round() if settings.round_time_masks else lengths * share).long()
+    if settings.time_mask_frames is not None:
+        longest = longest.clamp(max=settings.time_mask_frames)
     in_span = _spans(settings.time_masks, longest, lengths, times, generator)
     count = to_device(lengths, x.device)[:, None, None]
     mean = (x * (times[:, None] < count)).sum(1, keepdim=True) / count.clamp(min=1)

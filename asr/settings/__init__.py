@@ -19,8 +19,8 @@ from asr.search import DecodeSettings
 from asr.settings.schema import REQUIRED, Field, UnknownKey, checked, fields_of, import_class
 from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
+from asr.training.settings import TrainSettings
 from asr.training.step_log import LogSettings
-from asr.training.trainer import TrainSettings
 
 # These cannot change what is learnt. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (

@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
+import torch
+
 from asr.devices import choose_device
 from asr.errors import UserError, suggestion
 from asr.ops import k2_backend
 from asr.progress import note
 from asr.settings import Settings
-from asr.stages import decode, download, features, lang, prepare, score, train
+from asr.stages import assembly, decode, download, features, lang, prepare, score, train
 from asr.stages.context import Context
 from asr.stages.run_folder import RunFolder
+from asr.training.trainer import Trainer
 
-__all__ = ["STAGES", "run_stages"]
+__all__ = ["STAGES", "prepared_trainer", "run_stages"]
 
 _MODULES = (download, prepare, features, lang, train, decode, score)
 STAGES = tuple(module.__name__.rpartition(".")[2] for module in _MODULES)
@@ -39,3 +42,10 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
             note(f"== stage {number}: {STAGES[number]}")
             _MODULES[number].run(context)
     return folder.path
+
+
+def prepared_trainer(settings: Settings, device: torch.device) -> Trainer:
+    """Run the stages before training, and return the trainer, for callers that take the steps themselves."""
+    folder = RunFolder(run_stages(settings, last="lang"))
+    context = Context(settings, folder, Path(settings.cache_dir).expanduser(), device)
+    return assembly.build_trainer(context, lang.load(context))

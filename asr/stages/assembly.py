@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from asr.data.batch import SpeechDataset
 from asr.data.front_end import TrainingFrontEnd
 from asr.data.sampler import BucketSampler
+from asr.data.utterance_table import durations_of
 from asr.errors import UserError
 from asr.files import write_text
 from asr.progress import warn
@@ -38,7 +41,7 @@ def build_trainer(context: Context, lang: Any) -> Trainer:
     optimizer.constrain(model.semi_orthogonal_weights())
     dataset = _training_set(context, lang)
     family, dev = family_of(context), evaluation_set(context, "dev", lang)
-    durations = [utterance.duration for utterance in dataset.utterances]
+    durations = durations_of(dataset.utterances)
     return Trainer(
         model=model,
         criterion=family.criterion(lang),
@@ -58,14 +61,12 @@ def build_trainer(context: Context, lang: Any) -> Trainer:
 
 def _training_set(context: Context, lang: Any) -> SpeechDataset:
     train, everything = context.settings.train, prepare.utterances(context, "train")
-    kept, aside = [], []
-    for index, each in enumerate(everything):
-        if train.min_seconds <= each.duration <= train.max_seconds:
-            kept.append(index)
-        else:
-            limit = "under train.min_seconds" if each.duration < train.min_seconds else "over train.max_seconds"
-            aside.append(f"{each.id} {each.duration:.2f} s is {limit}\n")
-    if not kept:
+    short, long = everything.durations < train.min_seconds, everything.durations > train.max_seconds
+    kept, aside = np.flatnonzero(~(short | long)), []
+    for index in np.flatnonzero(short | long).tolist():
+        each, limit = everything[index], "under train.min_seconds" if short[index] else "over train.max_seconds"
+        aside.append(f"{each.id} {each.duration:.2f} s is {limit}\n")
+    if not len(kept):
         raise UserError(
             "no training utterance lasts between train.min_seconds and train.max_seconds. Widen that range."
         )
@@ -74,11 +75,11 @@ def _training_set(context: Context, lang: Any) -> SpeechDataset:
         write_text(listing, "".join(aside))
         warn(f"{len(aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")
     read = partial(_read_kept, features.reader(context, "train", everything), kept)
-    return family_of(context).dataset(lang, [everything[index] for index in kept], read, training=True)
+    return family_of(context).dataset(lang, everything.select(kept), read, training=True)
 
 
-def _read_kept(read: Callable[[int], torch.Tensor], kept: list[int], index: int) -> torch.Tensor:
-    return read(kept[index])
+def _read_kept(read: Callable[[int], torch.Tensor], kept: NDArray, index: int) -> torch.Tensor:
+    return read(int(kept[index]))
 
 
 @torch.no_grad()

@@ -52,6 +52,9 @@ class Entry:
     def folder(self) -> Path:
         return self.cache_dir / self.stage / self.key
 
+    def is_filled(self) -> bool:
+        return self._record() is not None
+
     def result(self) -> dict[str, Any]:
         """What the stage returned when it filled the folder."""
         if (record := self._record()) is None:
@@ -60,10 +63,10 @@ class Entry:
 
     def fill(self, build: Callable[[Path], dict[str, Any]], keep: str = "") -> None:
         """Run `build` on the empty folder, unless that is done. A file named `keep` survives a failed try."""
-        if self._record() is None:
+        if not self.is_filled():
             make_folder(self.folder, "cache_dir")
             with self._locked():
-                if self._record() is None:
+                if not self.is_filled():
                     self._build(build, keep)
                     return
         note(f"reusing {self.folder}")

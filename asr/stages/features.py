@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr.data.audio import read_audio
 from asr.data.batch import Padded
-from asr.data.fbank import Fbank
+from asr.data.fbank import FeatureSettings
 from asr.data.feature_store import FeatureStore, write_features
+from asr.data.front_end import filter_bank, read_input
 from asr.data.manifests import SETS, Utterance
 from asr.progress import bar
 from asr.stages import prepare
@@ -41,14 +41,14 @@ def reader(context: Context, name: str, utterances: Sequence[Utterance]) -> Call
     """From an utterance's place in the set to its features, or to its audio if they are not cached."""
     settings = context.settings.features
     if name not in _cached_sets(context):
-        return partial(_audio_at, utterances, settings.sample_rate)
+        return partial(_audio_at, utterances, settings)
     cached = entry(context, name)
     cached.result()
     return FeatureStore(cached.folder, settings.num_mel_bins).__getitem__
 
 
-def _audio_at(utterances: Sequence[Utterance], sample_rate: int, index: int) -> Tensor:
-    return read_audio(utterances[index], sample_rate, compact=True)
+def _audio_at(utterances: Sequence[Utterance], settings: FeatureSettings, index: int) -> Tensor:
+    return read_input(utterances[index], settings, compact=True)
 
 
 def run(context: Context) -> None:
@@ -63,7 +63,7 @@ def _build(context: Context, name: str, folder: Path) -> dict[str, Any]:
 
 def _compute(context: Context, name: str) -> Iterator[Tensor]:
     settings, utterances = context.settings.features, prepare.utterances(context, name)
-    fbank, read = Fbank(settings).to(context.device), partial(read_audio, sample_rate=settings.sample_rate)
+    fbank, read = filter_bank(settings).to(context.device), partial(read_input, settings=settings)
     size = max(1, int(_BATCH_SECONDS / max(0.1, utterances.durations.max())))
     with (
         ThreadPoolExecutor(torch.get_num_threads()) as pool,

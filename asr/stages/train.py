@@ -2,19 +2,22 @@
 
 import contextlib
 import shlex
+from typing import Any
 
 from asr.devices import device_name
 from asr.errors import UserError
 from asr.files import write_text
 from asr.progress import note, warn
-from asr.settings import training_values
+from asr.settings import flatten, training_values
 from asr.stages import lang as lang_stage
+from asr.stages import prepare
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
 from asr.stages.families import family_of
 from asr.stages.provenance import provenance
-from asr.training import checkpoints, dashboard
+from asr.training import checkpoints, dashboard, mlperf_log
 from asr.training.events import EventFile
+from asr.training.trainer import Trainer
 
 
 def run(context: Context) -> None:
@@ -23,11 +26,26 @@ def run(context: Context) -> None:
     if folder.model.exists():
         note(f"reusing {folder.model}")
         return
-    lang = lang_stage.load(context)
-    trainer = build_trainer(context, lang)
     saved = checkpoints.CheckpointFolder(folder.checkpoints, context.settings.train.keep_checkpoints)
+    state = saved.newest()
+    with mlperf_log.open_log(folder.path / "mlperf.log", context.settings.log.mlperf, bool(state)) as log:
+        trainer = _start(context, state)
+        del state
+        if log:
+            log.describe(flatten(context.settings.values), trainer, len(prepare.utterances(context, "dev")))
+        with contextlib.closing(EventFile(folder.path / "tensorboard", trainer.position.step + 1)) as events:
+            if trainer.position.step == 0:
+                events.add_summary(1, dashboard.layout())
+                events.add_summary(1, dashboard.settings_entry(str(folder.path), training_values(context.settings)))
+            trainer.fit(events, saved, log)
+    _finish(context, trainer)
+
+
+def _start(context: Context, state: dict[str, Any] | None) -> Trainer:
+    folder, lang = context.folder, lang_stage.load(context)
+    trainer = build_trainer(context, lang)
     parameters = sum(param.numel() for param in trainer.model.parameters())
-    if state := saved.newest():
+    if state:
         trainer.load_state_dict(state)
         note(f"resuming after step {trainer.position.step}")
         resumed = {"step": trainer.position.step, **provenance(context.device)}
@@ -45,12 +63,11 @@ def run(context: Context) -> None:
     samples = len(trainer.dataset.utterances)
     note(f"{trainer.horizon.total_steps} steps in all; an epoch has {len(trainer.sampler)} steps and {samples} samples")
     note(f"watch with: tensorboard --logdir {shlex.quote(str(folder.path))}")
-    with contextlib.closing(EventFile(folder.path / "tensorboard", trainer.position.step + 1)) as events:
-        if trainer.position.step == 0:
-            events.add_summary(1, dashboard.layout())
-            events.add_summary(1, dashboard.settings_entry(str(folder.path), training_values(context.settings)))
-        trainer.fit(events, saved)
-    position = trainer.position
+    return trainer
+
+
+def _finish(context: Context, trainer: Trainer) -> None:
+    folder, position = context.folder, trainer.position
     if position.unalignable:
         listing = folder.path / "unalignable.txt"
         write_text(listing, "".join(f"{name} {count}\n" for name, count in sorted(position.unalignable.items())))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asr.errors import check_fields
+from asr.errors import SettingError, check_fields
 from asr.optim import StepReport
 from asr.training.events import EventFile, ScalarTemplate
 
@@ -18,10 +18,14 @@ class LogSettings:
     flush_steps: int = 50  # steps between fetches; only a fetch waits for the device
     layer_steps: int = 1  # steps between the entries of each layer
     transcripts: int = 5  # dev utterances shown at each validation
+    mlperf: bool | str = False  # whether to write MLPerf's log; "auto": if its package is installed
+    mlperf_org: str = "asr"
 
     def __post_init__(self) -> None:
         check_fields(self, "flush_steps layer_steps", 1)
         check_fields(self, "transcripts", 0)
+        if self.mlperf not in (True, False, "auto"):
+            raise SettingError("mlperf", self.mlperf, "true, false or auto")
 
 
 class _Entry(NamedTuple):

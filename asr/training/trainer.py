@@ -217,7 +217,7 @@ class Trainer:
         fetched, position = log.flush(), self.position
         self.tally.add(fetched.steps, fetched.reports)
         if fetched.unalignable and not position.unalignable:
-            reason = getattr(self.criterion, "unalignable_reason", "had too few frames for their transcript.")
+            reason = self.criterion.unalignable_reason
             warn(
                 f"{len(fetched.unalignable)} samples so far {reason.rstrip('.')}. They are {some(fetched.unalignable)}."
             )

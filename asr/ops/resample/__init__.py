@@ -1,0 +1,24 @@
+"""Resampling each row of a batch by a ratio of its own, with a Hann-windowed sinc."""
+
+import torch
+from torch import Tensor
+
+from asr.ops import _dispatch
+from asr.ops.transfer import to_device
+
+LOBES = 16  # of the sinc, on each side
+POINT = 32  # positions are fixed-point numbers with this many binary places; float32 would be off by 0.03 samples
+
+
+def resample(audio: Tensor, lengths: Tensor, ratios: Tensor) -> tuple[Tensor, Tensor]:
+    """Audio (B, N) becomes `ratios` (B) times as long; returns it with its lengths. Lengths and ratios are on the CPU.
+
+    The sinc keeps the input's bandwidth, as DALI's does: where a ratio is below 1, the top of the band folds back.
+    """
+    new_lengths = (lengths * ratios.double()).ceil().long()
+    plan = torch.stack([lengths, new_lengths, (2**POINT / ratios.double()).round().long()], 1)
+    out = audio.new_empty(len(audio), int(new_lengths.max()))
+    if out.numel():
+        with torch.cuda.device_of(audio):
+            _dispatch.body(__name__, audio.device).resample(audio.contiguous(), to_device(plan, audio.device), out)
+    return out, new_lengths

@@ -1,0 +1,53 @@
+# @package _global_
+# MLPerf's RNN-T reference with its script's defaults. rnnt_<batch> are its reference runs. See docs/mlperf.md.
+defaults:
+  - /base
+  - optional /librispeech/optim@optim: ${optim}
+  - override /corpus: librispeech
+  - override /features: mlperf
+  - override /augment: mlperf
+  - override /units: sentencepiece
+  - override /model: mlperf
+  - override /optim: lamb
+  - override /schedule: mlperf
+  - override /decode: greedy
+  - _self_
+
+units:
+  pieces: 1024  # 1,023 and blank
+
+loss:
+  ctc_weight: 0.0
+
+optim:
+  loss_per: utterance
+
+schedule:
+  warmup_epochs: 6
+  hold_epochs: 40
+  decay: 0.935
+  min_lr: 1e-5
+
+train:
+  epochs: 100
+  stop_wer: 5.8
+  global_batch: 1024
+  pass_utterances: 256
+  buckets: 6
+  max_seconds: 16.7
+  ema_decay: 0.999
+  ema_warmup: false
+  workers: null
+
+decode:
+  max_symbols: 30
+  max_tokens: 300
+  batch_seconds: 2000
+
+log:
+  mlperf: auto
+
+# Only LAMB's values are MLPerf's. The other two optimizers keep the base's rates, which are untuned here.
+tuned:
+  lamb: 4e-3
+  lamb_betas: [0.9, 0.999]

@@ -1,0 +1,10 @@
+# @package _global_
+# MLPerf's reference runs at a batch of 1024, which took 44.50 epochs on average.
+defaults:
+  - /librispeech/rnnt
+  - _self_
+
+model: {init_scale: 0.5}
+schedule: {warmup_epochs: 3, hold_epochs: 17, decay: 0.9037}
+train: {global_batch: 1024, buckets: 1, ema_decay: 0.992}
+tuned: {lamb: 0.007447, lamb_betas: [0.9, 0.999]}

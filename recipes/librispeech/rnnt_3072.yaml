@@ -1,0 +1,10 @@
+# @package _global_
+# MLPerf's reference runs at a batch of 3072, which took 65.11 epochs on average.
+defaults:
+  - /librispeech/rnnt
+  - _self_
+
+model: {init_scale: 0.35}
+schedule: {warmup_epochs: 9, hold_epochs: 40, decay: 0.94}
+train: {global_batch: 3072, buckets: 1, ema_decay: 0.985}
+tuned: {lamb: 0.009, lamb_betas: [0.9, 0.995]}

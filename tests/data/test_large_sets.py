@@ -1,0 +1,108 @@
+import gzip
+import json
+import pickle
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from lhotse.supervision import AlignmentItem
+
+from asr.data.audio import as_float, read_audio
+from asr.data.batch import SpeechDataset
+from asr.data.manifests import Utterance, make_cut, read_recordings, write_manifest
+from asr.data.passes import PassSplitter
+from asr.data.utterance_table import UtteranceTable, write_table
+from asr.errors import UserError
+from asr.stages.cache import content_digests
+from asr.text.units import Units, UnitSettings
+
+TEXT = st.sampled_from(["", "a", "é 中", "\udcff\n", "\0"])
+UTTERANCES = st.builds(Utterance, TEXT, TEXT, TEXT, TEXT, st.floats(0, 9), st.floats(0, 9), st.integers(0, 3))
+
+
+@given(st.lists(UTTERANCES, min_size=1, max_size=6))
+def test_a_table_is_the_list_that_it_was_made_from(tmp_path_factory, utterances):
+    write_table(folder := tmp_path_factory.mktemp("table") / "set", utterances)
+    table = UtteranceTable(folder)
+    assert list(table) == [table[index] for index in range(len(table))] == utterances and table[-1] == utterances[-1]
+    chosen = pickle.loads(pickle.dumps(table[::-1].select([0, 0, len(table) - 1])))
+    assert list(chosen) == [utterances[-1], utterances[-1], utterances[0]]
+    assert chosen.durations.tolist() == [each.duration for each in chosen]
+
+
+def test_a_manifest_is_what_lhotse_would_write(tmp_path):
+    soundfile.write(tmp_path / "é.wav", np.zeros((800, 2)), 8000)
+    cuts = [make_cut(name, *read_recordings([tmp_path / "é.wav"]), '中 "文"', "s", 0.01) for name in "abc"]
+    cuts[1].custom, cuts[2].supervisions[0].alignment = {"x": None}, {"word": [AlignmentItem("中", 0, 0.05)]}
+    write_manifest(tmp_path / "cuts.jsonl.gz", cuts)
+    with gzip.open(tmp_path / "cuts.jsonl.gz") as file:
+        assert list(map(json.loads, file)) == json.loads(json.dumps([cut.to_dict() for cut in cuts]))
+
+
+def test_processes_read_what_one_would_and_name_a_bad_file(tmp_path, monkeypatch):
+    paths = [tmp_path / f"{size}.flac" for size in range(1, 8)]
+    for path in paths:
+        soundfile.write(path, np.zeros(int(path.stem)), 8000)
+    alone = read_recordings(paths), content_digests(tmp_path / "one", tmp_path, paths)
+    monkeypatch.setattr("asr.data.parallel._WORTH_PROCESSES", 0)
+    monkeypatch.setattr("asr.data.parallel._CHUNK", 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert (read_recordings(paths), content_digests(tmp_path / "two", tmp_path, paths)) == alone
+    paths[3].write_text("no audio")
+    with pytest.raises(UserError, match=r"1 audio file.*4\.flac"):
+        read_recordings(paths)
+    with pytest.raises(UserError, match="one cannot be read"):
+        content_digests(tmp_path / "two", tmp_path, [*paths, tmp_path / "one"])
+
+
+@given(
+    st.lists(st.tuples(st.floats(0.1, 20), st.integers(0, 80)), min_size=1, max_size=40),
+    st.none() | st.integers(1, 20),
+    st.none() | st.floats(5, 300),
+    st.none() | st.floats(1e4, 1e6),
+)
+def test_passes_hold_the_batch_within_every_limit(sizes, utterances, seconds, cells):
+    def fits(members):
+        padded = len(members) * max(sizes[index][0] for index in members)
+        lattice = 100 * padded * (1 + max(sizes[index][1] for index in members))
+        limits = (len(members), utterances), (padded, seconds), (lattice, cells)
+        return all(limit is None or size <= limit * (1 + 1e-9) for size, limit in limits)
+
+    splitter = PassSplitter(*map(np.array, zip(*sizes, strict=True)), utterances, seconds, cells)
+    passes = splitter.split(batch := list(range(len(sizes))))
+    assert sorted(index for members in passes for index in members) == batch
+    assert all(len(members) == 1 or fits(members) for members in passes)
+    assert passes == [batch] or not fits(batch)
+
+
+def test_passes_are_even_and_the_largest_are_found():
+    splitter = PassSplitter(np.arange(1.0, 11), np.array([1, 1, 1, 1, 500, 1, 1, 1, 1, 1]), max_utterances=9)
+    assert splitter.split(list(range(10))) == [[9, 8, 7, 6, 5], [4, 3, 2, 1, 0]]
+    assert splitter.largest([[0, 1, 2], [3, 4], [5, 6, 7], [9]]) == [[5, 6, 7], [3, 4]]
+
+
+@pytest.mark.parametrize("settings", [UnitSettings("char"), UnitSettings("sentencepiece", 14)])
+def test_labels_are_counted_as_they_are_encoded(settings):
+    texts = ["the cat  sat", "", "a cat and the hat"] * 3
+    units, utterances = Units.fit(texts, settings), [Utterance("", text, "", "", 0, 1) for text in texts]
+    counts = SpeechDataset(utterances, None, units.encode).label_counts()
+    assert counts.tolist() == [len(units.encode(text)) for text in texts]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path, workers):
+    utterances = []
+    for number, subtype in enumerate(["PCM_16", "PCM_16", "PCM_24"]):
+        soundfile.write(
+            path := tmp_path / f"{number}.flac", np.random.default_rng(0).uniform(-1, 1, 800), 8000, subtype
+        )
+        utterances.append(Utterance(str(number), "", "", str(path), 0, 0.1 - number / 100))
+    dataset = SpeechDataset(utterances, lambda index: read_audio(utterances[index], 8000, compact=True), list)
+    batches = list(dataset.load([[0, 1], [2, 1]], torch.device("cpu"), workers))
+    assert [batch.inputs.values.dtype for batch in batches] == [torch.int16, torch.float32]
+    for batch in batches:
+        for name, row, size in zip(batch.ids, as_float(batch.inputs.values), batch.inputs.lengths, strict=True):
+            assert torch.equal(row[:size], read_audio(utterances[int(name)], 8000)) and not row[size:].any()
