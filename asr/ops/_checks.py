@@ -15,14 +15,26 @@ def _refuse_on_host(ok: Tensor, problem: str) -> None:
         raise ValueError(f"{problem}; see utterance {int(ok.int().argmin())} of the batch")
 
 
-def check_lengths(name: str, lengths: Tensor, batch: int, low: int, high: int) -> tuple[Tensor, Tensor]:
+def refuse_bad_lengths(name: str, lengths: Tensor, batch: int, low: int, high: int) -> None:
+    """As far as the host can see, with no work on a GPU."""
     if lengths.shape != (batch,) or lengths.is_floating_point():
         raise ValueError(f"{name} must hold {batch} integers; got {lengths.dtype} {tuple(lengths.shape)}")
     if batch and high < low:
         raise ValueError(f"{name} must be at least {low}, but the input has room for {high}")
-    ok = (lengths >= low) & (lengths <= high)
-    _refuse_on_host(ok, f"{name} must lie between {low} and {high}")
-    return lengths.long().clamp(low, high).contiguous(), ok
+    if lengths.is_cpu:
+        _refuse_on_host((lengths >= low) & (lengths <= high), f"{name} must lie between {low} and {high}")
+
+
+def check_lengths(name: str, lengths: Tensor, batch: int, low: int, high: int) -> tuple[Tensor, Tensor]:
+    refuse_bad_lengths(name, lengths, batch, low, high)
+    clamped = lengths.long().clamp(low, high).contiguous()
+    return clamped, clamped == lengths
+
+
+def refuse_bad_targets(targets: Tensor, labels: Tensor, classes: int, blank: int) -> None:
+    """As far as the host can see, with no work on a GPU."""
+    if targets.is_floating_point() or (targets.is_cpu and labels.is_cpu):
+        valid_targets(targets, labels, classes, blank)
 
 
 def valid_targets(targets: Tensor, labels: Tensor, classes: int, blank: int) -> tuple[Tensor, Tensor]:

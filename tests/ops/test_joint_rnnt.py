@@ -208,6 +208,18 @@ def test_bad_targets_and_lengths_are_refused(which, value, message):
         joint_rnnt_loss(*floats, *integers)
 
 
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_a_bad_value_that_the_host_cannot_see_makes_that_utterances_loss_nan(device, monkeypatch):
+    monkeypatch.setattr("asr.ops._checks._refuse_on_host", lambda *_: None)
+    monkeypatch.setattr("asr.ops.joint_rnnt.gpu_lattice._count_cells", lambda frames, labels, padded: padded)
+    floats, (targets, frames, labels) = problem([2] * 8, [1] * 8)
+    expected = outcome(torchaudio_loss, floats, [targets, frames, labels])[0]
+    frames[:2], labels[2:4], targets[4:7, 0] = torch.tensor([0, 3]), torch.tensor([-1, 2]), torch.tensor([-1, 0, 7])
+    loss, d_enc, *_ = outcome(joint_rnnt_loss, floats, [targets, frames, labels], device)
+    assert loss.isnan().tolist() == d_enc.isnan().any(2).any(1).tolist() == [True] * 7 + [False]
+    assert_same(loss[7], expected[7])
+
+
 def test_wrong_shapes_are_refused():
     (enc, pred, weight, bias), integers = problem([4], [2])
     with pytest.raises(ValueError, match=r"pred \(1, 2, 12\)"):

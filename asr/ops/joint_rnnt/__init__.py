@@ -5,7 +5,7 @@ from torch import Tensor
 
 from asr.errors import check_range
 from asr.ops import _dispatch
-from asr.ops._checks import check_lengths, valid_targets
+from asr.ops._checks import refuse_bad_lengths, refuse_bad_targets
 from asr.ops.transfer import to_device
 
 
@@ -39,9 +39,11 @@ def joint_rnnt_loss(
     check_range("blank", blank, -classes, classes - 1)
     check_range("dropout", dropout, 0, 1, below=True)
     blank %= classes
-    frames, frames_ok = check_lengths("frames", frames, batch, 1, max_frames)
-    labels, labels_ok = check_lengths("labels", labels, batch, 0, max_labels)
-    targets, targets_ok = valid_targets(targets, labels, classes, blank)
+    if enc.is_cpu:
+        targets, frames, labels = targets.cpu(), frames.cpu(), labels.cpu()
+    refuse_bad_lengths("frames", frames, batch, 1, max_frames)
+    refuse_bad_lengths("labels", labels, batch, 0, max_labels)
+    refuse_bad_targets(targets, labels, classes, blank)
     if batch == 0:
         return enc.sum((1, 2)).float()
 
@@ -51,11 +53,8 @@ def joint_rnnt_loss(
         dtype = torch.get_autocast_dtype(device.type)
     enc, pred = (x.to(kernels.working_dtype(dtype)).contiguous() for x in (enc, pred))
     key = _seed_tensor(seed, device) if dropout else None
-    targets = to_device(targets, device)
     with torch.cuda.device_of(enc):
-        loss = kernels.loss(enc, pred, weight, bias, targets, frames, labels, blank, dropout, key, monotonic)
-    ok = to_device(frames_ok, device) & to_device(labels_ok, device) & to_device(targets_ok, device)
-    return loss * torch.where(ok, 1.0, torch.nan)
+        return kernels.loss(enc, pred, weight, bias, targets, frames, labels, blank, dropout, key, monotonic)
 
 
 def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:

@@ -25,7 +25,7 @@ def loss(
     enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
     blank: int, dropout: float, seed: Tensor | None, monotonic: bool,
 ) -> Tensor:  # fmt: skip
-    lattice = pack(targets, frames.cpu(), labels.cpu(), enc.shape[1], blank, seed, monotonic)
+    lattice = pack(targets.long(), frames.long(), labels.long(), enc.shape[1], blank, seed, monotonic)
     return _Loss.apply(enc, pred, weight, bias, lattice, blank, dropout)
 
 

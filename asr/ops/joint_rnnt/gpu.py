@@ -29,7 +29,7 @@ def loss(
     enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
     blank: int, dropout: float, seed: Tensor | None, monotonic: bool,
 ) -> Tensor:  # fmt: skip
-    lattices = gpu_lattice.pack(targets, frames, labels, enc.shape[1], monotonic)
+    lattices = gpu_lattice.pack(enc, targets, frames, labels, len(weight), blank, monotonic)
     return _Loss.apply(enc, pred, weight, bias.float().contiguous(), lattices, blank, dropout, seed)
 
 
@@ -42,7 +42,7 @@ def _chunks(
     spans: Spans, capacity: int, enc: Tensor, pred: Tensor, lattices: Lattices, dropout: float, seed: Tensor | None
 ) -> Iterator[Chunk]:
     """Enough for every cell, in one buffer. The kernels of a chunk past the end of `spans` return at once."""
-    hidden, listed = products.empty_matrix(enc, capacity, enc.shape[2]), spans.ends[-1, -1].clone()
+    hidden, listed = products.empty_matrix(enc, capacity, enc.shape[2]), spans.ends[-1, -1]
     cells, labels = (enc.new_empty(capacity, dtype=dtype) for dtype in (torch.int64, torch.int32))
     for first in range(0, lattices.size, capacity):
         chunk = Chunk(spans, listed, first, hidden, cells, labels)
@@ -62,13 +62,12 @@ class _Loss(torch.autograd.Function):
         capacity = _capacity(lattices, weight.stride(0) * enc.itemsize)
         for chunk in _chunks(lattices.everything, capacity, enc, pred, lattices, dropout, seed):
             products.arc_scores(chunk, weight, bias, blank, norms, *scores)
-        alpha, beta = gpu_lattice.forward_backward(scores[0], scores[1], lattices)
+        alpha, beta, losses = gpu_lattice.forward_backward(scores[0], scores[1], lattices)
         # A copy of the seed, since its owner may advance it before the backward pass.
         ctx.save_for_backward(
             enc, pred, weight, bias, None if seed is None else seed.clone(), norms, *scores, alpha, beta
         )
-        losses = -beta[lattices.starts]
-        return losses.masked_fill_(lattices.widths - 1 > lattices.frames, torch.inf) if lattices.monotonic else losses
+        return losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable

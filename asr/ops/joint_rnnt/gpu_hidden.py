@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
     first: int
     hidden: Tensor
     cells: Tensor  # each row's index in the lattices; -1 in a blank row
-    labels: Tensor  # the label that leaves the cell
+    labels: Tensor  # the label that leaves the cell; any, in the last column
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
     return x ^ (x >> 15)
 
 
-@triton.jit(do_not_specialize=["first", "capacity", "max_frames", "max_labels", "threshold"])
+@triton.jit(do_not_specialize=["targets", "seed", "first", "capacity", "max_frames", "max_labels", "threshold"])
 def _hidden(
     enc: tl.tensor, pred: tl.tensor, targets: tl.tensor, starts: tl.tensor, widths: tl.tensor, seed: tl.tensor,
     lows: tl.tensor, counts: tl.tensor, ends: tl.tensor, hidden: tl.tensor, cells: tl.tensor, labels: tl.tensor,
@@ -66,7 +66,7 @@ def _hidden(
             tl.store(hidden + row * stride + h, tl.where(live, value, 0.0), (row < stop) & (h < units))
             writes = (row < stop) & (tl.program_id(1) == 0)
             tl.store(cells + row, tl.where(live, first_cell + u, -1), writes)
-            tl.store(labels + row, tl.load(targets + b * max_labels + u, writes & live & (u < width - 1), -1), writes)
+            tl.store(labels + row, tl.load(targets + b * max_labels + u, writes & live & (u < width - 1), 0), writes)
 
 
 def fill(chunk: Chunk, enc: Tensor, pred: Tensor, lattices: Lattices, dropout: float, seed: Tensor | None) -> None:
@@ -118,14 +118,11 @@ def _scatter(
         tl.store(out, updated, h < units)
 
 
-SCATTER_TILE = 8, 512, 4
-
-
 def scatter(chunk: Chunk, dropout: float, d_enc: Tensor, d_pred: Tensor) -> None:
     """`chunk.hidden` holds its own gradient by now."""
     (batch, max_frames, units), max_width, d_hidden = d_enc.shape, d_pred.shape[1], chunk.hidden
-    columns = block_size(units, SCATTER_TILE[1])
+    columns = block_size(units, 512)
     _scatter[batch * (max_width + max_frames), triton.cdiv(units, columns)](
         d_hidden, *chunk.spans, d_enc, d_pred, chunk.first, len(d_hidden), batch, max_frames, max_width,
-        units, d_hidden.stride(0), 1 / (1 - dropout), ROWS=SCATTER_TILE[0], COLUMNS=columns, num_warps=SCATTER_TILE[2],
+        units, d_hidden.stride(0), 1 / (1 - dropout), ROWS=4, COLUMNS=columns, num_warps=2,
     )  # fmt: skip

@@ -29,82 +29,123 @@ class Lattices(NamedTuple):
     frames: Tensor
     widths: Tensor  # labels + 1
     starts: Tensor
+    validity: Tensor  # 1, or NaN where a length or target was out of range
     everything: Spans
-
-
-def _spans(lows: Tensor, counts: Tensor) -> Spans:
-    return Spans(lows, counts, counts.view(-1).cumsum(0).view_as(counts))
 
 
 def _count_cells(frames: Tensor, labels: Tensor, padded: int) -> int:
     # Counting from lengths on a GPU would wait for it, so there the padded count sizes the buffers and the grids.
-    return int((frames * (labels + 1)).sum()) if frames.device.type == labels.device.type == "cpu" else padded
-
-
-def pack(targets: Tensor, frames: Tensor, labels: Tensor, max_frames: int, monotonic: bool) -> Lattices:
-    device = targets.device
-    size = _count_cells(frames, labels, len(targets) * max_frames * (targets.shape[1] + 1))
-    frames, widths = to_device(frames, device), to_device(labels + 1, device)
-    counts = (torch.arange(max_frames, device=device) < frames[:, None]) * widths[:, None]
-    everything = _spans(torch.zeros_like(counts), counts)
-    return Lattices(size, monotonic, targets, frames, widths, everything.ends[:, 0] - widths, everything)
+    return int(frames.long() @ (labels.long() + 1)) if frames.is_cpu and labels.is_cpu else padded
 
 
 @triton.jit
-def _compose(gain_1: tl.tensor, sum_1: tl.tensor, gain_2: tl.tensor, sum_2: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Chain two maps x -> log_add(x + gain, sum)."""
-    return gain_1 + gain_2, log_add(sum_1 + gain_2, sum_2)
+def _clamped(lengths: tl.tensor, inside: tl.tensor, low: int, high: int) -> tl.tensor:
+    return tl.where(inside, tl.minimum(tl.maximum(tl.load(lengths, inside, 0).to(tl.int64), low), high), 0)
+
+
+@triton.jit(
+    do_not_specialize=["targets", "given_frames", "given_labels", "max_frames", "max_labels", "classes", "blank"]
+)
+def _pack(
+    targets: tl.tensor, given_frames: tl.tensor, given_labels: tl.tensor,
+    frames: tl.tensor, widths: tl.tensor, starts: tl.tensor, validity: tl.tensor,
+    lows: tl.tensor, counts: tl.tensor, ends: tl.tensor,
+    max_frames: int, max_labels: int, classes: int, blank: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program an utterance. As torch ops, this would keep the GPU waiting for some forty launches."""
+    b, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    start = b * 0
+    for first in range(0, tl.program_id(0), BLOCK):
+        other = first + lane
+        sizes = _clamped(given_frames + other, other < b, 1, max_frames)
+        start += tl.sum(sizes * (_clamped(given_labels + other, other < b, 0, max_labels) + 1), 0)
+    length, labels = (
+        _clamped(given_frames + b, b >= 0, 1, max_frames),
+        _clamped(given_labels + b, b >= 0, 0, max_labels),
+    )
+    faults = ((length != tl.load(given_frames + b)) | (labels != tl.load(given_labels + b))).to(tl.int32)
+    for first in range(0, max_labels, BLOCK):
+        used = first + lane < labels
+        target = tl.load(targets + b * max_labels + first + lane, used, 0).to(tl.int64)
+        faults += tl.sum((used & ((target < 0) | (target >= classes) | (target == blank))).to(tl.int32), 0)
+    for first in range(0, max_frames, BLOCK):
+        t = first + lane
+        tl.store(lows + b * max_frames + t, 0, t < max_frames)
+        tl.store(counts + b * max_frames + t, tl.where(t < length, labels + 1, 0), t < max_frames)
+        tl.store(ends + b * max_frames + t, start + tl.minimum(t + 1, length) * (labels + 1), t < max_frames)
+    tl.store(frames + b, length)
+    tl.store(widths + b, labels + 1)
+    tl.store(starts + b, start)
+    tl.store(validity + b, tl.where(faults == 0, 1.0, float("nan")))
+
+
+def pack(
+    enc: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, classes: int, blank: int, monotonic: bool
+) -> Lattices:
+    """Lengths out of range are clamped, so that no kernel reads out of bounds."""
+    (batch, max_frames, _), max_labels = enc.shape, targets.shape[1]
+    size = _count_cells(frames, labels, batch * max_frames * (max_labels + 1))
+    given = [to_device(x, enc.device).contiguous() for x in (targets, frames, labels)]
+    frames, widths, starts = (enc.new_empty(batch, dtype=torch.int64) for _ in range(3))
+    validity = enc.new_empty(batch, dtype=torch.float32)
+    everything = Spans(*(starts.new_empty(batch, max_frames) for _ in range(3)))
+    _pack[batch,](
+        *given, frames, widths, starts, validity, *everything, max_frames, max_labels, classes, blank, BLOCK=256
+    )
+    return Lattices(size, monotonic, given[0], frames, widths, starts, validity, everything)
 
 
 @triton.jit
-def _arcs(
-    blank: tl.tensor, label: tl.tensor, cell: tl.tensor, inside: tl.tensor, has_label: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    return tl.load(blank + cell, inside, 0), tl.load(label + cell, inside & has_label, 0)
+def _arcs(blank: tl.tensor, label: tl.tensor, cell: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(blank + cell, inside, LOG_ZERO), tl.load(label + cell, inside, LOG_ZERO)
 
 
 @triton.jit
 def _forward_backward(
-    blank: tl.tensor, label: tl.tensor, starts: tl.tensor, frames: tl.tensor, widths: tl.tensor,
-    alpha: tl.tensor, beta: tl.tensor, MONOTONIC: tl.constexpr, BLOCK: tl.constexpr,
+    blank: tl.tensor, label: tl.tensor, starts: tl.tensor, frames: tl.tensor, widths: tl.tensor, validity: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, losses: tl.tensor, MONOTONIC: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program an utterance and direction. A frame's row stays in registers."""
+    """One program an utterance and direction; on the way back, t and u count from the end.
+
+    Every arc leads from one front of cells to the next: a frame in a monotonic lattice, or else a diagonal.
+    """
     b, backward = tl.program_id(0), tl.program_id(1)
-    length, width = tl.load(frames + b).to(tl.int32), tl.load(widths + b)
-    u, direction = tl.arange(0, BLOCK), 1 - 2 * backward
-    inside = u < width
-    cell = tl.load(starts + b) + backward * (length * width - 1) + direction * u
-    label += backward - 1  # the label into a cell on the way forward, and out of it on the way back
-    row = tl.where(u == 0, 0.0, LOG_ZERO)
-    next_stay, next_gain = _arcs(blank, label, cell, inside, u > 0)
-    for t in range(length):
-        stay, gain = next_stay, next_gain  # loaded a frame ahead, to hide the wait for memory
-        next_stay, next_gain = _arcs(blank, label, cell + direction * width, inside & (t + 1 < length), u > 0)
-        if MONOTONIC:  # every arc leads to the next frame
-            shifted = tl.where(u > 0, tl.gather(row, tl.maximum(u - 1, 0), 0), LOG_ZERO)
-            before, row = row, log_add(row + stay, shifted + gain)
-        else:
-            _, before = tl.associative_scan((gain, tl.where(backward == 1, row + stay, row)), 0, _compose)
-            row = tl.where(backward == 1, before, before + stay)
-        tl.store(alpha + cell, before, inside & (backward == 0))
-        tl.store(beta + cell, row, inside & (backward == 1))
-        cell += direction * width
+    length, width = tl.load(frames + b), tl.load(widths + b)
+    u, direction, lag = tl.arange(0, BLOCK), 1 - 2 * backward, 0 if MONOTONIC else 1
+    t = -lag * u
+    cell = tl.load(starts + b) + backward * (length * width - 1) + direction * (t * width + u)
+    front = tl.where(u == 0, 0.0, LOG_ZERO)
+    next_stay, next_gain = _arcs(blank, label, cell, (u < width) & (t == 0))
+    for _ in range((length + lag * (width - 1)).to(tl.int32)):
+        stay, gain = next_stay, next_gain  # loaded a step ahead, to hide the wait for memory
+        next_stay, next_gain = _arcs(blank, label, cell + direction * width, (u < width) & (t >= -1) & (t + 1 < length))
+        inside = (u < width) & (t >= 0) & (t < length)
+        tl.store(alpha + cell, front, inside & (backward == 0))
+        moved = tl.gather(tl.where(backward == 0, front + gain, front), tl.maximum(u - 1, 0), 0)
+        front = log_add(front + stay, tl.where(u > 0, tl.where(backward == 0, moved, moved + gain), LOG_ZERO))
+        tl.store(beta + cell, front, inside & (backward == 1))
+        t, cell = t + 1, cell + direction * width
+    loss = -tl.sum(tl.where(u == width - 1, front, 0.0), 0)
+    if MONOTONIC:
+        loss = tl.where(width - 1 > length, float("inf"), loss)
+    tl.store(losses + b, loss * tl.load(validity + b), backward == 1)
 
 
-def forward_backward(blank: Tensor, label: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
-    alpha, beta = torch.empty_like(blank), torch.empty_like(blank)
+def forward_backward(blank: Tensor, label: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cell's alpha and beta, and each utterance's loss."""
+    alpha, beta, losses = torch.empty_like(blank), torch.empty_like(blank), torch.empty_like(lattices.validity)
     block = block_size(lattices.targets.shape[1] + 1)
-    _forward_backward[len(lattices.starts), 2](
-        blank, label, lattices.starts, lattices.frames, lattices.widths, alpha, beta,
-        MONOTONIC=lattices.monotonic, BLOCK=block, num_warps=warps(block),
+    _forward_backward[len(losses), 2](
+        blank, label, lattices.starts, lattices.frames, lattices.widths, lattices.validity, alpha, beta, losses,
+        MONOTONIC=lattices.monotonic, BLOCK=block, num_warps=min(16, block // 32),
     )  # fmt: skip
-    return alpha, beta
+    return alpha, beta, losses
 
 
-@triton.jit(do_not_specialize=["max_frames"])
+@triton.jit(do_not_specialize=["grad_loss", "max_frames"])
 def _arc_gradients(
     blank: tl.tensor, label: tl.tensor, alpha: tl.tensor, beta: tl.tensor, grad_loss: tl.tensor,
-    starts: tl.tensor, frames: tl.tensor, widths: tl.tensor, max_frames: int, negligible: float,
+    starts: tl.tensor, frames: tl.tensor, widths: tl.tensor, validity: tl.tensor, max_frames: int, negligible: float,
     by_blank: tl.tensor, by_label: tl.tensor, lows: tl.tensor, counts: tl.tensor,
     MONOTONIC: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,10 +165,11 @@ def _arc_gradients(
     else:
         after_label = tl.load(beta + cell + 1, has_label, LOG_ZERO)
     before = tl.load(alpha + cell, inside, LOG_ZERO) - tl.load(beta + start)
-    stay, gain = _arcs(blank, label, cell, inside, has_label)
+    stay, gain = _arcs(blank, label, cell, inside)
+    factor = tl.load(grad_loss + b) * tl.load(validity + b)
     blank_share, label_share = tl.exp(before + stay + after_blank), tl.exp(before + gain + after_label)
-    tl.store(by_blank + cell, blank_share * tl.load(grad_loss + b), inside)
-    tl.store(by_label + cell, label_share * tl.load(grad_loss + b), inside)
+    tl.store(by_blank + cell, blank_share * factor, inside)
+    tl.store(by_label + cell, label_share * factor, inside)
     visited = tl.where(blank_share + label_share < negligible, 0, inside.to(tl.int32)) != 0  # a NaN counts
     low = tl.min(tl.where(visited, u, BLOCK), 0)
     tl.store(lows + frame, low)
@@ -142,7 +184,8 @@ def arc_gradients(
     lows, counts = (torch.empty_like(lattices.everything.counts) for _ in range(2))
     block = block_size(lattices.targets.shape[1] + 1)
     _arc_gradients[counts.numel(),](
-        blank, label, alpha, beta, grad_loss, lattices.starts, lattices.frames, lattices.widths, counts.shape[1],
-        NEGLIGIBLE, by_blank, by_label, lows, counts, MONOTONIC=lattices.monotonic, BLOCK=block, num_warps=warps(block),
+        blank, label, alpha, beta, grad_loss, lattices.starts, lattices.frames, lattices.widths, lattices.validity,
+        counts.shape[1], NEGLIGIBLE, by_blank, by_label, lows, counts,
+        MONOTONIC=lattices.monotonic, BLOCK=block, num_warps=warps(block),
     )  # fmt: skip
-    return by_blank, by_label, _spans(lows, counts)
+    return by_blank, by_label, Spans(lows, counts, counts.view(-1).cumsum(0).view_as(counts))

@@ -25,15 +25,14 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    flatten: bool = False
 
 
 # For 16-bit inputs on a GPU with Hopper's shared memory; SMALL_TILE serves all else.
 LARGE_TILES = {
-    "scores": Tile(128, 256, 64, 8, 3),
-    "logits": Tile(128, 256, 64, 8, 3),
+    "scores": Tile(128, 128, 64, 4, 3),
+    "logits": Tile(128, 128, 32, 4, 4),
     "weight": Tile(128, 256, 64, 8, 4),
-    "hidden": Tile(128, 256, 64, 8, 3),
+    "hidden": Tile(128, 128, 64, 4, 3),
 }
 SMALL_TILE = Tile(64, 64, 32, 4, 3)
 
@@ -54,7 +53,7 @@ def _tile(product: str, like: Tensor) -> Tile:
 def _options(tile: Tile, like: Tensor) -> dict[str, Any]:
     # Three TF32 products come close to float32; one is enough where torch's own products may use it.
     exact = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    shape = dict(ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, FLATTEN=tile.flatten)
+    shape = dict(ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth)
     return dict(shape, PRECISION="tf32x3" if exact else "tf32", num_warps=tile.warps, num_stages=tile.stages)
 
 
@@ -87,12 +86,12 @@ def _logits(
     return total * _LOG2_E + (tl.load(bias + v, v < classes, LOG_ZERO) * _LOG2_E)[None, :]
 
 
-@triton.jit(do_not_specialize=["first", "blank"])
+@triton.jit(do_not_specialize=["listed", "first", "blank"])
 def _arc_scores(
     hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, listed: tl.tensor,
     norms: tl.tensor, blank_scores: tl.tensor, label_scores: tl.tensor,
     first: int, units: int, classes: int, blank: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
     if top < tl.load(listed) - first:
@@ -100,7 +99,7 @@ def _arc_scores(
         label = tl.load(labels + row)
         peak, total = tl.full((ROWS,), LOG_ZERO, tl.float32), tl.zeros((ROWS,), tl.float32)
         of_blank, of_label = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
-        for left in tl.range(0, classes, COLUMNS, flatten=FLATTEN):
+        for left in range(0, classes, COLUMNS):
             x = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
             of_blank += tl.sum(tl.where(v == blank - left, x, 0.0), 1)
             of_label += tl.sum(tl.where(v == (label - left)[:, None], x, 0.0), 1)
@@ -125,12 +124,12 @@ def arc_scores(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["first", "blank"])
+@triton.jit(do_not_specialize=["listed", "first", "blank"])
 def _logit_gradient(
     hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, listed: tl.tensor,
     norms: tl.tensor, by_blank: tl.tensor, by_label: tl.tensor, out: tl.tensor,
     first: int, units: int, classes: int, blank: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
     if top < tl.load(listed) - first:
@@ -139,7 +138,7 @@ def _logit_gradient(
         norm = tl.load(norms + cell, cell >= 0, -LOG_ZERO)[:, None]
         blank_share = tl.load(by_blank + cell, cell >= 0, 0)[:, None]
         label_share = tl.load(by_label + cell, cell >= 0, 0)[:, None]
-        for left in tl.range(0, classes, COLUMNS, flatten=FLATTEN):
+        for left in range(0, classes, COLUMNS):
             x = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
             taken = tl.where(v == blank - left, blank_share, tl.where(v == label - left, label_share, 0.0))
             out.store([top, left], (tl.exp2(x - norm) * (blank_share + label_share) - taken).to(out.dtype))
@@ -157,11 +156,11 @@ def logit_gradient(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["first", "capacity"])
+@triton.jit(do_not_specialize=["listed", "first", "capacity"])
 def _weight_gradient(
     d_logits: tl.tensor, hidden: tl.tensor, listed: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor,
     first: int, capacity: int, units: int, classes: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile of the weight and share of the rows. The bias is the weight of a unit that is always 1."""
     left, top, share = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS, tl.program_id(2)
@@ -172,8 +171,7 @@ def _weight_gradient(
         for row in range(share * DEPTH, rows, tl.num_programs(2) * DEPTH):
             gradient = d_logits.load([row, top]).T
             total = _dot(gradient, hidden.load([row, left]), total, PRECISION)
-            if not FLATTEN:
-                sums = _dot(gradient, ones, sums, PRECISION)
+            sums = _dot(gradient, ones, sums, PRECISION)
         v, h = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, COLUMNS))[None, :]
         place, inside = share.to(tl.int64) * classes + v, v < classes
         # Each address has one writer, so these additions happen in a fixed order.
@@ -199,25 +197,25 @@ def add_weight_gradient(chunk: Chunk, d_logits: Tensor, d_weight: Tensor, d_bias
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["listed", "first"])
 def _hidden_gradient(
     d_logits: tl.tensor, weight: tl.tensor, hidden: tl.tensor, listed: tl.tensor, first: int, units: int, classes: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, FLATTEN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    top = tl.program_id(0) * ROWS
+    strips = tl.cdiv(units, COLUMNS)
+    top, left = tl.program_id(0) // strips * ROWS, tl.program_id(0) % strips * COLUMNS
     if top < tl.load(listed) - first:
-        for left in tl.range(0, units, COLUMNS, flatten=FLATTEN):
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for v in range(0, classes, DEPTH):
-                total = _dot(d_logits.load([top, v]), weight.load([v, left]), total, PRECISION)
-            active = hidden.load([top, left]).to(tl.float32) > 0
-            hidden.store([top, left], tl.where(active, total, 0.0).to(hidden.dtype))
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for v in range(0, classes, DEPTH):
+            total = _dot(d_logits.load([top, v]), weight.load([v, left]), total, PRECISION)
+        active = hidden.load([top, left]).to(tl.float32) > 0
+        hidden.store([top, left], tl.where(active, total, 0.0).to(hidden.dtype))
 
 
 def hidden_gradient(chunk: Chunk, d_logits: Tensor, weight: Tensor) -> None:
     """Overwrite `chunk.hidden` with its gradient, which is 0 where the ReLU or dropout gave 0."""
     tile, (classes, units) = _tile("hidden", weight), weight.shape
-    _hidden_gradient[len(d_logits) // tile.rows,](
+    _hidden_gradient[len(d_logits) // tile.rows * triton.cdiv(units, tile.columns),](
         _blocks(d_logits, tile.rows, tile.depth), _blocks(weight, tile.depth, tile.columns),
         _blocks(chunk.hidden, tile.rows, tile.columns), chunk.listed, chunk.first, units, classes,
         **_options(tile, weight),
