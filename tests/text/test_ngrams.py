@@ -1,0 +1,139 @@
+import gzip
+import itertools
+import math
+import random
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import shared
+
+from asr.errors import UserError
+from asr.text.kneser_ney import discounts, estimate
+from asr.text.lexicon import Lexicon
+from asr.text.ngrams import NgramModel
+
+ARPA = """A comment that mentions \\data\\
+\\data\\
+ngram 1=4
+ngram 2=1
+ngram 3=1
+
+\\1-grams:
+-99 <s> -0.5
+-0.6 </s>
+-0.3\té -0.25
+-0.7 b
+
+\\2-grams:
+-0.1 <s> é -0.125
+
+\\3-grams:
+-0.2 é b </s>
+
+\\end\\
+"""
+
+
+def chen_goodman(sentences, order, vocabulary):
+    """The paper's recursion, counting afresh in the text at every level."""
+    padded = [("<s>", *sentence, "</s>") for sentence in sentences]
+
+    def count(ngram):
+        places = [(line, i) for line in padded for i in range(len(line)) if line[i : i + len(ngram)] == ngram]
+        return len(places) if len(ngram) == order or ngram[0] == "<s>" else len({line[i - 1] for line, i in places})
+
+    ngrams = {n: {line[i : i + n] for line in padded for i in range(len(line) - n + 1)} for n in range(1, order + 1)}
+    taken = {n: (0, *discounts(count(each) for each in found - {("<s>",)})) for n, found in ngrams.items()}
+
+    def probability(history, word):
+        lower = probability(history[1:], word) if history else 1 / len(vocabulary)
+        counts = {each: count((*history, each)) for each in vocabulary}
+        less = {each: taken[len(history) + 1][min(value, 3)] for each, value in counts.items()}
+        total = sum(counts.values())
+        return (counts[word] - less[word] + sum(less.values()) * lower) / total if total else lower
+
+    return probability
+
+
+@given(st.lists(st.lists(st.sampled_from("abc"), max_size=6), min_size=1, max_size=12), st.integers(1, 4))
+def test_kneser_ney_follows_its_definition_and_sums_to_one(sentences, order):
+    vocabulary = [*"abcd", "</s>"]
+    model, expected = estimate(sentences, order, "abcd"), chen_goodman(sentences, order, vocabulary)
+    for words in [(), ("a",), ("d",), ("a", "b"), ("c", "a", "a"), tuple(sentences[0][:3])]:
+        history = ("<s>", *words)[max(0, len(words) + 2 - order) :]
+        found = [10 ** model.log10(history, word) for word in vocabulary]
+        assert found == pytest.approx([expected(history, word) for word in vocabulary]) and sum(found) == pytest.approx(
+            1
+        )
+
+
+def test_discounts_come_from_counts_of_counts():
+    # Y = 100 / (100 + 2 × 40) = 5/9, then D_k = k - (k + 1) Y n_(k+1) / n_k.
+    assert discounts([1] * 100 + [2] * 40 + [3] * 20 + [4] * 10 + [9]) == pytest.approx((5 / 9, 7 / 6, 17 / 9))
+    assert discounts([1, 1, 2]) == (0.5, 1.0, 1.5)
+
+
+def test_a_model_survives_its_file(tmp_path):
+    draw = random.Random(0)
+    model = estimate([draw.choices("abcdefgh", [9, 7, 5, 3, 2, 1, 1, 1], k=6) for _ in range(60)], 3)
+    model.write(tmp_path / "lm")
+    again = NgramModel.read(tmp_path / "lm")
+    for *history, word in itertools.product(["<s>", "a", "h"], "abh", ["a", "g", "</s>"]):
+        assert again.log10(history, word) == pytest.approx(model.log10(history, word), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "save", [str.encode, lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig"))]
+)
+def test_an_arpa_file_is_read_with_its_back_offs(tmp_path, save):
+    (tmp_path / "lm").write_bytes(save(ARPA))
+    model = NgramModel.read(tmp_path / "lm")
+    assert model.log10(["<s>", "é"], "b") == pytest.approx(-0.125 - 0.25 - 0.7)
+    assert model.log10(["é", "b"], "</s>") == -0.2 and model.log10([], "c") == -math.inf
+    assert model.orders[1]["é", "b"] == pytest.approx((-0.25 - 0.7, 0))  # the history that the file lacks
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\n\\data\\", "", "no line .data"),
+        ("\\end\\", "", "cut short"),
+        ("ngram 2=1", "ngram 2=2", "promises 2 2-grams and holds 1"),
+        ("ngram 2=1", "ngram two", r"lm:4: expected a line such as"),
+        ("-0.7 b", "0.7 b", r"lm:11: expected a log-probability"),
+        ("-0.7 b", "-0,7 b", r"lm:11: expected a log-probability"),
+        ("<s> é", "<s> c", r"lm:14: 'c' has no 1-gram"),
+        ("<s>", "<S>", "no 1-gram for <s>"),
+        ("\\3-grams:\n-0.2 é b </s>", "", "the 3-grams are missing"),
+    ],
+)
+def test_a_faulty_arpa_file_is_refused_by_line(tmp_path, old, new, message):
+    (tmp_path / "lm").write_text(ARPA.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        NgramModel.read(tmp_path / "lm")
+
+
+def test_a_cut_gzip_file_is_refused(tmp_path):
+    (tmp_path / "lm.gz").write_bytes(gzip.compress(ARPA.encode())[:-20])
+    with pytest.raises(UserError, match="cannot be unpacked"):
+        NgramModel.read(tmp_path / "lm.gz")
+
+
+def test_other_toolkits_arpa_files():
+    for path in [*shared("data/user-files").glob("arpa-*/*.arpa"), shared("data/an4/etc/an4.lm")]:
+        if path.name == "missing_bos.arpa":
+            with pytest.raises(UserError, match="no 1-gram for <s>"):
+                NgramModel.read(path)
+        else:
+            assert len(NgramModel.read(path).words) + 2 == int(re.search(r"ngram 1=(\d+)", path.read_text())[1])
+
+
+def test_lexicons_may_have_comments_but_no_probabilities(tmp_path):
+    (path := tmp_path / "lexicon").write_text(";;; a comment\nA AH # the article\nA(2)\tEY\n# HH AE SH\n")
+    assert Lexicon.read(path).pronunciations == {"A": [["AH"], ["EY"]], "#": [["HH", "AE", "SH"]]}
+    for text, message in ("A 1.0 AH\n", "lexicon:1: 1.0 is a probability"), ("\n", "no pronunciations"):
+        path.write_text(text)
+        with pytest.raises(UserError, match=message):
+            Lexicon.read(path)
