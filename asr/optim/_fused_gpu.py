@@ -1,10 +1,12 @@
-"""Drives the Triton kernels: six launches a step for parameters of one dtype, and no wait for the device."""
+"""Drives the Triton kernels: at most six launches a step for parameters of one dtype, and no wait for the device."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
@@ -36,12 +38,16 @@ class _Plan:
     one: Tensor
     launchers: dict[object, Any] = field(default_factory=dict)
 
-    def launch(self, kernel: Any, programs: int, *arguments: Any, variant: object = None, warps: int = 4) -> None:
+    def launch(
+        self, kernel: Any, variant: object, programs: int, warps: int, stream: int | None, *arguments: Any
+    ) -> None:
         """Triton takes longer to find a compiled kernel than to launch it, and within a plan it finds the same."""
         if launcher := self.launchers.get((id(kernel), variant)):
-            launcher(*arguments)
-        elif (compiled := kernel[programs,](*arguments, num_warps=warps)) is not None and self.one.is_cuda:
-            self.launchers[id(kernel), variant] = compiled[programs, 1, 1]
+            launcher(*arguments, stream=stream)
+        else:
+            compiled = kernel[programs,](*arguments, num_warps=warps)
+            if stream is not None:
+                self.launchers[id(kernel), variant] = compiled[programs, 1, 1]
 
 
 class Engine:
@@ -57,44 +63,47 @@ class Engine:
         self._captured: list[object] = []  # a CUDA graph reads these for as long as it lives
 
     def run(self, step: Step) -> Tensor:
-        device, layers = step.skipped_steps.device, len(step.layout.layer_names)
-        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if (
-            device.type == "cuda"
-            and not capturing
-            and (self._staging is None or self._staging.numel() < _CAPTURE_BYTES)
-        ):
+        on_gpu, layers = step.skipped_steps.is_cuda, len(step.layout.layer_names)  # or in Triton's interpreter
+        capturing = on_gpu and torch.cuda.is_current_stream_capturing()
+        if on_gpu and not capturing and (self._staging is None or self._staging.numel() < _CAPTURE_BYTES):
             self._staging = torch.empty(_CAPTURE_BYTES, dtype=torch.uint8, pin_memory=True)
         if (addresses := step.addresses(self._moments)) != self._addresses or step.layout is not self._layout:
             self._prepare(step, addresses, capturing)
         groups = self._groups(step, capturing)
         plan, tensors = self._plan, self._tensors
         grad_scale = plan.one if step.grad_scale is None else step.grad_scale.to(plan.one)
-        adam = len(self._moments) == 2
+        stream = triton.runtime.driver.active.get_current_stream(tensors.get_device()) if on_gpu else None
+        adam, figures = len(self._moments) == 2, t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots)
+        limited = any(
+            group.trust or min(group.max_change, group.max_change_per_layer) < math.inf for group in step.groups
+        )
 
         def over_blocks(which: tl.constexpr, sums: Tensor) -> None:
             for dtype, first, count in plan.runs:
                 plan.launch(
-                    gpu.over_blocks, count, plan.blocks, tensors, groups, grad_scale, plan.decisions, plan.corrections,
-                    plan.factors, sums, first, which.value, adam, dtype, gpu.BLOCK,
-                    variant=(which.value, first), warps=gpu.WARPS,
+                    gpu.over_blocks, (which.value, first), count, gpu.WARPS, stream,
+                    plan.blocks, tensors, groups, grad_scale, plan.decisions, plan.corrections, plan.factors, sums,
+                    first, which.value, adam, dtype, gpu.BLOCK,
                 )  # fmt: skip
+
+        def decide(kernel: Any, programs: int, *arguments: Any) -> None:
+            plan.launch(kernel, None, programs, gpu_limits.WARPS, stream, *arguments)
 
         with torch.cuda.device_of(tensors):
             over_blocks(gpu.MEASURE, plan.gradient_sums)
-            report = plan.one.new_ones(t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots))
-            plan.launch(
+            report = plan.one.new_empty(figures)
+            decide(
                 gpu_limits.clip, 1, plan.gradient_sums, tensors, groups, plan.decisions, plan.corrections, report,
-                step.skipped_steps, plan.blocks.shape[0], len(step.active), warps=16,
+                step.skipped_steps, plan.blocks.shape[0], len(step.active), figures,
             )  # fmt: skip
-            over_blocks(gpu.ADVANCE, plan.direction_sums)
-            plan.launch(
+            over_blocks(gpu.ADVANCE if limited else gpu.ADVANCE_AND_APPLY, plan.direction_sums)
+            decide(
                 gpu_limits.limit_layers, layers, plan.layer_starts, plan.members, plan.block_starts, tensors, groups,
                 plan.gradient_sums, plan.direction_sums, plan.decisions, plan.factors, plan.layer_sums, report,
-                warps=16,
             )  # fmt: skip
-            plan.launch(gpu_limits.limit_model, 1, plan.layer_sums, groups, plan.decisions, report, layers, warps=16)
-            over_blocks(gpu.APPLY, plan.direction_sums)
+            decide(gpu_limits.limit_model, 1, plan.layer_sums, groups, plan.decisions, report, layers)
+            if limited:
+                over_blocks(gpu.APPLY, plan.direction_sums)
         if capturing:
             self._captured += [plan, tensors, groups]
             self._addresses = []  # tables sent during capture hold nothing until a replay

@@ -22,4 +22,4 @@ def test_every_triton_kernel_compiles_for_sm90():
     }
     assert compiled.keys() == launchable - {"_pass"}
     variants, vectorised = compiled["over_blocks"]
-    assert vectorised == variants == 12
+    assert vectorised == variants == 14

@@ -176,6 +176,16 @@ def test_groups_may_grow_and_be_edited_between_steps(engine, rule):
     assert not torch.equal(swapped_in, weights(engine)[2])
 
 
+def test_a_cap_may_be_set_and_lifted_between_steps(engine):
+    ours, exact = weights(engine), weights(dtype=torch.float64)
+    for params in ours, exact:
+        optimizer = Adam(params, 0.1)
+        for step, cap in enumerate([torch.inf, 0.01, torch.inf]):
+            optimizer.param_groups[0]["max_change"] = cap
+            take_steps(optimizer, params, [step])
+    assert_close([param.cpu() for param in ours], exact)
+
+
 def test_a_wrapped_classs_own_clip_is_taken_over_and_reported():
     class QuietlyClipping(torch.optim.SGD):
         def __init__(self, params, lr, max_grad_norm=1.0):

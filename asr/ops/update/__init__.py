@@ -2,5 +2,6 @@
 
 A step reads the tensors three times: to measure the gradient, to advance the moments and measure the
 direction, and to apply it. The last pass computes the direction again, so no copy of it is kept.
+On a GPU, the second pass also applies the step where neither a cap nor a trust ratio can change it.
 The reference is each rule's `direction` method.
 """

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from asr.ops.update import gpu_tables as t
 
-BLOCK, WARPS = 4096, 8
-MEASURE, ADVANCE, APPLY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+BLOCK, WARPS = 2048, 4
+MEASURE, ADVANCE, APPLY, ADVANCE_AND_APPLY = (tl.constexpr(index) for index in range(4))
 
 
 @triton.jit
@@ -72,28 +72,30 @@ def _pass(
         if ADAM:
             uses_gradient, uses_moment = inside, inside
         else:
-            uses_gradient = inside if PASS == ADVANCE else _only_if(inside, nesterov | (beta1 == 0))
+            uses_gradient = inside if PASS != APPLY else _only_if(inside, nesterov | (beta1 == 0))
             uses_moment = _only_if(inside, beta1 != 0)
         m = _read(firsts, uses_moment)
-        if not ADAM or PASS == ADVANCE:
+        if not ADAM or PASS != APPLY:
             d = _clamped(_read(gradients, uses_gradient) * unscale, _setting(group, t.MAX_GRAD_VALUE))
             d = _clamped(d * tl.load(decisions + t.CLIP).to(tl.float32), _setting(group, t.SATURATION))
             d += _setting(group, t.GRADIENT_DECAY) * w
         if ADAM:
             seconds = _elements(tensor, t.SECOND_MOMENT, start, index, tl.float32, WHOLE)
             v = _read(seconds, inside)
-            if PASS == ADVANCE:
+            if PASS != APPLY:
                 m = beta1 * m + (1 - tl.load(group + t.BETA1)).to(tl.float32) * d
                 v = _setting(group, t.BETA2) * v + (1 - tl.load(group + t.BETA2)).to(tl.float32) * d * d
                 tl.store(seconds, v, inside)
             root = tl.sqrt(v) * tl.load(corrections + 1) + _setting(group, t.EPS)
             direction = tl.load(corrections) * m / root + _setting(group, t.DIRECTION_DECAY) * w
         else:
-            if PASS == ADVANCE:
+            if PASS != APPLY:
                 step = tl.load(tl.load(tensor + t.STEP).to(tl.pointer_type(tl.float32)))
                 m = tl.where(step == 0, d, beta1 * m + (1 - tl.load(group + t.DAMPENING)).to(tl.float32) * d)
             direction = tl.where(beta1 == 0, d, tl.where(nesterov, d + beta1 * m, m))
-        if PASS == ADVANCE:
+        if PASS == ADVANCE_AND_APPLY:
+            tl.store(weights, w - _setting(group, t.LR) * direction, inside)
+        if PASS != APPLY:
             tl.store(firsts, m, uses_moment)
             first_sum, second_sum = _squares(tl.where(inside, direction, 0.0)), _squares(w)
         else:
@@ -112,7 +114,8 @@ def over_blocks(
 ) -> None:  # fmt: skip
     """MEASURE stores each block's gradient squares and clamp count, ADVANCE its direction and weight squares."""
     tl.static_assert(t.LAYOUT == 1)
-    b = first_block + tl.program_id(0)
+    # The second pass runs backwards, so that each starts on what the one before left in the cache.
+    b = first_block + (tl.num_programs(0) - 1 - tl.program_id(0) if PASS % 2 else tl.program_id(0))
     number, start = tl.load(blocks + 2 * b), tl.load(blocks + 2 * b + 1)
     tensor = tensors + number * t.TENSOR_COLUMNS
     group = groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS

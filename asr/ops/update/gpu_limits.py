@@ -8,6 +8,7 @@ import triton.language as tl
 
 from asr.ops.update import gpu_tables as t
 
+WARPS = 16
 _SPAN = tl.constexpr(4096)
 
 
@@ -38,13 +39,15 @@ def _corrections(tensor: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, tl.te
     return gain / first, tl.where(after, 1.0, 1 / second)
 
 
-@triton.jit(do_not_specialize=["skipped_steps", "blocks", "count"])
+@triton.jit(do_not_specialize=["skipped_steps", "blocks", "count", "figures"])
 def clip(
     gradient_sums: tl.tensor, tensors: tl.tensor, groups: tl.tensor, decisions: tl.tensor, corrections: tl.tensor,
-    report: tl.tensor, skipped_steps: tl.tensor, blocks: int, count: int,
+    report: tl.tensor, skipped_steps: tl.tensor, blocks: int, count: int, figures: int,
 ) -> None:  # fmt: skip
     """Also works out each tensor's bias corrections, whose float64 powers would slow the passes down."""
     tl.static_assert(t.LAYOUT == 1)
+    for start in range(t.SCALARS, figures, 512):  # the trust ratio of a tensor without a gradient stays so
+        tl.store(report + start + tl.arange(0, 512), 1.0, start + tl.arange(0, 512) < figures)
     for start in range(0, count, 512):
         number = start + tl.arange(0, 512)
         gain, root_gain = _corrections(tensors + tl.minimum(number, count - 1) * t.TENSOR_COLUMNS, groups)
