@@ -7,7 +7,7 @@ import torch
 
 from asr.errors import check_choice, check_fields, check_range
 
-_MOST_WORKERS = 16
+_MOST_WORKERS = 20
 
 
 @dataclass(frozen=True)
@@ -50,5 +50,4 @@ class TrainSettings:
         if self.workers is not None:
             return self.workers
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # Two cores stay free: one drives the GPU, and one pins memory.
-        return min(max(1, cores - 2), _MOST_WORKERS) if device.type == "cuda" else 0
+        return min(cores - 1, _MOST_WORKERS) if device.type == "cuda" else 0  # one core drives the GPU

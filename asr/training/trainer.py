@@ -16,6 +16,7 @@ from asr.data.batch import Batch, SpeechDataset
 from asr.data.fbank import FRAME_SHIFT
 from asr.data.front_end import TrainingFrontEnd
 from asr.data.passes import PassSplitter
+from asr.data.prefetch import prefetch
 from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.errors import UserError, some
@@ -83,6 +84,11 @@ class Trainer:
         limits = self.settings.pass_utterances, self.settings.pass_seconds, self.settings.pass_cells
         return PassSplitter(durations_of(self.dataset.utterances), self.dataset.label_counts(), *limits)
 
+    @cached_property
+    def _largest(self) -> list[list[int]]:
+        """The largest passes of the coming epoch."""
+        return self.splitter.largest(islice(self._batches(), self.horizon.steps_per_epoch))
+
     def fit(self, events: EventFile, checkpoints: CheckpointFolder, milestones: Milestones | None = None) -> None:
         """Train from `position` to the end."""
         note("\n".join(describe_bounds(self.optimizer)))
@@ -128,8 +134,11 @@ class Trainer:
     def updates(self) -> Generator[Iterator[Batch], None, None]:
         """The passes of each update from `position` on. One loader serves all, so it reads ahead across epochs."""
         plan, ahead = tee(map(self.splitter.split, self._batches()))
-        workers = self.settings.worker_count(self.device)
-        with closing(self.dataset.load(chain.from_iterable(ahead), self.device, workers)) as passes:
+        if workers := self.settings.worker_count(self.device):
+            passes = prefetch(self.dataset, chain.from_iterable(ahead), self.device, workers, self._largest[0])
+        else:
+            passes = self.dataset.load(chain.from_iterable(ahead), self.device)
+        with closing(passes):
             for update in plan:
                 yield islice(passes, len(update))
 
@@ -164,10 +173,9 @@ class Trainer:
         log.add(step, known, measured, self.optimizer.report, ids, torch.cat(unalignable))
 
     def try_largest_passes(self) -> None:
-        """Forward and backward on those of the coming epoch, at the slowest speed that augmentation can draw."""
-        largest = self.splitter.largest(islice(self._batches(), self.horizon.steps_per_epoch))
+        """Forward and backward, at the slowest speed that augmentation can draw."""
         with memory.rehearsal(self.model, self.position.step == 0, self.device):
-            for members, batch in zip(largest, self.dataset.load(largest, self.device), strict=True):
+            for members, batch in zip(self._largest, self.dataset.load(self._largest, self.device), strict=True):
                 frames = self.splitter.durations[members].max() / FRAME_SHIFT / (1 - self.front_end.augment.speed)
                 features = memory.lengthen(self.front_end(batch.inputs, 0), frames)
                 self._loss(replace(batch, inputs=features), self.position.step + 1).total.backward()
@@ -185,8 +193,7 @@ class Trainer:
         return self.position.reached_target or self.position.step >= self.horizon.total_steps
 
     def _too_large(self) -> str:
-        largest = self.splitter.largest(self.sampler.batches(0))
-        seconds, cells = self.splitter.seconds(largest[0]), self.splitter.cells(largest[-1])
+        seconds, cells = self.splitter.seconds(self._largest[0]), self.splitter.cells(self._largest[-1])
         return (
             f"{self.device.type} ran out of memory: a pass holds up to {seconds:.0f} s and {cells:.3g} cells. Try "
             f"train.pass_seconds={seconds / 2:.3g} or train.pass_cells={cells / 2:.3g}: each update is then split "

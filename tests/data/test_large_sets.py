@@ -9,12 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lhotse.supervision import AlignmentItem
+from support import assert_close
 
 from asr.data.audio import as_float, read_audio
 from asr.data.batch import SpeechDataset
 from asr.data.manifests import Utterance, make_cut, read_recordings, write_manifest
 from asr.data.passes import PassSplitter
+from asr.data.prefetch import prefetch
 from asr.data.utterance_table import UtteranceTable, write_table
+from asr.devices import choose_device
 from asr.errors import UserError
 from asr.stages.cache import content_digests
 from asr.text.units import Units, UnitSettings
@@ -92,8 +95,24 @@ def test_labels_are_counted_as_they_are_encoded(settings):
     assert counts.tolist() == [len(units.encode(text)) for text in texts]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path, workers):
+@pytest.mark.parametrize(("workers", "frame"), [(1, ()), (2, (5,))])
+def test_prefetching_gives_the_batches_of_a_plain_loader(workers, frame):
+    inputs = [torch.randn(size, *frame) for size in (0, 1, 300, 40, 7, 5000)]
+    utterances = [Utterance(str(len(x)), "a" * index, "", "", 0, len(x)) for index, x in enumerate(inputs)]
+    dataset, draw = (
+        SpeechDataset(utterances, inputs.__getitem__, lambda text: list(text.encode())),
+        np.random.default_rng(0),
+    )
+    batches = [[0], *(draw.integers(0, 6, draw.integers(1, 4)).tolist() for _ in range(40))]
+    device = choose_device("auto")
+    # All are held before any is compared, so that a batch that still pointed into a buffer would show.
+    for found, expected in zip(list(prefetch(dataset, batches, device, workers, [2, 3, 4])), batches, strict=True):
+        assert found.ids == dataset[expected].ids
+        for part in "inputs", "tokens":
+            assert_close(vars(getattr(found, part)), vars(getattr(dataset[expected], part)), 0)
+
+
+def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path):
     utterances = []
     for number, subtype in enumerate(["PCM_16", "PCM_16", "PCM_24"]):
         soundfile.write(
@@ -101,8 +120,11 @@ def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path, workers):
         )
         utterances.append(Utterance(str(number), "", "", str(path), 0, 0.1 - number / 100))
     dataset = SpeechDataset(utterances, lambda index: read_audio(utterances[index], 8000, compact=True), list)
-    batches = list(dataset.load([[0, 1], [2, 1]], torch.device("cpu"), workers))
+    batches = list(prefetch(dataset, [[0, 1], [2, 1]], torch.device("cpu"), 1, [0, 1, 2]))
     assert [batch.inputs.values.dtype for batch in batches] == [torch.int16, torch.float32]
     for batch in batches:
         for name, row, size in zip(batch.ids, as_float(batch.inputs.values), batch.inputs.lengths, strict=True):
             assert torch.equal(row[:size], read_audio(utterances[int(name)], 8000)) and not row[size:].any()
+    (tmp_path / "1.flac").write_text("damaged")
+    with pytest.raises(UserError, match=r"^\S+1\.flac .* cannot be read"):
+        list(prefetch(dataset, [[0, 1]], torch.device("cpu"), 1, [0]))
