@@ -18,7 +18,7 @@ from timing import DEVICE, header
 from asr.compose import compose
 from asr.data.batch import Batch
 from asr.data.manifests import index_audio
-from asr.data.transcripts import read_transcripts
+from asr.scoring import read_transcripts
 from asr.stages import prepared_trainer
 from asr.training.events import EventFile
 from asr.training.step_log import StepLog
@@ -31,14 +31,14 @@ ON_CPU = "model.width=128 model.predictor_width=64 model.joint_width=64 train.gl
 
 
 def transcoded(corpus: Path) -> Iterator[tuple[np.ndarray, str]]:
-    texts = {name: text for path in corpus.rglob("*.trans.txt") for name, text in read_transcripts(path).items()}
+    texts = {name: words for path in corpus.rglob("*.trans.txt") for name, words in read_transcripts(path).items()}
     paths = [path for path in index_audio(corpus).values() if path.stem in texts]
     if len(paths) < RECORDINGS:
         raise SystemExit(
             f"{corpus} has {len(paths)} transcribed recordings, not {RECORDINGS}. Name LibriSpeech's folder."
         )
     for index in np.random.default_rng(0).permutation(len(paths))[:RECORDINGS]:
-        yield soundfile.read(paths[index])[0], texts[paths[index].stem]
+        yield soundfile.read(paths[index])[0], " ".join(texts[paths[index].stem])
 
 
 def made_up() -> Iterator[tuple[np.ndarray, str]]:

@@ -7,8 +7,8 @@ from lhotse import MonoCut
 
 from asr.data.corpus import Archive, Corpus, Remark
 from asr.data.manifests import SETS, index_audio, make_cut, read_recordings
-from asr.data.transcripts import read_transcripts
 from asr.errors import UserError, check_choice, some
+from asr.scoring import read_transcripts
 from asr.text.lexicon import Lexicon
 
 _TRANSCRIPT = "transcript/aishell_transcript_v0.8.txt"
@@ -32,7 +32,7 @@ class Aishell(Corpus):
         return [Archive(name, md5) for name, md5 in _PUBLISHED.items()]
 
     def home(self, root: Path) -> Path:
-        return root.parent if (root / _TRANSCRIPT).is_file() and (root.parent / _LEXICON).is_file() else root
+        return root.parent if root.name == "data_aishell" and (root.parent / _LEXICON).is_file() else root
 
     def packed(self, root: Path) -> list[Path]:
         wav = _data(root) / "wav"
@@ -48,7 +48,7 @@ class Aishell(Corpus):
         for part in self._parts():
             paths = [path for path in _audio(root, part) if path.stem in texts]
             parts[part] = [
-                make_cut(path.stem, recording, texts[path.stem], path.parent.name)
+                make_cut(path.stem, recording, " ".join(texts[path.stem]), path.parent.name)
                 for path, recording in zip(paths, read_recordings(paths), strict=True)
             ]
         return parts

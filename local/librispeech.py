@@ -7,8 +7,8 @@ from lhotse import MonoCut
 
 from asr.data.corpus import Archive, Corpus, Remark
 from asr.data.manifests import SETS, audio_among, files_under, make_cut, read_recordings
-from asr.data.transcripts import read_transcripts
 from asr.errors import SettingError, UserError, check_range, some, suggestion
+from asr.scoring import read_transcripts
 
 HELD_OUT = "held-out"  # as corpus.dev: speakers taken out of corpus.train
 _PUBLISHED = {  # OpenSLR's number, and the MD5 that it publishes
@@ -116,10 +116,10 @@ def _transcripts(files: list[str]) -> list[str]:
 
 def _read_part(folder: Path) -> list[MonoCut]:
     files = files_under(folder)
-    audio, texts = audio_among(files), {}
+    audio, texts = audio_among(files), dict[str, str]()
     for path in map(Path, _transcripts(files)):
         chapter = str(path.parent)
-        lines = {f"{chapter}/{name}": text for name, text in read_transcripts(path).items()}
+        lines = {f"{chapter}/{name}": " ".join(words) for name, words in read_transcripts(path).items()}
         if missing := [place.rpartition("/")[2] for place in lines if place not in audio]:
             raise UserError(f"{path}: no audio beside it for {len(missing)} line(s): {some(missing, 20)}. Restore it.")
         texts |= lines

@@ -8,7 +8,8 @@ import torch
 
 from asr.progress import bar
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _WORTH_PROCESSES = 4000  # files
 _CHUNK = 250
 

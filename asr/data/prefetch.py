@@ -36,7 +36,7 @@ class _Packer(Dataset[_Packed | Batch | UserError]):
         self._dataset, self._buffers = dataset, buffers
 
     def __getitem__(self, task: tuple[int, list[int]]) -> _Packed | Batch | UserError:
-        (buffer, indices), lengths, used = task, [], 0
+        (buffer, indices), lengths, used = task, list[int](), 0
         room = self._buffers[buffer].numpy()
         try:
             for x in map(self._dataset.read, indices):

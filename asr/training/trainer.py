@@ -224,7 +224,7 @@ class Trainer:
         fetched, position = log.flush(), self.position
         self.tally.add(fetched.steps, fetched.reports)
         if fetched.unalignable and not position.unalignable:
-            reason = self.criterion.unalignable_reason
+            reason = getattr(self.criterion, "unalignable_reason", "were left out of a loss")
             warn(
                 f"{len(fetched.unalignable)} samples so far {reason.rstrip('.')}. They are {some(fetched.unalignable)}."
             )
