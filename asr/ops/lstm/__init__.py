@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from asr.ops.transfer import to_device
+from asr.errors import check_range
+from asr.ops import _dispatch
+from asr.ops._checks import check_lengths
 
 
 class LayerWeights(NamedTuple):
@@ -20,11 +21,26 @@ class LayerWeights(NamedTuple):
 
 
 def lstm(x: Tensor, lengths: Tensor, layers: Sequence[LayerWeights], dropout: float = 0.0) -> Tensor:
-    """(B, T, I) -> (B, T, H), from a state of zeros. The result is 0 on padding. Dropout follows every layer."""
-    padding = (torch.arange(x.shape[1], device=x.device) >= to_device(lengths, x.device)[:, None])[..., None]
-    x = x.masked_fill(padding, 0)
-    for weights in layers:
-        start = x.new_zeros(1, len(x), weights.weight_hh.shape[1])
-        x = torch.lstm(x, (start, start), weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)[0]
-        x = F.dropout(x, dropout)
-    return x.masked_fill(padding, 0)
+    """(B, T, I) -> (B, T, H), from a state of zeros. The result is 0 on padding. Dropout follows every layer.
+
+    `lengths` (B) stays on the CPU, so that a GPU skips the padding and is never waited for.
+    """
+    _check_shapes(x, layers)
+    check_range("dropout", dropout, 0, 1, below=True)
+    if lengths.device.type != "cpu":
+        raise ValueError(f"lengths must be on the CPU; got them on {lengths.device}")
+    lengths, _ = check_lengths("lengths", lengths, len(x), 0, x.shape[1])
+    if not lengths.any():
+        return x.new_zeros(*x.shape[:2], layers[0].weight_hh.shape[1])
+    with torch.cuda.device_of(x):
+        return _dispatch.body(__name__, x.device).run(x, lengths, layers, dropout)
+
+
+def _check_shapes(x: Tensor, layers: Sequence[LayerWeights]) -> None:
+    if x.dim() != 3 or not layers:
+        raise ValueError(f"expected x (B, T, I) and at least one layer; got x {tuple(x.shape)} and {len(layers)}")
+    width = layers[0].weight_hh.shape[-1]
+    for index, weights in enumerate(layers):
+        expected = [(4 * width, width if index else x.shape[2]), (4 * width, width), (4 * width,), (4 * width,)]
+        if (given := [tuple(weight.shape) for weight in weights]) != expected:
+            raise ValueError(f"the weights of layer {index} must have the shapes {expected}; got {given}")
