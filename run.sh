@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# ./run.sh          set up .venv and run the demo
-# ./run.sh ARGS...  the same set-up, then `asr run ARGS...`
-# ./run.sh test     the same with the development tools, then lint, types and tests
+# ./run.sh            set up .venv and run the demo
+# ./run.sh ARGS...    the same set-up, then `asr run ARGS...`
+# ./run.sh test       the same with the development tools, then lint, types and tests
+# ./run.sh benchmark  the same tools, then every benchmark beside its peer
 #
 # PYTHON picks the interpreter and ASR_VENV another folder for the environment.
 # ASR_PIP_ARGS goes to pip, such as "torch==2.11.0 torchaudio==2.11.0".
@@ -61,6 +62,11 @@ if [[ ${1:-} == test ]]; then
   "$venv/bin/python" -m ruff format --check .
   "$venv/bin/python" -m mypy
   exec "$venv/bin/python" -m pytest "$@"
+fi
+if [[ ${1:-} == benchmark ]]; then
+  shift
+  set_up '[dev]'
+  exec "$venv/bin/python" "$home/benchmarks/run_all.py" "$@"
 fi
 set_up ''
 # -P: a folder named asr in the working folder must not hide the package.

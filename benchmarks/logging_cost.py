@@ -12,9 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from asr.compose import compose
 from asr.optim import Lamb
-from asr.stages import assembly, lang, run_stages
-from asr.stages.context import Context
-from asr.stages.run_folder import RunFolder
+from asr.stages import prepared_trainer
 from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
@@ -22,9 +20,8 @@ ROUNDS = 5
 
 
 def main(scratch: Path, recipe: str = "demo", *overrides: str) -> None:
-    settings = compose(recipe, [*overrides, f"exp_dir={scratch}"])
-    context = Context(settings, RunFolder(run_stages(settings, last="lang")), Path(settings.cache_dir), DEVICE)
-    trainer = assembly.build_trainer(context, lang.load(context))
+    settings = compose(recipe, [f"cache_dir={scratch}/cache", *overrides, f"exp_dir={scratch}/run"])
+    trainer = prepared_trainer(settings, DEVICE)
     trust_ratios = isinstance(trainer.optimizer, Lamb)
     stepping = logging = 0.0
     steps = 0

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,12 +17,15 @@ from torchaudio.compliance import kaldi
 from asr import ops
 from asr.compose import compose
 from asr.data.fbank import Fbank, FeatureSettings
+from asr.ops import lfmmi
 from asr.ops.edit_distance import reference as edit_reference
 from asr.ops.joint_rnnt import reference as rnnt_reference
+from asr.ops.lfmmi import reference as lfmmi_reference
+from asr.ops.lstm import LayerWeights, lstm
+from asr.ops.resample import reference as resample_reference
+from asr.ops.resample import resample
 from asr.optim import Adam, Lamb, SgdMaxChange
-from asr.stages import assembly, lang, run_stages
-from asr.stages.context import Context
-from asr.stages.run_folder import RunFolder
+from asr.stages import prepared_trainer
 from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
@@ -67,6 +71,39 @@ def _ctc_loss(device: torch.device) -> str:
     return _agree(found, expected, 1e-3)
 
 
+def _lfmmi(device: torch.device) -> str:
+    draw, frames, states, arcs = np.random.default_rng(0), torch.tensor([6, 2, 5]), 70, 400
+    (source, target), (initial, final) = draw.integers(states, size=(2, arcs)), draw.normal(size=(2, states))
+    graph = lfmmi.Graph(source, target, draw.integers(9, size=arcs), draw.normal(size=arcs), initial, final)
+
+    def ours(x: Tensor) -> Tensor:
+        sums = lfmmi.numerator(x, frames, [graph] * 3), lfmmi.denominator(x, frames, graph, 0.1)
+        return torch.cat([each.log_likelihood for each in sums])
+
+    def plain(x: Tensor) -> Tensor:
+        rows = [row[:count] for row, count in zip(x, frames, strict=True)]
+        return torch.stack([lfmmi_reference.log_likelihood(row, graph, leak) for leak in (0, 0.1) for row in rows])
+
+    outputs = [torch.from_numpy(draw.normal(size=(3, 6, 9))).float()]
+    return _agree(_with_gradients(ours, outputs, device), _with_gradients(plain, outputs, "cpu"), 1e-4)
+
+
+def _lstm(device: torch.device) -> str:
+    torch.manual_seed(0)
+    peer, lengths, inputs = torch.nn.LSTM(5, 20, 2, batch_first=True), torch.tensor([4, 1, 3]), [torch.randn(3, 4, 5)]
+    real = (torch.arange(4) < lengths[:, None])[..., None]
+    layers = [LayerWeights(*(weight.detach().to(device) for weight in layer)) for layer in peer.all_weights]
+    found = _with_gradients(lambda x: lstm(x, lengths, layers).square().sum((1, 2)), inputs, device)
+    return _agree(found, _with_gradients(lambda x: (peer(x)[0] * real).square().sum((1, 2)), inputs, "cpu"), 2e-3)
+
+
+def _resampling(device: torch.device) -> str:
+    torch.manual_seed(0)
+    audio = torch.randn(1, 900)
+    found, _ = resample(audio.to(device), torch.tensor([900]), torch.tensor([1.125]))
+    return _agree(found, [resample_reference.resample(audio[0], 1.125)], 1e-4)
+
+
 def _edit_distance(device: torch.device) -> str:
     torch.manual_seed(0)
     for pairs, width in (200, 12), (3, 1500):
@@ -107,12 +144,13 @@ def steps_without_waiting(device: torch.device, scratch: Path) -> str:
         ["optim=adam"],
         ["optim=lamb", "features.train_from=audio"],
         ["optim=max_change", "model.monotonic=false"],
+        ["model=chain_small", "loss=lfmmi", "decode=graph"],
+        ["model=mlperf", "model.width=128", "features=mlperf", "augment=mlperf"],
     ):
         settings = compose("demo", [*overrides, f"cache_dir={scratch}", f"exp_dir={scratch / overrides[0]}"])
         with contextlib.redirect_stderr(io.StringIO()):
-            context = Context(settings, RunFolder(run_stages(settings, last="lang")), scratch, device)
-        trainer = assembly.build_trainer(context, lang.load(context))
-        with contextlib.closing(EventFile(context.folder.path, 1)) as events:
+            trainer = prepared_trainer(settings, device)
+        with contextlib.closing(EventFile(scratch / overrides[0], 1)) as events:
             log, batches = (
                 StepLog(events, settings.log, False),
                 trainer.dataset.load(trainer.sampler.batches(0), device),
@@ -126,7 +164,7 @@ def steps_without_waiting(device: torch.device, scratch: Path) -> str:
                 torch.cuda.set_sync_debug_mode("default")
             if log.flush().reports.skipped.any():
                 raise AssertionError(f"a gradient was not finite with {' '.join(overrides)}")
-    return "none in 15 steps"
+    return "none in 25 steps"
 
 
 KERNELS: dict[str, Callable[[torch.device], str]] = {
@@ -134,6 +172,9 @@ KERNELS: dict[str, Callable[[torch.device], str]] = {
     "transducer loss, monotonic": partial(_transducer_loss, dtype=torch.float32, monotonic=True),
     "transducer loss, bf16": partial(_transducer_loss, dtype=torch.bfloat16, monotonic=False),
     "CTC loss": _ctc_loss,
+    "LF-MMI": _lfmmi,
+    "LSTM": _lstm,
+    "resampling": _resampling,
     "edit distance": _edit_distance,
     "Adam": partial(_optimizer, rule=Adam),
     "LAMB": partial(_optimizer, rule=Lamb),

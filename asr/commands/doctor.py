@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import asr
+from asr.errors import UserError
 
 _REQUIRED = {
     "torch": "torch",
@@ -22,6 +23,8 @@ _REQUIRED = {
     "tensorboard": "tensorboard",
     "soundfile": "soundfile",
     "sentencepiece": "sentencepiece",
+    "kaldifst": "kaldifst",
+    "kaldilm": "kaldilm",
 }
 
 
@@ -46,6 +49,16 @@ def _optional_version(package: str) -> str:
         return "not installed"
 
 
+def _k2_state() -> str:
+    from asr.ops import k2_backend
+
+    try:
+        k2 = k2_backend.require()
+    except UserError as error:
+        return f"optional. {error}"
+    return f"{_optional_version('k2')}, built {'with' if k2.with_cuda else 'without'} CUDA"
+
+
 def main(options: Namespace) -> int:
     print(f"asr {asr.__version__}, Python {platform.python_version()}, {platform.platform()}\nPackages")
     if not all([_check(package, partial(_version, package, module)) for package, module in _REQUIRED.items()]):  # noqa: C419
@@ -58,7 +71,7 @@ def main(options: Namespace) -> int:
     from asr.devices import device_name
 
     print(f"Back ends\n  native: numba on a CPU, Triton ({_optional_version('triton')}) on a GPU")
-    print(f"  k2 ({_optional_version('k2')}): not needed")
+    print(f"  k2: {_k2_state()}")
     results = []
     for device in [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]:
         print(f"{device}: {device_name(device)}")

@@ -1,8 +1,8 @@
 _target_: asr.models.chain.TdnnfChain
-channels: 32
+channels: 16
 full_rate_layers: 0
-width: 384
-bottleneck: 96
-head_bottleneck: 128
-dilations: [1, 1, 1, 2, 2, 2, 3, 3]
-dropout: 0.2
+width: 256
+bottleneck: 64
+head_bottleneck: 96
+dilations: [1, 1, 1, 2, 2, 3, 3]
+dropout: 0.1

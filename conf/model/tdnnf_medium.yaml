@@ -1,9 +1,9 @@
 _target_: asr.models.transducer.TdnnfTransducer
-channels: 32
-width: 384
-bottleneck: 96
-dilations: [1, 1, 1, 2, 2, 2, 3, 3]
-dropout: 0.1
+channels: 16
+width: 256
+bottleneck: 64
+dilations: [1, 1, 1, 2, 2, 3, 3]
+dropout: 0.05
 embedding: 64
-joint_width: 192
+joint_width: 96
 predictor_masking: 0.2

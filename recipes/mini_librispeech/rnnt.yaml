@@ -3,7 +3,7 @@
 defaults:
   - /base
   - override /corpus: mini_librispeech
-  - override /features: fbank80
+  - override /features: fbank40
   - override /units: sentencepiece
   - override /model: tdnnf_medium
   - override /decode: beam
@@ -12,18 +12,15 @@ defaults:
 units:
   pieces: 64
 
-augment:
-  time_masks: 6
-
 loss:
   ramp: 0.2
 
 train:
-  epochs: 30
-  global_batch: 16
-  validate_epochs: 5
+  epochs: 16
+  global_batch: 8
+  validate_epochs: 4
 
-# Only Adam's is tuned on this corpus; the others are those of an4/rnnt.
+# Those of an4/rnnt; not tuned on this corpus.
 tuned:
   adam: 3e-3
   lamb: 1e-2

@@ -3,24 +3,21 @@
 defaults:
   - /base
   - override /corpus: mini_librispeech
-  - override /features: fbank80
+  - override /features: fbank40
   - override /model: chain_medium
   - override /loss: lfmmi
   - override /decode: graph
   - _self_
 
-augment:
-  time_masks: 6
-
 lang:
-  extra_histories: 500
+  phone_order: 3
 
 train:
-  epochs: 30
-  global_batch: 16
-  validate_epochs: 5
+  epochs: 16
+  global_batch: 8
+  validate_epochs: 4
 
-# Only Adam's is tuned on this corpus; the others are those of an4/tdnn.
+# Those of an4/tdnn; not tuned on this corpus.
 tuned:
   adam: 3e-3
   lamb: 1e-2

@@ -9,16 +9,14 @@ import sys
 
 import pytest
 import torch
-from support import tone_recipe, write_tone_corpus
+from support import tone_chain_recipe, tone_recipe, write_tone_corpus
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from asr.compose import compose
 from asr.ops import transfer
 from asr.search import search
-from asr.stages import assembly, lang, run_stages
-from asr.stages.context import Context
-from asr.stages.run_folder import RunFolder
+from asr.stages import prepared_trainer, run_stages
 from asr.training.step_log import StepLog
 
 META = torch.device("meta")
@@ -43,9 +41,9 @@ def trainer_on_meta(tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     write_tone_corpus(tmp_path / "corpus")
 
-    def build(overrides):
-        settings = compose("an4/rnnt", tone_recipe(tmp_path, *overrides.split())[2:])
-        context = Context(settings, RunFolder(run_stages(settings, last="lang")), tmp_path / "cache", META)
+    def build(overrides, recipe=tone_recipe):
+        _, name, *words = recipe(tmp_path, *overrides.split())
+        run_stages(settings := compose(name, words), last="lang")
         monkeypatch.setattr(
             triton.runtime.jit.KernelInterface, "__getitem__", lambda *_: lambda *args, **_: launches.append(args)
         )
@@ -53,7 +51,7 @@ def trainer_on_meta(tmp_path, monkeypatch):
         monkeypatch.setattr("asr.optim.pipeline._ENGINES", {"meta": "asr.optim._fused_gpu"})
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
         monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-        return settings, assembly.build_trainer(context, lang.load(context))
+        return settings, prepared_trainer(settings, META)
 
     launches = []
     yield build
@@ -61,15 +59,16 @@ def trainer_on_meta(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("overrides", "recipe"),
     [
-        "optim=adam",
-        "optim=lamb features.train_from=audio model.joint_dropout=0.1",
-        "optim=max_change model.monotonic=false",
+        ("optim=adam", tone_recipe),
+        ("optim=lamb features.train_from=audio model.joint_dropout=0.1", tone_recipe),
+        ("optim=max_change model.monotonic=false", tone_recipe),
+        ("optim=max_change", tone_chain_recipe),
     ],
 )
-def test_only_logging_waits_for_the_device(trainer_on_meta, overrides):
-    settings, trainer = trainer_on_meta(overrides)
+def test_only_logging_waits_for_the_device(trainer_on_meta, overrides, recipe):
+    settings, trainer = trainer_on_meta(overrides, recipe)
     log = StepLog(None, settings.log, False)
     with AsStrictAsCuda():
         for batch in trainer.dataset.load(trainer.sampler.batches(0)[:2], META):

@@ -61,7 +61,7 @@ class ChainFamily(Family):
     def _graph(self, lang: ChainLang) -> DecodingGraph:
         """Built here if need be: the word LM is no training setting, so it may have changed since stage 3."""
         entry = chain_lang.graph_entry(self.context, lang)
-        if not chain_lang.is_filled(entry):
+        if not entry.is_filled():
             chain_lang.make_graph(self.context, lang)
         return DecodingGraph.load(entry.folder)
 
@@ -86,7 +86,7 @@ class ChainFamily(Family):
         for batch, _, _, found in decode_with_graph(model, dataset, self._graph(lang), settings, self.context.device):
             for name, each in zip(batch.ids, found, strict=True):
                 unfinished += [] if each.complete else [name]
-                yield name, {**each.words}
+                yield name, Hypotheses(each.words.items())
         if unfinished:
             warn(
                 f"for {len(unfinished)} utterance(s) no path within the beam ended a sentence, so the best unfinished "

@@ -54,14 +54,6 @@ def _report(entry: Entry) -> None:
         warn(f"{message} in {entry.folder}")
 
 
-def is_filled(entry: Entry) -> bool:
-    try:
-        entry.result()
-    except UserError:
-        return False
-    return True
-
-
 def training_data(context: Context) -> dict[str, str]:
     contents, source = prepare.contents(context), context.settings.lang.lexicon
     known = {"auto": contents["lexicon"], "letters": "letters"}

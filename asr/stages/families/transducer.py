@@ -105,4 +105,5 @@ class TransducerFamily(Family):
     def decode(self, lang: Lang, model: Transducer, dataset: SpeechDataset) -> Iterator[tuple[str, Hypotheses]]:
         settings, device = self.context.settings.decode, self.context.device
         for batch, _, _, words in decode_set(model, dataset, lang.units, settings, device):
-            yield from ((name, {None: each}) for name, each in zip(batch.ids, words, strict=True))
+            for name, each in zip(batch.ids, words, strict=True):
+                yield name, {None: each}

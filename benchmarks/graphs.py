@@ -1,0 +1,102 @@
+"""The lang stage on a synthetic 130,000-word lexicon, and search through its graph beside Kaldi's decoders.
+
+With a Kaldi text file as the argument, its transcripts are used instead, spelled in letters.
+"""
+
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import kaldi_decoder
+import kaldifst
+import numpy as np
+from numpy.typing import NDArray
+
+from asr.graphs import decoding
+from asr.graphs.lang import ChainLang, LangSettings
+from asr.graphs.pronouncer import SILENCE, Pronouncer
+from asr.scoring import read_transcripts, score
+from asr.search.lattice import search_graph
+from asr.text.kneser_ney import estimate
+from asr.text.lexicon import Lexicon
+
+WORDS, SENTENCES, DECODED = 130_000, 120_000, 3  # AISHELL-1 has about as many words and sentences
+
+
+def _zipf(draw: np.random.Generator, choices: int, count: int) -> NDArray:
+    weights = 1 / np.arange(3, choices + 3)
+    return draw.choice(choices, count, p=weights / weights.sum())
+
+
+def synthetic_text(draw: np.random.Generator) -> tuple[Pronouncer, list[list[str]]]:
+    """Like Mandarin: words of 1 to 4 of 1,300 syllables, each an initial and a final, so that many sound alike."""
+    syllables = [[f"i{number % 27}", f"f{number // 27}"] for number in draw.permutation(27 * 190)[:1300]]
+    drawn = iter(_zipf(draw, len(syllables), 8 * WORDS).tolist())
+    sizes, variants = draw.choice([1, 2, 3, 4], WORDS, p=[0.05, 0.5, 0.27, 0.18]), 1 + (draw.random(WORDS) < 0.05)
+    words = {
+        f"w{index}": [[phone for _ in range(size) for phone in syllables[next(drawn)]] for _ in range(count)]
+        for index, (size, count) in enumerate(zip(sizes, variants, strict=True))
+    }
+    sentences = [[f"w{index}" for index in row] for row in _zipf(draw, WORDS, 9 * SENTENCES).reshape(-1, 9)]
+    return Pronouncer.of_lexicon(Lexicon(words)), sentences
+
+
+def noisy_outputs(draw: np.random.Generator, lang: ChainLang, words: list[str]) -> NDArray:
+    phones = [SILENCE, *(phone for word in words for phone in lang.pronouncer.variants(word)[0]), SILENCE]
+    pdfs = [lang.tree[pair] + later for pair in zip([0, *phones], phones, strict=False) for later in (0, 1, 1)]
+    outputs = draw.normal(0, 1.5, (len(pdfs), lang.pdfs)).astype(np.float32)
+    outputs[range(len(pdfs)), pdfs] += 5
+    return outputs
+
+
+def race_decoders(folder: Path, sentences: list[list[str]], outputs: list[NDArray]) -> None:
+    graph, fst = decoding.DecodingGraph.load(folder), kaldifst.StdConstFst.read(str(folder / "HCLG.fst"))
+    faster = kaldi_decoder.FasterDecoder(fst, kaldi_decoder.FasterDecoderOptions(beam=15, max_active=7000))
+    simple = kaldi_decoder.LatticeSimpleDecoder(fst, kaldi_decoder.LatticeSimpleDecoderConfig(15, 8))
+
+    def by_kaldi(decoder: Any, matrix: NDArray) -> list[int]:
+        decoder.decode(kaldi_decoder.DecodableCtc(matrix))
+        return list(kaldifst.get_linear_symbol_sequence(decoder.get_best_path()[1])[2])
+
+    decoders = {
+        "ours, with a lattice": lambda matrix: search_graph(graph, matrix, 15.0, 7000, 8.0).best_words(),
+        "FasterDecoder, no lattice": lambda matrix: by_kaldi(faster, matrix),
+        "LatticeSimpleDecoder": lambda matrix: by_kaldi(simple, matrix),
+    }
+    refs, times = {str(index): words for index, words in enumerate(sentences)}, []
+    for name, decode in decoders.items():
+        decode(outputs[0])
+        start = time.process_time()
+        hyps = {str(index): [graph.words[word] for word in decode(matrix)] for index, matrix in enumerate(outputs)}
+        times.append(time.process_time() - start)
+        print(f"  {name:27}{times[-1]:6.2f} s: {times[-1] / times[0]:5.1f}× our time, WER {score(refs, hyps).rate:.1f}")
+
+
+def main(text: str | None = None) -> None:
+    draw = np.random.default_rng(0)
+    if text:
+        sentences = list(read_transcripts(Path(text)).values())
+        pronouncer = Pronouncer.of_letters(map(" ".join, sentences), splits=True)
+    else:
+        pronouncer, sentences = synthetic_text(draw)
+    settings = LangSettings(max_pdfs=max(4000, 2 * len(pronouncer.phones)))
+    with tempfile.TemporaryDirectory() as scratch:
+        start, folder = time.perf_counter(), Path(scratch)
+        lang = ChainLang.fit(pronouncer, sentences, settings)
+        lang.save(folder)
+        decoding.build(lang, settings, estimate(sentences, 3, pronouncer.words), folder)
+        seconds, gib = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(
+            f"lang of {len(pronouncer.words):,} words and {len(sentences):,} sentences: {seconds:.0f} s, {gib:.1f} GiB"
+        )
+        arcs = len(decoding.DecodingGraph.load(folder).arcs)
+        print(f"{lang.pdfs:,} pdfs; {len(lang.denominator.pdf):,} arcs in the denominator and {arcs:,} in the graph")
+        said = [list(draw.permutation(words)) for words in sentences[:DECODED]]
+        race_decoders(folder, said, [noisy_outputs(draw, lang, words) for words in said])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

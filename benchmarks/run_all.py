@@ -1,0 +1,44 @@
+"""Every benchmark beside its peer, on a GPU if there is one. docs/speed.md has the current figures."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+NAMES = (
+    "transducer_loss",
+    "whole_step",
+    "flac_training",
+    "greedy_search",
+    "edit_distance",
+    "denominator",
+    "optimizers",
+    "logging_cost",
+    "startup",
+    "graphs",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("./run.sh benchmark", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these, of {', '.join(NAMES)}")
+    parser.add_argument("--corpus", help="a folder of LibriSpeech for flac_training; without it, noise")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in NAMES]:
+        parser.error(f"there is no benchmark '{unknown[0]}'. Choose from {', '.join(NAMES)}.")
+    failed = []
+    for name in options.names or NAMES:
+        print(f"\n== {name}", flush=True)
+        arguments = [f"--corpus={options.corpus}"] if name == "flac_training" and options.corpus else []
+        # A process each, so that none inherits another's memory or caches.
+        command = [sys.executable, str(Path(__file__).with_name(f"{name}.py")), *arguments]
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        if done.returncode:
+            failed.append(name)
+            print(done.stderr, file=sys.stderr, flush=True)
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
