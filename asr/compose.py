@@ -154,7 +154,9 @@ def _tree(recipe: str, choices: list[_Override], changes: list[_Override], folde
     with open_dict(config):
         for change in changes:
             if change.key.endswith("._target_") and change.key.partition(".")[0] == "optim":
-                _drop_foreign_keys(config, str(change.text))
+                _drop_foreign_keys(config, "optim", str(change.text))
+        if any(choice.key == "loss" for choice in choices):
+            _drop_foreign_keys(config, "loss", config.loss._target_)
         for change in changes:
             _apply(config, change)
         config.recipe = recipe
@@ -163,13 +165,13 @@ def _tree(recipe: str, choices: list[_Override], changes: list[_Override], folde
     return tree
 
 
-def _drop_foreign_keys(config: DictConfig, target: str) -> None:
-    """The recipe's optimizer settings were written for another class."""
-    fields = section_fields("optim", target)
-    if foreign := [str(key) for key in config.optim if key not in fields]:
-        note(f"{target} does not take the recipe's optim.{', optim.'.join(foreign)}: left out")
+def _drop_foreign_keys(config: DictConfig, section: str, target: str) -> None:
+    """The recipe's settings in this section were written for another class."""
+    fields = {"_target_", *section_fields(section, target)}
+    if foreign := [str(key) for key in config[section] if key not in fields]:
+        note(f"{target} does not take the recipe's {', '.join(f'{section}.{key}' for key in foreign)}: left out")
     for key in foreign:
-        del config.optim[key]
+        del config[section][key]
 
 
 def _apply(config: DictConfig, change: _Override) -> None:

@@ -17,7 +17,9 @@ from timing import DEVICE, header
 
 from asr.compose import compose
 from asr.data.batch import Batch
+from asr.data.fbank import FRAME_SHIFT
 from asr.data.manifests import index_audio
+from asr.models.lstm import LstmTransducer
 from asr.scoring import read_transcripts
 from asr.stages import prepared_trainer
 from asr.training.events import EventFile
@@ -92,10 +94,11 @@ def training_rate(trainer: Trainer, updates: Iterator[Iterator[Batch]], folder: 
         return rate(step, WARM_UP, TIMED)
 
 
-def synthetic_rate() -> float:
+def synthetic_rate(model: LstmTransducer) -> float:
+    """Seconds of audio a second."""
     size = 192 if ON_GPU else 4
-    step, batch = whole_step.our_step(whole_step.MLPERF), whole_step.random_batch(size, 250)
-    return rate(lambda: step(batch) or size, 3 * size, 10 * size)
+    step, batch = whole_step.our_step(model), whole_step.random_batch(size, 250)
+    return rate(lambda: step(batch) or size, 3 * size, 10 * size) * FRAME_SHIFT * int(batch.inputs.lengths.sum()) / size
 
 
 def main() -> None:
@@ -117,12 +120,12 @@ def main() -> None:
         with closing(trainer.updates()) as updates:
             from_files = training_rate(trainer, updates, folder)
         seconds, workers = trainer.splitter.durations.mean(), trainer.settings.worker_count(DEVICE)
-    synthetic = synthetic_rate()
     print(f"{header()}; {workers} workers; utterances of {seconds:.1f} s on average")
-    print(
-        f"training from FLAC files: {from_files:,.0f} utterances a second, the whole step on synthetic input "
-        f"{synthetic:,.0f}: {from_files / synthetic:.0%} of that rate"
-    )
+    audio = from_files * seconds
+    print(f"training from FLAC files: {from_files:,.0f} utterances, or {audio:,.0f} s of audio, a second")
+    for label, model in ("with", whole_step.MLPERF), ("without", whole_step.NO_DROPOUT):
+        synthetic = synthetic_rate(model)
+        print(f"  {audio / synthetic:.0%} of the whole step on synthetic input {label} dropout ({synthetic:,.0f} s)")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def main(text: str | None = None) -> None:
         pronouncer = Pronouncer.of_letters(map(" ".join, sentences), splits=True)
     else:
         pronouncer, sentences = synthetic_text(draw)
-    settings = LangSettings(max_pdfs=max(4000, 2 * len(pronouncer.phones)))
+    settings = LangSettings()
     with tempfile.TemporaryDirectory() as scratch:
         start, folder = time.perf_counter(), Path(scratch)
         lang = ChainLang.fit(pronouncer, sentences, settings)

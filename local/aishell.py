@@ -63,6 +63,8 @@ class Aishell(Corpus):
         if silent := sorted(texts.keys() - {name for names in audio.values() for name in names}):
             message = f"{len(silent)} lines of {transcript.name} have no audio and are left out ({some(silent, 3)})"
             remarks.append(Remark(message, silent))
+        if not (root / _LEXICON).exists():
+            remarks.append(Remark(f"{root} has no {_LEXICON}, so lang.lexicon=auto takes characters for phones"))
         return remarks
 
     def lexicon(self, root: Path) -> Lexicon | None:

@@ -41,6 +41,10 @@ class LibriSpeech(Corpus):
             parts = [PurePath(part) for part in getattr(self, name).split("+")]
             if any(not part.parts or part.is_absolute() or ".." in part.parts for part in parts):
                 raise SettingError(name, getattr(self, name), "a folder under corpus.root, or several joined with +")
+            if len(set(parts)) < len(parts):
+                raise SettingError(name, getattr(self, name), "folders that are each named once")
+        if HELD_OUT in self.train.split("+"):
+            raise SettingError("train", self.train, f"folders under corpus.root; only dev can be {HELD_OUT}")
 
     def archives(self) -> list[Archive]:
         archives = {}
@@ -73,10 +77,13 @@ class LibriSpeech(Corpus):
         return sets
 
     def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
-        if self.dev != HELD_OUT:
-            return []
-        speakers = some(sorted({cut.supervisions[0].speaker for cut in parts[HELD_OUT]}), 10)
-        return [Remark(f"dev is the speakers {speakers}, held out of {self.train}; test is {self.test}")]
+        remarks = []
+        if empty := sorted({cut.id for cuts in parts.values() for cut in cuts if not cut.supervisions[0].text}):
+            remarks.append(Remark(f"{len(empty)} transcripts are empty, and are taken for silence: {some(empty)}"))
+        if self.dev == HELD_OUT:
+            speakers = some(sorted({cut.supervisions[0].speaker for cut in parts[HELD_OUT]}), 10)
+            remarks.append(Remark(f"dev is the speakers {speakers}, held out of {self.train}; test is {self.test}"))
+        return remarks
 
     def _held_out(self, speakers: set[str]) -> set[str]:
         """Evenly spread over the sorted speakers."""

@@ -80,7 +80,7 @@ def test_mlperfs_values_for_lamb_hold_with_lamb_alone():
         ("seed=${nothing}", "nothing"),
         ("seed=(1", "cannot be read"),
         ("corpus.url=file:///etc", "http or https"),
-        ("loss=lfmmi", "model is for a transducer, loss is for a chain model"),
+        ("an4/tdnn loss=rnnt", "model is for a chain model, loss is for a transducer"),
         ("an4/tdnn decode=beam", "decode is for a transducer"),
         ("an4/tdnn decode.lm_weights=[]", "one or more numbers"),
         ("an4/tdnn lang.phone_order=5", "lang.phone_order=5 .* at most 4"),

@@ -97,6 +97,27 @@ def _lstm(device: torch.device) -> str:
     return _agree(found, _with_gradients(lambda x: (peer(x)[0] * real).square().sum((1, 2)), inputs, "cpu"), 2e-3)
 
 
+def crowded_lstm(device: torch.device) -> str:
+    """More tasks than a GPU runs at once, over several launches: a race would show, and would not repeat."""
+    torch.manual_seed(0)
+    peer, lengths = torch.nn.LSTM(64, 1024, 3, batch_first=True).to(device), torch.randint(1, 101, (200,))
+    real = (torch.arange(100) < lengths[:, None]).to(device)[..., None]
+    x, layers = (
+        torch.randn(200, 100, 64, device=device, requires_grad=True),
+        list(map(LayerWeights._make, peer.all_weights)),
+    )
+
+    def with_gradients(outputs: Tensor) -> list[Tensor]:
+        return [outputs, *torch.autograd.grad(outputs.float().square().sum(), [x, *peer.parameters()])]
+
+    with torch.autocast(device.type, torch.bfloat16):
+        outputs = [lstm(x, lengths, layers) for _ in range(3)]
+    first, *repeats = map(with_gradients, outputs)
+    if not all(all(map(torch.equal, first, again)) for again in repeats):
+        raise AssertionError("the same input gave different results")
+    return _agree(first, [each.cpu() for each in with_gradients(peer(x)[0] * real)], 3e-2)
+
+
 def _resampling(device: torch.device) -> str:
     torch.manual_seed(0)
     audio = torch.randn(1, 900)
@@ -147,8 +168,9 @@ def steps_without_waiting(device: torch.device, scratch: Path) -> str:
         ["model=chain_small", "loss=lfmmi", "decode=graph"],
         ["model=mlperf", "model.width=128", "features=mlperf", "augment=mlperf"],
     ):
-        settings = compose("demo", [*overrides, f"cache_dir={scratch}", f"exp_dir={scratch / overrides[0]}"])
+        places = [f"cache_dir={scratch}", f"exp_dir={scratch / overrides[0]}"]
         with contextlib.redirect_stderr(io.StringIO()):
+            settings = compose("demo", [*overrides, "corpus.train=dev", *places])
             trainer = prepared_trainer(settings, device)
         with contextlib.closing(EventFile(scratch / overrides[0], 1)) as events:
             log, batches = (

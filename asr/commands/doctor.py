@@ -78,6 +78,7 @@ def main(options: Namespace) -> int:
         suite: dict[str, Any] = dict(checks.KERNELS)
         with tempfile.TemporaryDirectory() as scratch, torch.cuda.device(device if device.type == "cuda" else -1):
             if device.type == "cuda":
+                suite["LSTM, a large batch in bf16"] = checks.crowded_lstm
                 suite["training steps without a wait"] = partial(checks.steps_without_waiting, scratch=Path(scratch))
             results += [_check(label, partial(check, device)) for label, check in suite.items()]
     if not torch.cuda.is_available():

@@ -17,6 +17,7 @@ from asr.errors import UserError, some
 SETS = ("train", "dev", "test")
 _AUDIO_RANKS = {"wav": 0, "flac": 1, "sph": 2, "ogg": 3, "opus": 4, "mp3": 5}  # lossless first
 _UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put a size this large in the header
+_UNKNOWN_FRAMES = 2**63 - 1  # what libsndfile reports for such a FLAC file
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,8 @@ def _read_header(path: str) -> tuple[int, int, int] | str:
             sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
             if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
                 return f"cut short: {sizes[2]} of {sizes[1]} bytes"
+            if file.frames == _UNKNOWN_FRAMES:
+                return "its header gives no length, so encode it again, to a file and not to a pipe"
             return file.channels, file.samplerate, file.frames
     except soundfile.LibsndfileError as error:
         return str(error.error_string).rstrip(".")

@@ -95,8 +95,8 @@ def _shared_buffers(count: int, size: float) -> Tensor:
         return torch.empty(count, size, dtype=torch.uint8).share_memory_()
     except RuntimeError:
         raise UserError(
-            f"the loader's workers need {count * size / 2**30:.1f} GiB of shared memory. Lower train.workers, or "
-            "enlarge /dev/shm (in Docker, with --shm-size)."
+            f"the loader's workers need {count * size / 2**30:.1f} GiB of shared memory. Enlarge /dev/shm (in "
+            "Docker, with --shm-size), lower train.pass_utterances, or set train.workers=0."
         ) from None
 
 
@@ -106,8 +106,8 @@ def _pinned(buffers: Tensor, stream: torch.cuda.Stream | None) -> Iterator[None]
         yield
         return
     runtime = torch.cuda.cudart()
-    if runtime.cudaHostRegister(buffers.data_ptr(), buffers.nbytes, 0) != runtime.cudaError.success:
-        raise UserError(f"the loader cannot pin {buffers.nbytes / 2**30:.1f} GiB of memory. Lower train.workers.")
+    if (code := runtime.cudaHostRegister(buffers.data_ptr(), buffers.nbytes, 0)) != runtime.cudaError.success:
+        raise UserError(f"the loader cannot pin {buffers.nbytes / 2**30:.1f} GiB ({code}). Set train.workers=0.")
     try:
         yield
     finally:

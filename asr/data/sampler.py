@@ -35,7 +35,8 @@ class BucketSampler:
         while stop:
             size = batch_size or max(1, int(batch_seconds / max(seconds[order[stop - 1]], 1e-3)))
             start = stop - size * max(_FEWEST_BATCHES, round(share / size))
-            start = start if start >= _FEWEST_BATCHES * size else 0
+            if start < _FEWEST_BATCHES * size or (batch_size and len(self._buckets) + 1 == buckets):
+                start = 0
             self._buckets.append((order[start:stop], size))
             stop = start
 

@@ -17,7 +17,7 @@ from asr.models.chain import ChainModel
 from asr.search import DecodeSettings
 from asr.search.lattice import search_graph
 
-_EVEN_WEIGHT = 10  # Kaldi's chain recipes scale acoustic scores by 10, so this LM weight means equal weights
+EVEN_WEIGHT = 10  # Kaldi's chain recipes scale acoustic scores by 10, so this LM weight means equal weights
 
 
 class Recognised(NamedTuple):
@@ -28,7 +28,7 @@ class Recognised(NamedTuple):
 def recognise(graph: DecodingGraph, settings: DecodeSettings, outputs: NDArray) -> Recognised:
     lattice = search_graph(graph, outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
     words = {
-        (weight, penalty): [graph.words[word] for word in lattice.best_words(_EVEN_WEIGHT / weight, penalty)]
+        (weight, penalty): [graph.words[word] for word in lattice.best_words(EVEN_WEIGHT / weight, penalty)]
         for penalty in settings.penalties
         for weight in settings.lm_weights
     }

@@ -18,6 +18,8 @@ def read_transcripts(path: Path) -> dict[str, list[str]]:
     first_line: dict[str, int] = {}
     for number, line in read_lines(path):
         name, *words = _BLANKS.split(line)
+        if len(name.split()) > 1:
+            raise UserError(f"{path}:{number}: the id {name!r} holds an unusual space. Put a plain one after the id.")
         if name in transcripts:
             raise UserError(
                 f"{path}:{number}: the id '{name}' is already on line {first_line[name]}. "

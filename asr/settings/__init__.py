@@ -22,10 +22,11 @@ from asr.training.optimizer_setup import OptimizerSettings
 from asr.training.settings import TrainSettings
 from asr.training.step_log import LogSettings
 
-# These cannot change what is learnt. The corpus's files are compared by content, wherever they lie.
+# These say where and how a run is computed, not what. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (
     "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "lm", "log",
     "train.workers", "train.validate_epochs", "train.checkpoint_steps", "train.keep_checkpoints",
+    "train.pass_utterances", "train.pass_seconds", "train.pass_cells",
     "corpus.root", "corpus.url", "corpus.sha256", "corpus.content_sha256", "corpus.test",
 )  # fmt: skip
 

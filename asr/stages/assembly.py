@@ -14,7 +14,7 @@ from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.errors import UserError
 from asr.files import write_text
-from asr.progress import warn
+from asr.progress import note, warn
 from asr.scoring import score
 from asr.seeds import derive_seed
 from asr.stages import features, prepare
@@ -94,6 +94,10 @@ def _validate(
     samples = [
         (name, refs[name], hyps[name]) for name in list(refs)[:: max(1, len(refs) // max(1, settings.log.transcripts))]
     ]
-    return Validation(
-        {"dev/wer": wer, "dev/cer": cer, "dev/loss": total / frame_count if frame_count else torch.nan}, samples
-    )
+    figures = {"dev/wer": wer, "dev/cer": cer, "dev/loss": total / frame_count if frame_count else torch.nan}
+    if left_out := sorted(name for batch in batches for name in batch.unalignable):
+        figures["dev/unalignable"] = len(left_out)
+        if not (listing := context.folder.path / "unalignable_dev.txt").exists():
+            write_text(listing, "".join(f"{name}\n" for name in left_out))
+            note(f"dev/loss leaves out {len(left_out)} of {len(refs)} utterances, which have no path: see {listing}")
+    return Validation(figures, samples)

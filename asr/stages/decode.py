@@ -7,6 +7,7 @@ from typing import Any
 
 from asr.errors import UserError
 from asr.files import read_json, write_json
+from asr.inference.graph_decoding import EVEN_WEIGHT
 from asr.progress import bar, note, warn
 from asr.scoring import score, write_transcripts
 from asr.stages import prepare
@@ -65,15 +66,20 @@ def _inputs(context: Context, name: str) -> dict[str, Any]:
     return inputs | ({"lm": asdict(settings.lm)} if settings.family == "chain" else {})
 
 
+def current_data(context: Context, name: str, lang: Any) -> dict[str, Any]:
+    """What the set's transcripts depend on, besides the model and the settings."""
+    data: dict[str, Any] = {"content": prepare.contents(context)[name], **family_of(context).decoding_data(lang)}
+    if name != "dev" and (weights := chosen_weights(context)):
+        data["weights"] = list(weights)
+    return data
+
+
 def run(context: Context) -> None:
     check_same_data(context)
     _model_digest(context)
-    family = family_of(context)
-    lang = family.read_lang(context.folder.lang)
+    lang = family_of(context).read_lang(context.folder.lang)
     for name in DECODED_SETS:
-        data: dict[str, Any] = {"content": prepare.contents(context)[name], **family.decoding_data(lang)}
-        if name != "dev" and (weights := chosen_weights(context)):
-            data["weights"] = list(weights)
+        data = current_data(context, name, lang)
         if is_done(context, name, **data):
             note(f"reusing {output_folder(context, name)}")
         else:
@@ -107,7 +113,7 @@ def _decode(context: Context, name: str, lang: Any, inputs: dict[str, Any]) -> N
 
 
 def _choose(context: Context, refs: dict[str, list[str]], sweep: _Sweep) -> Weights | None:
-    """The fewest errors; among equals the first, as in Kaldi."""
+    """The fewest errors. A small dev set has many ties, which go to the weights nearest to the model's own."""
     if len(sweep) == 1:
         return next(iter(sweep))
     settings = context.settings.decode
@@ -116,7 +122,7 @@ def _choose(context: Context, refs: dict[str, list[str]], sweep: _Sweep) -> Weig
         for weights, hyps in sweep.items()
         if weights
     }
-    chosen = min(errors, key=errors.__getitem__)
+    chosen = min(errors, key=lambda each: (errors[each], abs(each[0] - EVEN_WEIGHT), abs(each[1])))
     note(f"dev chooses the LM weight {chosen[0]} and the insertion penalty {chosen[1]}")
     ends = min(settings.lm_weights), max(settings.lm_weights)
     if errors[chosen] < min((count for (weight, _), count in errors.items() if weight not in ends), default=0):

@@ -7,8 +7,9 @@ from asr.errors import UserError, some
 from asr.files import write_json, write_text
 from asr.progress import bar, note
 from asr.scoring import read_transcripts, score, write_details
-from asr.stages import decode, download, prepare
+from asr.stages import decode, download
 from asr.stages.context import Context
+from asr.stages.families import family_of
 from asr.stages.run_folder import FORMAT
 
 
@@ -42,13 +43,14 @@ def run(context: Context) -> None:
 
 def _score(context: Context, name: str) -> dict[str, Any]:
     folder = decode.output_folder(context, name)
+    current: dict[str, Any] = {}
     try:
         download.corpus_root(context)
     except UserError:
         note(f"the corpus is not at hand, so {folder / 'ref.txt'} is taken as it is")
-        current = {}
     else:
-        current = {"content": prepare.contents(context)[name]}
+        if decode.is_done(context, name):  # else there may be no lang to read
+            current = decode.current_data(context, name, family_of(context).read_lang(context.folder.lang))
     if not decode.is_done(context, name, **current):
         raise UserError(f"{name} has not been decoded with these settings and data. Run with --stage decode.")
     refs, hyps, speakers = (read_transcripts(folder / file) for file in ("ref.txt", "hyp.txt", "utt2spk"))

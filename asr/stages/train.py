@@ -45,15 +45,16 @@ def _start(context: Context, state: dict[str, Any] | None) -> Trainer:
     folder, lang = context.folder, lang_stage.load(context)
     trainer = build_trainer(context, lang)
     parameters = sum(param.numel() for param in trainer.model.parameters())
+    # These may change between calls, and they do change the random draws and batch norm's statistics.
+    limits = {key: value for key, value in vars(context.settings.train).items() if key.startswith("pass_")}
+    facts = provenance(context.device) | limits
     if state:
         trainer.load_state_dict(state)
         note(f"resuming after step {trainer.position.step}")
-        resumed = {"step": trainer.position.step, **provenance(context.device)}
+        resumed = {"step": trainer.position.step, **facts}
         folder.update_info(resumed=[*folder.read_info().get("resumed", []), resumed])
     else:
-        folder.update_info(
-            parameters=parameters, training_data=family_of(context).training_data(), **provenance(context.device)
-        )
+        folder.update_info(parameters=parameters, training_data=family_of(context).training_data(), **facts)
         folder.results.unlink(missing_ok=True)  # of an earlier model, whose checkpoints were removed
         lang.save(folder.lang)
     precision = "bf16" if trainer.settings.uses_bf16(context.device) else "float32"

@@ -9,6 +9,18 @@ from asr.errors import UserError
 from asr.files import read_lines, write_text
 
 
+def _fault(line: str, word: str, phones: list[str]) -> str | None:
+    if not phones:
+        return f"'{word}' has no phones. Write a word, then its phones."
+    if re.fullmatch(r"\d*[.,]\d+(e-?\d+)?|\d+e-\d+", phones[0]):
+        return f"{phones[0]} is a probability, not a phone. Remove that column."
+    if re.fullmatch(r"#\d+", phones[-1]):
+        return f"{phones[-1]} is a disambiguation symbol, not a phone. Give the lexicon without them."
+    if match := re.fullmatch(r"(\S+( +\S+)+) *\t\s*[^\s#].*", line):
+        return f"the word '{match[1]}' holds a space. Join its parts, here and in the transcripts."
+    return None
+
+
 @dataclass(frozen=True)
 class Lexicon:
     pronunciations: dict[str, list[list[str]]]
@@ -20,13 +32,13 @@ class Lexicon:
             if line.startswith(";;;"):
                 continue
             word, *phones = re.sub(r"\s#\s.*", "", line).split()  # both kinds of comment are the CMU dictionary's
-            if phones and re.fullmatch(r"\d*\.\d+(e-?\d+)?", phones[0]):
-                raise UserError(f"{path}:{number}: {phones[0]} is a probability, not a phone. Remove that column.")
-            if not phones:
-                raise UserError(f"{path}:{number}: '{word}' has no phones. Write a word, then its phones.")
+            if fault := _fault(line, word, phones):
+                raise UserError(f"{path}:{number}: {fault}")
             pronunciations.setdefault(re.sub(r"(?<=.)\(\d+\)$", "", word), []).append(phones)
         if not pronunciations:
             raise UserError(f"{path} has no pronunciations. Write a word, then its phones, on each line.")
+        if all(len(phones) > 1 and phones[0] == "1" for variants in pronunciations.values() for phones in variants):
+            raise UserError(f"{path}: the 1 on every line is a probability, not a phone. Remove that column.")
         return cls(pronunciations)
 
     def write(self, path: Path) -> None:

@@ -43,7 +43,7 @@ class NgramModel:
         return NgramModel([{ngram: row for ngram, row in order.items() if possible(ngram)} for order in self.orders])
 
     def write(self, path: Path) -> None:
-        orders = [order for order in self.orders if order]
+        orders = self.orders  # empty ones too: the back-off weights of the order below still count
         with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
             file.write("\\data\\\n" + "".join(f"ngram {n}={len(order)}\n" for n, order in enumerate(orders, 1)))
             for n, order in enumerate(orders, 1):

@@ -14,6 +14,7 @@ from asr.progress import note, warn
 from asr.training.milestones import Milestones
 from asr.training.trainer import Trainer
 
+_REFERENCE_PARAMETERS = 49_006_080
 _CURE = "Install it with: pip install mlperf-logging (the extra `mlperf`)"
 
 
@@ -76,17 +77,18 @@ class MlperfLog(Milestones):
 
 
 def _submission(trainer: Trainer, eval_samples: int) -> dict[str, Any]:
+    parameters, batches = sum(param.numel() for param in trainer.model.parameters()), trainer.sampler.batches(0)
     return {
         "submission_benchmark": "rnnt",
         "submission_org": trainer.log_settings.mlperf_org,
-        "submission_division": "closed",
+        "submission_division": "closed" if parameters == _REFERENCE_PARAMETERS else "open",
         "submission_status": "research",
         "submission_platform": device_name(trainer.device),
         "seed": trainer.seed,
         "train_samples": len(trainer.dataset.utterances),
         "eval_samples": eval_samples,
-        "global_batch_size": trainer.settings.global_batch,
-        "gradient_accumulation_steps": max(len(trainer.splitter.split(batch)) for batch in trainer.sampler.batches(0)),
+        "global_batch_size": max(map(len, batches)),
+        "gradient_accumulation_steps": max(len(trainer.splitter.split(batch)) for batch in batches),
         "model_eval_ema_factor": trainer.settings.ema_decay,
     }
 

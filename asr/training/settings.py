@@ -13,7 +13,7 @@ _MOST_WORKERS = 20
 @dataclass(frozen=True)
 class TrainSettings:
     epochs: int = 30
-    max_steps: int | None = None  # if this ends training sooner, the schedule is fitted to it
+    max_steps: int | None = None  # if this ends training sooner, the cosine schedule is fitted to it
     stop_wer: float | None = None  # in percent: the first validation at or below it ends training
     global_batch: int | None = None  # utterances in an update; unset, batches are filled up to `batch_seconds`
     batch_seconds: float = 100.0

@@ -104,6 +104,11 @@ class Trainer:
         horizon, position = self.horizon, self.position
         log = StepLog(events, self.log_settings, isinstance(self.optimizer, Lamb))
         started = time.monotonic() - position.seconds
+
+        def save() -> None:
+            position.seconds = time.monotonic() - started
+            checkpoints.save(position.step, self.state_dict())
+
         milestones.run_started()
         self.try_largest_passes()
         with (
@@ -124,12 +129,16 @@ class Trainer:
                     milestones.epoch_ended(epoch)
                 if validating:
                     milestones.validation_started(epoch)
-                    milestones.validation_ended(epoch, self._validate(events))
+                    try:
+                        wer = self._validate(events)
+                    except UserError:
+                        save()
+                        raise
+                    milestones.validation_ended(epoch, wer)
                 if self._finished():
                     milestones.run_ended(position.reached_target)
                 if saving or self._finished():
-                    position.seconds = time.monotonic() - started
-                    checkpoints.save(position.step, self.state_dict())
+                    save()
 
     def updates(self) -> Generator[Iterator[Batch], None, None]:
         """The passes of each update from `position` on. One loader serves all, so it reads ahead across epochs."""
@@ -223,13 +232,15 @@ class Trainer:
         """Fetch and log the queued steps; returns their mean loss."""
         fetched, position = log.flush(), self.position
         self.tally.add(fetched.steps, fetched.reports)
+        reason = getattr(self.criterion, "unalignable_reason", "were left out of a loss")
         if fetched.unalignable and not position.unalignable:
-            reason = getattr(self.criterion, "unalignable_reason", "were left out of a loss")
             warn(
                 f"{len(fetched.unalignable)} samples so far {reason.rstrip('.')}. They are {some(fetched.unalignable)}."
             )
         for name in fetched.unalignable:
             position.unalignable[name] = position.unalignable.get(name, 0) + 1
+        if len(position.unalignable) == len(self.dataset.utterances) and not fetched.measured["train/loss"].any():
+            raise UserError(f"there is nothing to learn from: all training utterances {reason.rstrip('.')}.")
         for skipped in fetched.reports.skipped.tolist():
             position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
         if position.skipped_in_a_row >= _HOPELESS_STEPS:
@@ -241,7 +252,8 @@ class Trainer:
 
     def _validate(self, events: EventFile) -> float:
         """Returns the dev WER."""
-        step, result = self.position.step, self.validate(self.average.model)
+        with memory.out_of_memory_as(lambda: "validation ran out of memory. Lower decode.batch_seconds."):
+            step, result = self.position.step, self.validate(self.average.model)
         events.add_summary(step, dashboard.scalars(result.figures))
         if samples := result.transcripts[: self.log_settings.transcripts]:
             events.add_summary(step, dashboard.transcripts("dev/transcripts", samples))

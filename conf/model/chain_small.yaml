@@ -1,8 +1,10 @@
 _target_: asr.models.chain.TdnnfChain
-channels: 24
+channels: 32
 full_rate_layers: 0
-width: 256
-bottleneck: 64
-head_bottleneck: 96
-dilations: [1, 1, 2, 2, 3, 3]
+width: 192
+bottleneck: 48
+head_bottleneck: 64
+dilations: [1, 1, 1, 1, 2]
 dropout: 0.2
+dropout_start: 0.0
+dropout_peak: 0.2

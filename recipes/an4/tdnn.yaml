@@ -10,13 +10,16 @@ defaults:
   - _self_
 
 augment:
-  time_masks: 0  # a mask can hide a whole spelled letter, which no context gives away
+  frequency_warp: 0.12
+  frequency_mask_share: 0.1
+  time_mask_frames: 6  # a longer mask can hide a whole spelled letter, which no context gives away
 
 lang:
-  context: monophone
+  min_count: 50
+  phone_order: 2
 
 train:
-  epochs: 60
+  epochs: 70
   global_batch: 8
   validate_epochs: 5
 

@@ -42,6 +42,10 @@ def test_batches_follow_from_seed_and_epoch_alone():
         assert not set(map(frozenset, other)) & set(map(frozenset, batches(0, 1)))
 
 
+def test_whole_batches_make_no_extra_bucket():
+    assert len(BucketSampler(range(278_535), 0, 6, 100.0, 1024)._buckets) == 6
+
+
 def test_buckets_keep_padding_low():
     batches = BucketSampler(DURATIONS, 0, 10, 100.0).batches(0)
     assert sum(len(batch) * max(DURATIONS[i] for i in batch) for batch in batches) < 1.1 * sum(DURATIONS)

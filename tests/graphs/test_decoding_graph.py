@@ -16,6 +16,7 @@ from asr.graphs.lang import LangSettings
 from asr.graphs.pronouncer import SILENCE
 from asr.search.lattice import search_graph
 from asr.text.kneser_ney import estimate
+from asr.text.ngrams import NgramModel
 
 EXACT = 1000.0, 10**6, 1000.0
 
@@ -109,6 +110,22 @@ def test_pruning_bounds_the_lattice_and_keeps_a_clear_path(system):
 @pytest.mark.parametrize("outputs", [np.zeros((0, 99)), np.full((5, 99), np.nan)])
 def test_no_frames_or_no_numbers_give_no_words(system, outputs):
     assert search_graph(system[3], outputs.astype(np.float32), 15.0, 100, 8.0).best_words() == []
+
+
+def test_back_off_weights_count_when_no_longer_ngram_is_left(system, tmp_path):
+    unigrams = {("<s>",): (-99, 0), ("</s>",): (-1, 0), ("ZOO",): (-1, 0), ("NICE",): (-1, 0)}
+    phones = system[0].pronouncer.words["NICE"][0]
+    outputs = (
+        12 * np.eye(system[0].pdfs, dtype=np.float32)[[system[0].tree[x] for x in itertools.pairwise((0, *phones))]]
+    )
+    costs = []
+    for backoff in 0, -2:
+        (folder := tmp_path / str(backoff)).mkdir()
+        lm = NgramModel([unigrams | {("NICE",): (-1, backoff)}, {("NICE", "ZOO"): (-1, 0)}])
+        decoding.build(system[0], LangSettings(), lm, folder)
+        lattice = search_graph(decoding.DecodingGraph.load(folder), outputs, 60.0, 10**6, 0.0)
+        costs.append(lattice.links["graph"].sum() + lattice.final.min())
+    assert costs[1] - costs[0] == pytest.approx(2 * math.log(10), abs=0.01)
 
 
 def test_words_that_cannot_be_said_stay_out(system, tmp_path):

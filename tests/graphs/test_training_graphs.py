@@ -110,8 +110,7 @@ def test_every_pdf_of_the_tree_has_enough_data_and_there_are_not_too_many(seed, 
 def test_the_most_frequent_contexts_split_off_first():
     bigrams = {(3,): {4: 5.0}, (4,): {4: 50.0}, (5,): {4: 20.0}}
     assert tie_by_count(bigrams, 6, True, 4, 1)[:, 4].tolist() == [0, 0, 0, 0, 2, 0]
-    with pytest.raises(UserError, match=r"lang\.max_pdfs=2 or more"):
-        tie_by_count(bigrams, 6, True, 1, 1)
+    assert tie_by_count(bigrams, 6, True, 1, 1)[:, 4].tolist() == [0] * 6
 
 
 def test_unknown_words_become_noise_or_are_split():

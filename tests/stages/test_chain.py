@@ -35,7 +35,8 @@ def test_it_learns_and_dev_chooses_among_kaldis_sweep(run, tmp_path):
     refs, found = read_transcripts(decoded / "test/ref.txt"), hyps(tmp_path)
     assert score({name: words for name, words in refs.items() if "short" not in name}, found).rate <= 25
     assert found["short0-z-b"] == found["short640-z-b"] == []
-    labels = [f"{weight}_{penalty}" for penalty in (0.0, 0.5, 1.0) for weight in range(7, 18)]
+    weights = sorted(range(7, 18), key=lambda weight: abs(weight - 10))
+    labels = [f"{weight}_{penalty}" for weight in weights for penalty in (0.0, 0.5, 1.0)]
 
     def rate(name, file):
         return float((decoded / name / "scoring_kaldi" / file).read_text().split()[1])
@@ -68,6 +69,8 @@ def test_it_learns_and_dev_chooses_among_kaldis_sweep(run, tmp_path):
     err = run(*settings, f"lm.arpa={tmp_path / 'lm (é).gz'}", "--stage", "5")
     assert re.search("1 words cannot be recognised.*STOP", err)
     assert {word for words in hyps(tmp_path).values() for word in words} == {"GO"}
+    (tmp_path / "lm (é).gz").write_text(ONLY_GO.replace("GO", "ONE"))
+    assert "Run with --stage decode" in run(*settings, f"lm.arpa={tmp_path / 'lm (é).gz'}", "--stage", "6", status=2)
 
 
 def test_an_utterance_too_short_for_its_transcript_is_counted_and_named(run, tmp_path):
@@ -79,6 +82,33 @@ def test_an_utterance_too_short_for_its_transcript_is_counted_and_named(run, tmp
     assert (tmp_path / "run/unalignable.txt").read_text() == "an9-a-b 2\n"
     assert sum(value for _, value in curves["train/unalignable"]) == 2
     assert all(np.isfinite(value) for tag in ("train/loss", "grad/norm", "dev/loss") for _, value in curves[tag])
+
+
+def test_a_dev_utterance_with_an_unseen_phone_is_counted_and_named(run, tmp_path):
+    (transcripts := tmp_path / "corpus/etc/an4_train.transcription").write_text(
+        transcripts.read_text().replace("</s> (an0-e-b)", "ZOO </s> (an0-e-b)")
+    )
+    with (tmp_path / "corpus/etc/an4.dic").open("a") as file:
+        file.write("ZOO Z UW\n")
+    assert "dev/loss leaves out 1 of 4" in run()
+    assert (tmp_path / "run/unalignable_dev.txt").read_text() == "an0-e-b\n"
+    assert scalars(tmp_path / "run")["dev/unalignable"][-1][1] == 1
+
+
+def test_a_run_that_learns_nothing_is_not_scored(run, tmp_path):
+    assert "training diverged" in run("optim.lr=1e30", status=2)
+    (tmp_path / "lexicon").write_text("".join(f"{word}{' a b' * 20}\n" for word in ("ONE", "TWO", "GO")))
+    assert "nothing to learn from" in run(f"lang.lexicon={tmp_path / 'lexicon'}", status=2, exp="other")
+
+
+def test_phones_keep_their_pdfs_beyond_the_limit_with_a_warning(run):
+    assert re.search(r"warning: there are \d+ pdfs, not lang.max_pdfs=4", run("lang.max_pdfs=4", "--stop-stage", "3"))
+
+
+@pytest.mark.parametrize(("text", "cure"), [("GO ONE\nGO TWO\n", "Put an id"), ("1 go one\n2 GO\n", "Match its case")])
+def test_an_outside_text_without_ids_or_in_another_case_is_refused(run, tmp_path, text, cure):
+    (tmp_path / "text").write_text(text)
+    assert cure in run(f"lm.text={tmp_path / 'text'}", status=2)
 
 
 def test_words_without_a_pronunciation_are_reported_with_counts(run, tmp_path):

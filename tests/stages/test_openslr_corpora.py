@@ -108,6 +108,18 @@ def test_librispeech_reads_only_the_folders_asked_for(prepare, libri):
     assert len(list(folder.parent.glob("*/"))) == 1
 
 
+def test_empty_transcripts_and_flac_without_a_length_are_named(prepare, libri):
+    (libri / "test-clean/61/7/61-7.trans.txt").write_text("61-7-0000\n61-7-0001 A\n")
+    assert (
+        "1 transcripts are empty, and are taken for silence: 61-7-0000"
+        in prepare("mini_librispeech", f"corpus.root={libri}")[1]
+    )
+    flac = libri / "test-clean/61/7/61-7-0001.flac"
+    flac.write_bytes(flac.read_bytes()[:22] + bytes(4) + flac.read_bytes()[26:])
+    status, err, _ = prepare("mini_librispeech", f"corpus.root={libri}")
+    assert status == 2 and "61-7-0001.flac (its header gives no length" in err
+
+
 def test_mini_librispeech_holds_out_speakers_and_says_so(prepare, libri):
     _, err, folder = prepare("mini_librispeech", f"corpus.root={libri}", "corpus.dev_speakers=2")
     assert "dev is the speakers 26, 40, held out of train-clean-5; test is test-clean" in err
@@ -121,7 +133,9 @@ def test_mini_librispeech_holds_out_speakers_and_says_so(prepare, libri):
         ("librispeech", "", "has no train-clean-100, train-clean-360, train-other-500. It has: dev-clean"),
         ("librispeech corpus.train=dev-clean corpus.test=x", "", "choose with corpus.test=FOLDER"),
         ("librispeech corpus.train=a++b", "", "corpus.train=a++b is not allowed"),
-        ("librispeech corpus.train=dev-clean+dev-clean", "", "these ids are repeated"),
+        ("librispeech corpus.train=dev-clean+dev-clean", "", "each named once"),
+        ("mini_librispeech corpus.train=held-out", "", "only dev can be held-out"),
+        ("librispeech corpus.train=dev-clean+dev-clean/84", "", "these ids are repeated"),
         ("mini_librispeech corpus.dev_speakers=4", "", "leaves none of the 4 speakers"),
         ("mini_librispeech", "test-clean/61/7/61-7-0001.flac", "no audio beside it for 1 line(s): 61-7-0001"),
         ("mini_librispeech", "test-clean/61/7/61-7.trans.txt", "61-7-0001.flac has a line"),

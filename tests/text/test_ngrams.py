@@ -133,7 +133,14 @@ def test_other_toolkits_arpa_files():
 def test_lexicons_may_have_comments_but_no_probabilities(tmp_path):
     (path := tmp_path / "lexicon").write_text(";;; a comment\nA AH # the article\nA(2)\tEY\n# HH AE SH\n")
     assert Lexicon.read(path).pronunciations == {"A": [["AH"], ["EY"]], "#": [["HH", "AE", "SH"]]}
-    for text, message in ("A 1.0 AH\n", "lexicon:1: 1.0 is a probability"), ("\n", "no pronunciations"):
+    for text, message in [
+        ("A 1.0 AH\n", "lexicon:1: 1.0 is a probability"),
+        ("A 1 AH\nB 1e-05 B IY\n", "lexicon:2: 1e-05 is a probability"),
+        ("A 1 AH\nB 1 B IY\n", "the 1 on every line"),
+        ("A AH #1\n", "disambiguation symbol"),
+        ("NEW YORK\tN UW Y AO R K\n", "'NEW YORK' holds a space"),
+        ("\n", "no pronunciations"),
+    ]:
         path.write_text(text)
         with pytest.raises(UserError, match=message):
             Lexicon.read(path)

@@ -94,11 +94,25 @@ def test_running_out_of_memory_names_a_setting_that_cures_it(mlperf, tmp_path, m
     spy_on_passes(monkeypatch, lambda batch: len(batch.ids) * batch.inputs.lengths.max() > 600 and torch.empty(2**60))
     status, err = mlperf()
     assert status == 2 and "ran out of memory" in err and "train/loss" not in scalars(tmp_path / "run")
-    assert mlperf(err.partition("Try ")[2].split()[0], exp="cured")[0] == 0
+    assert mlperf(err.partition("Try ")[2].split()[0])[0] == 0
+    assert json.loads((tmp_path / "run/run.json").read_text())["pass_seconds"] > 0
 
 
-def test_mlperfs_checker_misses_only_the_dev_set_and_the_accuracy(mlperf, tmp_path):
+def test_running_out_of_memory_in_validation_loses_no_step(mlperf, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("asr.stages.families.transducer.decode_set", lambda *_: torch.empty(2**60))
+        status, err = mlperf()
+    assert status == 2 and "Lower decode.batch_seconds" in err
+    assert "resuming after step 3" in mlperf("decode.batch_seconds=1")[1]
+
+
+def test_mlperfs_checker_misses_only_the_dev_set_and_the_accuracy(mlperf, tmp_path, monkeypatch):
     pytest.importorskip("mlperf_logging")
+    mlperf("train.global_batch=1024", exp="tiny")
+    facts = {entry["key"]: entry["value"] for entry in logged(tmp_path / "tiny")}
+    assert (facts["submission_division"], facts["global_batch_size"]) == ("open", 20)
+    weights = sum(weight.numel() for weight in final(tmp_path / "tiny")["model"].values())
+    monkeypatch.setattr("asr.training.mlperf_log._REFERENCE_PARAMETERS", weights)
     assert mlperf("train.pass_utterances=4")[0] == 0
     checker = [sys.executable, "-m", "mlperf_logging.compliance_checker", "--usage", "training", "--ruleset", "3.1.0"]
     done = subprocess.run([*checker, tmp_path / "run/mlperf.log"], cwd=tmp_path, capture_output=True, text=True)

@@ -24,6 +24,12 @@ class Checked(NamedTuple):
     words: dict[str, list[str]]
     loss: float  # summed, without regularisers
     frames: int  # of the utterances that the loss covers
+    unalignable: list[str]  # the others
+
+    @classmethod
+    def of(cls, words: dict[str, list[str]], losses: Tensor, frames: Tensor, fits: Tensor) -> "Checked":
+        left_out = [name for name, fit in zip(words, fits.tolist(), strict=True) if not fit]
+        return cls(words, float(losses.sum()), int(frames[fits.cpu()].sum()), left_out)
 
 
 @dataclass(frozen=True)

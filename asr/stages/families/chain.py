@@ -9,10 +9,10 @@ from torch import Tensor
 from asr.criteria.lfmmi import K2LfmmiCriterion, LfmmiCriterion
 from asr.data.batch import SpeechDataset
 from asr.data.manifests import Utterance
-from asr.errors import some
+from asr.errors import UserError, some
 from asr.graphs.decoding import DecodingGraph
 from asr.graphs.lang import ChainLang
-from asr.inference.graph_decoding import decode_with_graph
+from asr.inference.graph_decoding import EVEN_WEIGHT, decode_with_graph
 from asr.models.chain import ChainModel
 from asr.progress import warn
 from asr.stages.cache import Entry
@@ -69,21 +69,24 @@ class ChainFamily(Family):
         settings, graph = self.context.settings, self._graph(lang)
         quick = replace(
             settings.decode, max_active=min(settings.decode.max_active, _QUICK_MAX_ACTIVE), lattice_beam=0.0,
-            lm_weights=(10,), penalties=(0.0,),
+            lm_weights=(EVEN_WEIGHT,), penalties=(0.0,),
         )  # fmt: skip
         criterion = LfmmiCriterion(settings.loss, lang.denominator)
 
         def validate(model: ChainModel) -> Iterator[Checked]:
             for batch, outputs, frames, found in decode_with_graph(model, dataset, graph, quick, self.context.device):
                 losses, fits, _ = criterion.mmi_losses(outputs, frames, batch.numerators)
-                words = {name: each.words[10, 0.0] for name, each in zip(batch.ids, found, strict=True)}
-                yield Checked(words, float(losses.sum()), int(frames[fits.cpu()].sum()))
+                words = {name: each.words[EVEN_WEIGHT, 0.0] for name, each in zip(batch.ids, found, strict=True)}
+                yield Checked.of(words, losses, frames, fits)
 
         return validate
 
     def decode(self, lang: ChainLang, model: ChainModel, dataset: SpeechDataset) -> Iterator[tuple[str, Hypotheses]]:
         settings, unfinished = self.context.settings.decode, []
-        for batch, _, _, found in decode_with_graph(model, dataset, self._graph(lang), settings, self.context.device):
+        graph = self._graph(lang)
+        for batch, outputs, _, found in decode_with_graph(model, dataset, graph, settings, self.context.device):
+            if not outputs.isfinite().all():
+                raise UserError("the model's outputs are not finite: training diverged. Train with a lower optim.lr.")
             for name, each in zip(batch.ids, found, strict=True):
                 unfinished += [] if each.complete else [name]
                 yield name, Hypotheses(each.words.items())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.errors import UserError, some, suggestion
-from asr.files import write_text
+from asr.files import read_lines, write_text
 from asr.graphs import decoding
 from asr.graphs.lang import ChainLang
 from asr.graphs.pronouncer import NOISE, Pronouncer
@@ -44,7 +44,7 @@ def _texts(context: Context) -> list[str]:
 def _listing(path: Path, counts: Counter[str]) -> str:
     """Write the words and their counts; returns the first few for a message."""
     write_text(path, "".join(f"{word} {count}\n" for word, count in counts.most_common()))
-    return f"{some([f'{word} ({count}×)' for word, count in counts.most_common()])}; see {path.name}"
+    return f"{some([f'{word} ({count}×)' if count else word for word, count in counts.most_common()])}; see {path.name}"
 
 
 def _report(entry: Entry) -> None:
@@ -98,6 +98,11 @@ def _build_lang(context: Context, folder: Path) -> dict[str, Any]:
         lang = ChainLang.fit(pronouncer, sentences, context.settings.lang)
         lang.save(folder)
         progress.update()
+    if lang.pdfs > (most := context.settings.lang.max_pdfs):
+        warnings.append(
+            f"there are {lang.pdfs} pdfs, not lang.max_pdfs={most}, since each phone needs two. Name a lexicon with "
+            "fewer phones in lang.lexicon; see phones.txt"
+        )
     phones, graph = int((lang.tree[0, NOISE + 1 :] != UNSEEN).sum()), lang.denominator
     summary = (
         f"{len(pronouncer.words)} words in {phones} {'letters' if pronouncer.spells else 'phones'}, {lang.pdfs} pdfs; "
@@ -127,20 +132,33 @@ def make_graph(context: Context, lang: ChainLang) -> None:
         note(f"{unknown} of {len(words)} words of dev are not in the graph, and will count as errors")
 
 
+def _outside_texts(name: str, pronouncer: Pronouncer) -> list[str]:
+    path = _file("lm.text", name)
+    ids = [line.split()[0] for _, line in read_lines(path)]
+    if 2 * sum(each in pronouncer.words and not each.isdigit() for each in ids) > len(ids):
+        raise UserError(f"lm.text: the lines of {name} start with words. Put an id before each sentence, as `nl` does.")
+    return list(map(" ".join, read_transcripts(path).values()))
+
+
 def _word_model(context: Context, lang: ChainLang) -> tuple[NgramModel, Counter[str]]:
     """The n-gram, and the words that it has to do without."""
     lm, pronouncer = context.settings.lm, lang.pronouncer
     if lm.arpa:
         model = NgramModel.read(_file("lm.arpa", lm.arpa))
-        return model, Counter(word for word in model.words if not decoding.sayable(lang, word))
-    texts = list(map(" ".join, read_transcripts(_file("lm.text", lm.text)).values())) if lm.text else _texts(context)
-    sentences = list(map(pronouncer.split, texts))
+        counts = Counter(word for text in _texts(context) for word in pronouncer.split(text))
+        return model, Counter({word: counts[word] for word in model.words if not decoding.sayable(lang, word)})
+    sentences = list(map(pronouncer.split, _outside_texts(lm.text, pronouncer) if lm.text else _texts(context)))
     counts = Counter(word for sentence in sentences for word in sentence)
     if not counts:
         raise UserError(f"lm.text: {lm.text} has no words. Each line is an id, then a sentence.")
     vocabulary = {word: word for word in (*pronouncer.words, *counts) if decoding.sayable(lang, word)}
     known = ([vocabulary.get(word, UNKNOWN_WORD) for word in sentence] for sentence in sentences)
     lost = Counter({word: counts[word] for word in (*pronouncer.words, *counts) if word not in vocabulary})
+    if lm.text and 2 * lost.total() > counts.total():
+        raise UserError(
+            f"lm.text: {lost.total()} of the {counts.total()} words of {lm.text} have no pronunciation, such as "
+            f"{some([word for word, _ in lost.most_common(3)])}. Match its case and spelling to the transcripts."
+        )
     return kneser_ney.estimate(known, lm.order, vocabulary), lost
 
 

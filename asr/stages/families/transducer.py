@@ -96,9 +96,7 @@ class TransducerFamily(Family):
         def validate(model: Transducer) -> Iterator[Checked]:
             for batch, enc, frames, words in decode_set(model, dataset, lang.units, greedy, self.context.device):
                 losses, fits = settings.loss.transducer_losses(model, enc, frames, batch.tokens)
-                yield Checked(
-                    dict(zip(batch.ids, words, strict=True)), float(losses.sum()), int(frames[fits.cpu()].sum())
-                )
+                yield Checked.of(dict(zip(batch.ids, words, strict=True)), losses, frames, fits)
 
         return validate
 
