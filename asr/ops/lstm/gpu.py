@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from asr.ops.lstm import LayerWeights
 from asr.ops.lstm.gpu_steps import COUNTER_STRIDE, backward_steps, forward_steps
@@ -28,11 +27,9 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: int  # for each multiprocessor
-    tma: bool = False
-    ticket: bool = True
 
 
-def _tiling(forward: bool, dtype: torch.dtype, batch: int, width: int, layers: int) -> Tiling:
+def _tiling(forward: bool, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32, 16, 32, 4, 3, 1) if forward else Tiling(32, 32, 64, 4, 3, 1)
     return Tiling(64, 32, 64, 4, 4, 2) if forward else Tiling(64, 32, 128, 4, 4, 2)
@@ -41,26 +38,19 @@ def _tiling(forward: bool, dtype: torch.dtype, batch: int, width: int, layers: i
 class _Wavefront:
     """The launches of one pass. At tick k, layer l works on chunk k - l."""
 
-    def __init__(self, forward: bool, packing: Packing, gates: Tensor, weights: Tensor, left: Tensor) -> None:
+    def __init__(self, forward: bool, packing: Packing, gates: Tensor, weights: Tensor) -> None:
         self.forward, self.packing, self.chunks = forward, packing, packing.chunks(CHUNK)
         self.layers, self.rows, self.width = len(gates), gates.shape[1], gates.shape[2] // 4
-        self.tiling = tiling = _tiling(forward, gates.dtype, packing.running, self.width, self.layers)
+        self.tiling = tiling = _tiling(forward, gates.dtype)
         self.tiles = triton.cdiv(packing.running, tiling.rows)
         if forward:  # the four gates of a tile's units side by side
             weights = weights.view(self.layers, 4, -1, tiling.units, self.width).transpose(1, 2).flatten(0, 3)
         else:
             weights = weights.mT.flatten(0, 1)
-        self.operands: list[Any] = [weights.contiguous(), left.flatten(0, 1)]
-        if tiling.tma:
-            heights = tiling.units * (4 if forward else 1), tiling.rows
-            self.operands = [
-                TensorDescriptor.from_tensor(x, [height, tiling.depth])
-                for x, height in zip(self.operands, heights, strict=True)
-            ]
+        self.weights = weights.contiguous()
         self.tickets = gates.new_zeros(len(self.chunks) + self.layers - 1, dtype=torch.int32)
         self.finished = self.tickets.new_zeros(self.layers, packing.steps, self.tiles, COUNTER_STRIDE.value)
         self.processors = torch.cuda.get_device_properties(gates.device).multi_processor_count if gates.is_cuda else 1
-        self.fence = tiling.tma and gates.is_cuda
 
     def launches(self, *arguments: Any) -> Iterator[list[tuple[int, slice]]]:
         """After each launch, yields the layers that it advanced, with their rows."""
@@ -70,12 +60,11 @@ class _Wavefront:
             earliest = (tick - layers[-1]) * CHUNK
             busy_tiles = triton.cdiv(starts[earliest + 1] - starts[earliest], tiling.rows)
             tasks = len(layers) * busy_tiles * self.width // tiling.units
-            programs = min(tasks, self.processors * tiling.programs) if tiling.programs else self.processors
+            programs = min(tasks, self.processors * tiling.programs)
             (forward_steps if self.forward else backward_steps)[(programs,)](
-                *self.operands, *arguments, self.packing.device_starts, self.tickets, self.finished,
+                self.weights, *arguments, self.packing.device_starts, self.tickets, self.finished,
                 self.rows, self.packing.steps, self.tiles, tick, layers[0], len(layers), busy_tiles, CHUNK,
-                self.width, tiling.rows, tiling.units, tiling.depth, tiling.tma, self.fence, tiling.ticket,
-                num_warps=tiling.warps, num_stages=tiling.stages, launch_cooperative_grid=not tiling.ticket,
+                self.width, tiling.rows, tiling.units, tiling.depth, num_warps=tiling.warps, num_stages=tiling.stages,
             )  # fmt: skip
             yield [(layer, self.chunks[tick - layer]) for layer in layers]
 
@@ -106,7 +95,7 @@ class _Stack(torch.autograd.Function):
         keep = keep_masks(outputs.shape, dropout, x.device) if dropout else None
 
         torch.addmm(biases[0], x, input_weights[0].T, out=gates[0, :-1])
-        wavefront = _Wavefront(True, packing, gates, recurrent, previous)
+        wavefront = _Wavefront(True, packing, gates, recurrent)
         for done in wavefront.launches(previous, gates, cells, outputs, keep, 1 / (1 - dropout)):
             for layer, rows in done:
                 if (above := layer + 1) < layers:
@@ -121,7 +110,7 @@ class _Stack(torch.autograd.Function):
         x, gates, cells, outputs, previous, keep, recurrent, *input_weights = ctx.saved_tensors
         packing, grad_gates, grad_outputs = ctx.packing, torch.empty_like(gates), torch.empty_like(outputs)
         packing.pack(grad, out=grad_outputs[-1, :-1])
-        wavefront = _Wavefront(False, packing, gates, recurrent, grad_gates)
+        wavefront = _Wavefront(False, packing, gates, recurrent)
         grad_cells = cells.new_empty(len(cells), wavefront.tiles * wavefront.tiling.rows, cells.shape[2])
         for done in wavefront.launches(grad_gates, gates, cells, grad_outputs, grad_cells, keep, 1 / (1 - ctx.dropout)):
             for layer, rows in done:

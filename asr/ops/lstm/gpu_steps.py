@@ -31,12 +31,10 @@ def _like_loads(x: tl.tensor, places: tl.tensor, never: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _wait(counter: tl.tensor, target: tl.tensor, FENCE: tl.constexpr) -> None:
+def _wait(counter: tl.tensor, target: tl.tensor) -> None:
     while tl.atomic_add(counter, 0, sem="acquire") < target:
         pass
     tl.debug_barrier()
-    if FENCE:  # the copy engine must see what other programs wrote with ordinary stores
-        tl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -48,31 +46,26 @@ def _signal(counter: tl.tensor) -> None:
 @triton.jit
 def _product(
     left: tl.tensor, left_row: tl.tensor, wanted: tl.tensor, right: tl.tensor, right_row: tl.tensor,
-    INNER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
+    INNER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile of left @ right.T, with zeros after the first `wanted` rows."""
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     rows, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
-    if not TMA:
-        lefts = left + left_row.to(tl.int64) * INNER + (rows * INNER + inner)
-        rights = right + right_row.to(tl.int64) * INNER + (tl.arange(0, COLUMNS)[:, None] * INNER + inner)
+    lefts = left + left_row.to(tl.int64) * INNER + (rows * INNER + inner)
+    rights = right + right_row.to(tl.int64) * INNER + (tl.arange(0, COLUMNS)[:, None] * INNER + inner)
     for k in range(0, tl.where(wanted > 0, INNER, 0), DEPTH):
-        if TMA:
-            a, b = left.load([left_row, k]), right.load([right_row, k])
-        else:
-            a, b = tl.load(lefts + k, rows < wanted, 0), tl.load(rights + k)
+        a, b = tl.load(lefts + k, rows < wanted, 0), tl.load(rights + k)
         total = tl.dot(a, b.T, total, input_precision="tf32x3")
     return tl.where(rows < wanted, total, 0)
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "tiles", "tick", "first_layer", "layers", "busy_tiles", "chunk"])
 def forward_steps(
-    weights: tl.tensor, previous_tiles: tl.tensor, previous: tl.tensor, gates: tl.tensor, cells: tl.tensor,
+    weights: tl.tensor, previous: tl.tensor, gates: tl.tensor, cells: tl.tensor,
     outputs: tl.tensor, keep: tl.tensor | None, scale: float, starts: tl.tensor, tickets: tl.tensor,
     finished: tl.tensor, rows: int, steps: int, tiles: int, tick: int, first_layer: int, layers: int,
     busy_tiles: int, chunk: int,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
-    FENCE: tl.constexpr, TICKET: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Layer l takes chunk `tick` - l. `gates` comes with the input's share and leaves with the activations.
 
@@ -80,7 +73,7 @@ def forward_steps(
     """
     GROUPS: tl.constexpr = WIDTH // UNITS
     row, unit = _tile(ROWS, UNITS)
-    task = tl.atomic_add(tickets + tick, 1, sem="relaxed") if TICKET else tl.program_id(0)
+    task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
     while task < chunk * layers * busy_tiles * GROUPS:
         group, tile = task % GROUPS, task // GROUPS % busy_tiles
         turn = task // GROUPS // busy_tiles
@@ -99,11 +92,11 @@ def forward_steps(
                 kept = tl.load(keep + here, real)
 
             counter = finished + ((layer * steps + t) * tiles + tile) * COUNTER_STRIDE
-            _wait(counter - tl.where(t > 0, tiles * COUNTER_STRIDE, 0), tl.where(t > 0, GROUPS, 0), FENCE)
+            _wait(counter - tl.where(t > 0, tiles * COUNTER_STRIDE, 0), tl.where(t > 0, GROUPS, 0))
             c = tl.load(cells + here + (before - start).to(tl.int64) * WIDTH, real & (t > 0), 0)
             total = _product(
-                previous_tiles, first + start, tl.where(t > 0, count, 0), weights, (layer * GROUPS + group) * 4 * UNITS,
-                WIDTH, ROWS, 4 * UNITS, DEPTH, TMA,
+                previous, first + start, tl.where(t > 0, count, 0), weights, (layer * GROUPS + group) * 4 * UNITS,
+                WIDTH, ROWS, 4 * UNITS, DEPTH,
             )  # fmt: skip
             even, odd = total.reshape(ROWS, 2, 2, UNITS).permute(0, 3, 1, 2).split()
             to_i, to_g = even.split()
@@ -125,22 +118,21 @@ def forward_steps(
             tl.store(gate + WIDTH, f, real)
             tl.store(gate + 2 * WIDTH, g, real)
             tl.store(gate + 3 * WIDTH, o, real)
-        task = tl.atomic_add(tickets + tick, 1, sem="relaxed") if TICKET else task + tl.num_programs(0)
+        task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "tiles", "tick", "first_layer", "layers", "busy_tiles", "chunk"])
 def backward_steps(
-    weights: tl.tensor, grad_tiles: tl.tensor, grad_gates: tl.tensor, gates: tl.tensor, cells: tl.tensor,
+    weights: tl.tensor, grad_gates: tl.tensor, gates: tl.tensor, cells: tl.tensor,
     grad_outputs: tl.tensor, grad_cells: tl.tensor, keep: tl.tensor | None, scale: float, starts: tl.tensor,
     tickets: tl.tensor, finished: tl.tensor, rows: int, steps: int, tiles: int, tick: int, first_layer: int,
     layers: int, busy_tiles: int, chunk: int,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
-    FENCE: tl.constexpr, TICKET: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Layer l takes chunk `tick` - l from its end. `grad_cells` carries the memory's gradient from step to step."""
     GROUPS: tl.constexpr = WIDTH // UNITS
     row, unit = _tile(ROWS, UNITS)
-    task = tl.atomic_add(tickets + tick, 1, sem="relaxed") if TICKET else tl.program_id(0)
+    task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
     while task < chunk * layers * busy_tiles * GROUPS:
         group, tile = task % GROUPS, task // GROUPS % busy_tiles
         turn = task // GROUPS // busy_tiles
@@ -163,12 +155,12 @@ def backward_steps(
 
             counter = finished + ((layer * steps + t) * tiles + tile) * COUNTER_STRIDE
             later = going_on > 0
-            _wait(counter + tl.where(later, tiles * COUNTER_STRIDE, 0), tl.where(later, GROUPS, 0), FENCE)
+            _wait(counter + tl.where(later, tiles * COUNTER_STRIDE, 0), tl.where(later, GROUPS, 0))
             carried = grad_cells + ((layer * tiles + tile) * ROWS + row) * WIDTH + group * UNITS + unit
             grad_c = tl.load(carried, row < going_on, 0)
             total = _product(
-                grad_tiles, first + after, going_on, weights, layer * WIDTH + group * UNITS,
-                4 * WIDTH, ROWS, UNITS, DEPTH, TMA,
+                grad_gates, first + after, going_on, weights, layer * WIDTH + group * UNITS,
+                4 * WIDTH, ROWS, UNITS, DEPTH,
             )  # fmt: skip
             grad_h += _like_loads(total, cells + here, row < -count)
             i, f, g, o, squashed = i.to(tl.float32), f.to(tl.float32), g.to(tl.float32), o.to(tl.float32), _tanh(c)
@@ -179,4 +171,4 @@ def backward_steps(
             tl.store(grad_gates + gate + 3 * WIDTH, grad_h * squashed * o * (1 - o), real)
             tl.store(carried, grad_c * f, real)
             _signal(counter)
-        task = tl.atomic_add(tickets + tick, 1, sem="relaxed") if TICKET else task + tl.num_programs(0)
+        task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
