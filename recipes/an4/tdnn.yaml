@@ -23,6 +23,7 @@ train:
   global_batch: 8
   validate_epochs: 5
 
+# Those of an4/rnnt; not tuned for this model.
 tuned:
   adam: 3e-3
   lamb: 1e-2
