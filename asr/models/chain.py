@@ -18,12 +18,13 @@ SUBSAMPLING = 3
 
 @dataclass(frozen=True)
 class TdnnfChain:
-    """The defaults are those of Kaldi's AISHELL s10 recipe."""
+    """The defaults are those of Kaldi's AISHELL s10 recipe, but for `cepstra`."""
 
     width: int = 1024
     bottleneck: int = 128
     head_bottleneck: int = 256
-    channels: int = 0  # of two convolutions over the mel bins that lower the frame rate; 0: cepstra with deltas instead
+    channels: int = 0  # of two convolutions over the mel bins that lower the frame rate; 0: deltas instead
+    cepstra: bool = False  # Kaldi's input. Normalising them lifts the noisy ones, which can stall a flat start
     full_rate_layers: int = 3  # TDNN-F layers before the frame rate is lowered
     dilations: tuple[int, ...] = (0, 1, 1, 1, 1, 1, 1, 1, 1)  # one layer each after that; 0 sees one frame
     dropout: float = 0.5  # at its peak
@@ -40,6 +41,8 @@ class TdnnfChain:
         check_range("dropout_peak", self.dropout_peak, self.dropout_start, 1)
         if self.channels and self.full_rate_layers:
             raise SettingError("full_rate_layers", self.full_rate_layers, "0, unless model.channels=0")
+        if self.channels and self.cepstra:
+            raise SettingError("cepstra", self.cepstra, "false, unless model.channels=0")
         if min(self.dilations, default=-1) < 0:
             raise SettingError("dilations", list(self.dilations), "a list of one or more numbers, none negative")
 
@@ -50,18 +53,19 @@ class TdnnfChain:
         return ChainModel(self, bins, pdfs, xent_pdfs)
 
 
-class CepstraWithDeltas(nn.Module):
-    """Log-mel features -> as many cepstra, then Kaldi's differences: x[t+1] - x[t-1] and x[t+2] - 2x[t] + x[t-2]."""
+class Deltas(nn.Module):
+    """Log-mel features or their cepstra, with Kaldi's differences: x[t+1] - x[t-1] and x[t+2] - 2x[t] + x[t-2]."""
 
-    dct: Tensor
+    dct: Tensor | None
 
-    def __init__(self, bins: int) -> None:
+    def __init__(self, bins: int, cepstra: bool) -> None:
         super().__init__()
-        self.register_buffer("dct", create_dct(bins, bins, "ortho"), persistent=False)
+        self.register_buffer("dct", create_dct(bins, bins, "ortho") if cepstra else None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            x = x @ self.dct
+        if self.dct is not None:
+            with torch.autocast(x.device.type, enabled=False):
+                x = x @ self.dct
         wide = F.pad(x, (0, 0, 2, 2))
         return torch.cat([x, wide[:, 3:-1] - wide[:, 1:-3], wide[:, 4:] - 2 * x + wide[:, :-4]], 2)
 
@@ -84,7 +88,7 @@ class ChainModel(nn.Module):
     def __init__(self, settings: TdnnfChain, bins: int, pdfs: int, xent_pdfs: int) -> None:
         super().__init__()
         self.settings, width, narrow = settings, settings.width, settings.head_bottleneck
-        self.deltas = nn.Identity() if settings.channels else CepstraWithDeltas(bins)
+        self.deltas = nn.Identity() if settings.channels else Deltas(bins, settings.cepstra)
         self.input_norm = MaskedBatchNorm(bins if settings.channels else 3 * bins)
         self.input = (
             Subsampler(bins, settings.channels, width, SUBSAMPLING) if settings.channels else nn.Linear(3 * bins, width)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torchaudio
 from lfmmi_support import small_lang
 from support import assert_close
 
@@ -85,3 +86,12 @@ def test_the_criterion_is_kaldis_objective_and_leaves_out_what_has_no_path(devic
     assert_close(
         (loss.total, *torch.autograd.grad(loss.total, leaves)), (expected, *torch.autograd.grad(expected, leaves)), 1e-4
     )
+
+
+def test_cepstra_are_torchaudios():
+    audio, options = torch.randn(1, 4000), dict(n_mels=40)
+    mfcc = torchaudio.transforms.MFCC(n_mfcc=40, log_mels=True, melkwargs=options)
+    log_mels = (mfcc.MelSpectrogram(audio) + 1e-6).log().mT
+    for cepstra, expected in (True, mfcc(audio).mT), (False, log_mels):
+        found = TdnnfChain(width=8, cepstra=cepstra).build(40, 4, 0).deltas(log_mels)
+        torch.testing.assert_close(found[..., :40], expected, atol=1e-4, rtol=0)
