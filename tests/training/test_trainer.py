@@ -170,7 +170,8 @@ def test_transcripts_too_long_for_their_frames_are_counted_and_stay_finite(run, 
     transcripts = tmp_path / "corpus/etc/an4_train.transcription"
     transcripts.write_text(transcripts.read_text().replace("<s>", "GO " * 50, 1))
     _, _, err = run("train.validate_epochs=1")
-    assert "They are an0-a-b" in err.partition("epoch 1,")[0] and "2 of 40 samples had too few frames" in err
+    early, _, late = err.partition("epoch 1,")
+    assert "too few frames" in early and "They are an0-a-b" in early and "2 of 40 samples were left out" in late
     assert (tmp_path / "run/unalignable.txt").read_text() == "an0-a-b 2\n"
     assert sum(values(scalars(tmp_path / "run"), "train/unalignable")) == 2
     assert all(map(math.isfinite, values(scalars(tmp_path / "run"), "train/loss")))
