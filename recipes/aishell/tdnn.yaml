@@ -28,9 +28,9 @@ train:
   epochs: 6
   batch_seconds: 192  # Kaldi's 128 chunks of 1.5 s
 
-# Not tuned on the corpus: Adam's is Kaldi's, and the others are those of an4/tdnn.
+# Not tuned on the full corpus. At Kaldi's 1e-3, Adam's flat start stalled on a sample. The others are an4/rnnt's.
 tuned:
-  adam: 1e-3
+  adam: 2e-4
   lamb: 1e-2
   max_change: 0.2
   max_change_decay: 1e-3

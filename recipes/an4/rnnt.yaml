@@ -19,7 +19,7 @@ loss:
   ctc_units: phones
 
 train:
-  epochs: 60
+  epochs: 90
   global_batch: 8
   validate_epochs: 5
 

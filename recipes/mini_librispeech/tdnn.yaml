@@ -17,7 +17,7 @@ train:
   global_batch: 8
   validate_epochs: 4
 
-# Those of an4/tdnn; not tuned on this corpus.
+# Those of an4/rnnt; not tuned on this corpus.
 tuned:
   adam: 3e-3
   lamb: 1e-2
