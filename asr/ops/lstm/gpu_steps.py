@@ -25,6 +25,22 @@ def _tile(ROWS: tl.constexpr, UNITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def _place(
+    task: tl.tensor, first_layer: int, layers: int, busy_tiles: int, GROUPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A task's group of units, its tile of utterances, its layer, and how many steps of the chunk come first."""
+    turn = task // GROUPS // busy_tiles
+    return task % GROUPS, task // GROUPS % busy_tiles, first_layer + turn % layers, turn // layers
+
+
+@triton.jit
+def _first_rows(starts: tl.tensor, t: tl.tensor, steps: int) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the steps t - 1 to t + 2."""
+    before, start = tl.load(starts + tl.maximum(t - 1, 0)), tl.load(starts + t)
+    return before, start, tl.load(starts + t + 1), tl.load(starts + tl.minimum(t + 2, steps))
+
+
+@triton.jit
 def _like_loads(x: tl.tensor, places: tl.tensor, never: tl.tensor) -> tl.tensor:
     """`x`, flat. After a load, even of nothing, Triton moves `x` to the loads' layout and not all of them to its."""
     return x.reshape(places.shape) + tl.load(places, never, 0)
@@ -75,12 +91,9 @@ def forward_steps(
     row, unit = _tile(ROWS, UNITS)
     task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
     while task < chunk * layers * busy_tiles * GROUPS:
-        group, tile = task % GROUPS, task // GROUPS % busy_tiles
-        turn = task // GROUPS // busy_tiles
-        layer = first_layer + turn % layers
-        t = tl.minimum((tick - layer) * chunk + turn // layers, steps)
-        before, start = tl.load(starts + tl.maximum(t - 1, 0)), tl.load(starts + t)
-        after, end = tl.load(starts + t + 1), tl.load(starts + tl.minimum(t + 2, steps))
+        group, tile, layer, done = _place(task, first_layer, layers, busy_tiles, GROUPS)
+        t = tl.minimum((tick - layer) * chunk + done, steps)
+        before, start, after, end = _first_rows(starts, t, steps)
         count = after - start - tile * ROWS
         if count > 0:
             first, real = layer * rows + tile * ROWS, row < count
@@ -134,12 +147,9 @@ def backward_steps(
     row, unit = _tile(ROWS, UNITS)
     task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
     while task < chunk * layers * busy_tiles * GROUPS:
-        group, tile = task % GROUPS, task // GROUPS % busy_tiles
-        turn = task // GROUPS // busy_tiles
-        layer = first_layer + turn % layers
-        t = tl.minimum((tick - layer + 1) * chunk - 1 - turn // layers, steps)
-        before, start = tl.load(starts + tl.maximum(t - 1, 0)), tl.load(starts + t)
-        after, end = tl.load(starts + t + 1), tl.load(starts + tl.minimum(t + 2, steps))
+        group, tile, layer, done = _place(task, first_layer, layers, busy_tiles, GROUPS)
+        t = tl.minimum((tick - layer + 1) * chunk - 1 - done, steps)
+        before, start, after, end = _first_rows(starts, t, steps)
         count, going_on = after - start - tile * ROWS, end - after - tile * ROWS
         if count > 0:
             first, real = layer * rows + tile * ROWS, row < count
