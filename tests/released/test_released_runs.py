@@ -1,0 +1,79 @@
+"""Runs that a release stored still open, transcribe alike, resume, and start as they did then."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from released import stored_runs
+from released.stored_runs import STEPS, STOP_STEP
+
+STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
+each_stored_run = pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+
+
+@pytest.fixture(autouse=True)
+def _working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored_runs.write_corpus(Path("corpus"))
+
+
+def expected_of(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def assert_same_curves(found, expected):
+    """Another processor rounds differently, and each step magnifies that."""
+    for tag, values in expected.items():
+        assert found[tag][0] == pytest.approx(values[0], rel=1e-4), tag
+        assert found[tag] == pytest.approx(values, rel=1e-2), tag
+
+
+def test_both_families_are_stored():
+    assert {"transducer", "chain"} <= {path.name for path in STORED}
+
+
+@each_stored_run
+@pytest.mark.parametrize("state", ["finished", "stopped"])
+def test_it_transcribes_alike(stored, state):
+    expected = expected_of(stored)[state]
+    assert any(expected.values())
+    assert stored_runs.transcripts(stored / state, Path("corpus")) == expected
+
+
+@each_stored_run
+def test_a_stopped_run_resumes_by_its_old_command(stored, asr_command):
+    shutil.copytree(stored / "stopped", "run")
+    status, _, err = asr_command(*stored_runs.command(stored.name))
+    assert status == 0 and f"resuming after step {STOP_STEP}" in err, err
+    expected = expected_of(stored)
+    assert_same_curves(stored_runs.curves(Path("run"), range(STOP_STEP + 1, STEPS + 1)), expected["last_steps"])
+    assert Path("run/decode/test/hyp.txt").read_text() == (stored / "finished/decode/test/hyp.txt").read_text()
+    assert stored_runs.cache_keys(Path("cache")) == expected["cache_keys"]
+
+
+@each_stored_run
+def test_a_finished_run_is_left_as_it_is(stored, asr_command):
+    shutil.copytree(stored / "finished", "run")
+    status, _, err = asr_command(*stored_runs.command(stored.name))
+    assert status == 0 and "reusing run/decode/test" in err, err
+    assert Path("run/checkpoints/final.pt").read_bytes() == (stored / "finished/checkpoints/final.pt").read_bytes()
+    now, then = (json.loads((folder / "results.json").read_text()) for folder in (Path("run"), stored / "finished"))
+    assert (now["dev"]["wer"], now["test"]["cer"]) == (then["dev"]["wer"], then["test"]["cer"])
+
+
+@each_stored_run
+def test_the_old_command_still_takes_the_same_first_steps(stored, asr_command):
+    with stored_runs.stop_after(3):
+        status, _, err = asr_command(*stored_runs.command(stored.name))
+    assert status == 1 and "checkpoint after step 3" in err, err
+    assert_same_curves(stored_runs.curves(Path("run"), range(1, 4)), expected_of(stored)["first_steps"])
+    now = torch.load("run/checkpoints/step-000000003.pt")["model"]
+    then = torch.load(stored / "finished/checkpoints/final.pt")["model"]
+    assert [(name, value.shape) for name, value in now.items()] == [(name, value.shape) for name, value in then.items()]
+
+
+def test_stored_runs_can_be_compared(asr_command):
+    status, out, err = asr_command("compare", *(path / "finished" for path in STORED if path.name.startswith("chain")))
+    assert status == 0 and "WER" in out, err
