@@ -1,16 +1,23 @@
-"""Signals, and child processes that do not outlive their parent."""
+"""Signals, child processes that do not outlive their parent, and work on many files over all cores."""
 
 import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+from asr.progress import bar
 
 _STOPS = signal.SIGINT, signal.SIGTERM
 _ECHO_SECONDS = 1.0  # `timeout` signals a process and then its group, which is one request
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_WORTH_PROCESSES = 4000  # files
+_CHUNK = 250
 
 
 @contextmanager
@@ -85,3 +92,17 @@ def serve_parent(*_: object) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=wait_for_termination, daemon=True).start()
     _end_after(parent.join)
+
+
+def map_files(label: str, function: Callable[[_Item], _Result], files: Sequence[_Item]) -> list[_Result]:
+    """In processes, since threads would queue for the interpreter: most of the work on a file is Python's."""
+    import torch  # here, since commands that never need torch import this module
+
+    cores = torch.get_num_threads()
+    if cores == 1 or len(files) < _WORTH_PROCESSES:
+        return list(bar(label, len(files), "file", iterable=map(function, files), delay=2))
+    pool = ProcessPoolExecutor(cores, initializer=serve_parent)
+    try:
+        return list(bar(label, len(files), "file", iterable=pool.map(function, files, chunksize=_CHUNK), delay=2))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from asr.audio.recordings import of_array, open_file
+from asr.audio.resampling import resampled
 from asr.data.front_end import filter_bank
 from asr.errors import UserError, check_range
 from asr.inference.pieces import Lengths
-from asr.inference.recordings import of_array, open_file
-from asr.inference.streams import resampled
 from asr.inference.transcriber import Transcriber
 from asr.inference.transcript import Transcript, Word
 from asr.stages.families import family_of

@@ -15,7 +15,7 @@ import soundfile
 import torch
 import yaml
 
-from asr.data.audio import read_audio
+from asr.audio.segments import read_audio
 from asr.files import read_json
 from asr.scoring import score
 from asr.settings import Settings

@@ -6,7 +6,8 @@ from pathlib import Path
 from lhotse import MonoCut
 
 from asr.data.corpus import Archive, Corpus, Remark
-from asr.data.manifests import SETS, index_audio, make_cut, read_recordings
+from asr.data.manifests import index_audio, make_cut, read_recordings
+from asr.data.utterance import SETS
 from asr.errors import UserError, check_choice, some
 from asr.scoring import read_transcripts
 from asr.text.lexicon import Lexicon

@@ -9,15 +9,15 @@ from typing import ClassVar
 
 from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 
-from asr.data import hold_out, intake
+from asr.audio.probe import Probe
+from asr.corpora import hold_out, intake
+from asr.corpora.intake import Clip, Intake, Located
+from asr.corpora.probe_store import short_hash
+from asr.corpora.sources import read_source
+from asr.corpora.sources.columns import Columns
+from asr.corpora.sources.rows import Source
 from asr.data.corpus import Corpus, Parts
-from asr.data.intake import Clip, Intake, Located
-from asr.data.manifests import SETS
-from asr.data.probe import Probe
-from asr.data.probe_store import short_hash
-from asr.data.sources import read_source
-from asr.data.sources.columns import Columns
-from asr.data.sources.rows import Source
+from asr.data.utterance import SETS
 from asr.errors import SettingError, UserError, check_choice, check_fields, check_range
 from asr.files import write_text
 from asr.text.normalise import Normaliser

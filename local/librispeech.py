@@ -6,7 +6,8 @@ from pathlib import Path, PurePath
 from lhotse import MonoCut
 
 from asr.data.corpus import Archive, Corpus, Remark
-from asr.data.manifests import SETS, audio_among, files_under, make_cut, read_recordings
+from asr.data.manifests import audio_among, files_under, make_cut, read_recordings
+from asr.data.utterance import SETS
 from asr.errors import SettingError, UserError, check_range, some, suggestion
 from asr.scoring import read_transcripts
 

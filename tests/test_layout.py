@@ -8,8 +8,8 @@ LAYERS = [
     {"stages", "settings", "recognizer", "export", "studies"},
     {"training", "inference"},
     {"criteria", "search", "local"},
-    {"data", "text", "graphs", "models", "optim", "parallel", "scoring"},
-    {"ops"},
+    {"corpora", "data", "text", "graphs", "models", "optim", "parallel", "scoring"},
+    {"audio", "ops"},
     {"__init__", "devices", "errors", "files", "processes", "progress", "seeds"},
 ]
 LAYER = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -39,6 +39,11 @@ def test_hydra_stays_at_the_edge():
         room for _, room, imports in sources() if {name.split(".")[0] for name in imports} & {"hydra", "omegaconf"}
     }
     assert users - {"sweep"} == {"compose"}
+
+
+def test_audio_does_not_import_lhotse():
+    for path, room, imports in sources():
+        assert room != "audio" or not any(name.startswith("lhotse") for name in imports), path
 
 
 def test_the_wheel_lists_every_package():

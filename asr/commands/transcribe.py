@@ -33,7 +33,7 @@ def main(options: Namespace) -> int:
     if options.format == "ctm":
         files.sort(key=formats.ctm_name)  # sclite wants that order
 
-    from asr.inference.recordings import BadAudio
+    from asr.audio.recordings import BadAudio
     from asr.recognizer import Recognizer
 
     recognizer = Recognizer(options.exp_dir, overrides, piece_seconds=options.piece_seconds)

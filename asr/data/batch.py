@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from asr.data.audio import as_float
-from asr.data.manifests import Utterance
+from asr.audio.segments import as_float
+from asr.data.utterance import Utterance
 from asr.errors import UserError
 from asr.ops.transfer import to_device
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from asr.data.audio import as_float, read_audio
+from asr.audio.segments import as_float, read_audio
+from asr.audio.silence import trim_silence
 from asr.data.augment import (
     AugmentSettings,
     SpeedPerturbation,
@@ -14,9 +15,8 @@ from asr.data.augment import (
 )
 from asr.data.batch import Padded
 from asr.data.fbank import Fbank, FeatureSettings
-from asr.data.manifests import Utterance
 from asr.data.mlperf_fbank import MlperfFbank
-from asr.data.silence import trim_silence
+from asr.data.utterance import Utterance
 from asr.seeds import derive_seed
 
 

@@ -3,32 +3,18 @@
 import gzip
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import soundfile
 from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 
-from asr.data.parallel import map_files
+from asr.audio.probe import header_fault
+from asr.data.utterance import Utterance
 from asr.errors import UserError, some
+from asr.processes import map_files
 
-SETS = ("train", "dev", "test")
 _AUDIO_RANKS = {"wav": 0, "flac": 1, "sph": 2, "ogg": 3, "opus": 4, "mp3": 5}  # lossless first
-_UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put a size this large in the header
-_UNKNOWN_FRAMES = 2**63 - 1  # what libsndfile reports for such a FLAC file
-
-
-@dataclass(frozen=True, slots=True)
-class Utterance:
-    id: str
-    text: str
-    speaker: str
-    audio: str
-    start: float
-    duration: float
-    channel: int = 0
 
 
 def manifest_path(folder: Path, name: str) -> Path:
@@ -100,16 +86,6 @@ def audio_among(files: Iterable[str]) -> dict[str, str]:
 def index_audio(folder: Path) -> dict[str, Path]:
     """The audio files under `folder` by relative path without suffix."""
     return {place.removeprefix(f"{folder}/"): Path(file) for place, file in audio_among(files_under(folder)).items()}
-
-
-def header_fault(file: soundfile.SoundFile) -> str | None:
-    # libsndfile reads a cut WAV file to its new end, and says so only in its log.
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-    if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-        return f"cut short: {sizes[2]} of {sizes[1]} bytes"
-    if file.frames == _UNKNOWN_FRAMES:
-        return "its header gives no length, so encode it again, to a file and not to a pipe"
-    return None
 
 
 def _read_header(path: str) -> tuple[int, int, int] | str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from asr.corpora.intake import Clip
 from asr.data.fbank import FRAME_SHIFT, FeatureSettings
-from asr.data.intake import Clip
 from asr.errors import UserError
 from asr.text.normalise import is_unspaced
 from asr.text.units import Units, UnitSettings

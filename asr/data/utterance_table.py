@@ -7,7 +7,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from asr.data.manifests import Utterance
+from asr.data.utterance import Utterance
 
 _TEXTS = ("id", "text", "speaker", "audio")
 _ROW = np.dtype([("bounds", "<i8", len(_TEXTS) + 1), ("start", "<f8"), ("duration", "<f8"), ("channel", "<i8")])

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from asr.audio.silence import trim_silence
 from asr.data.batch import Padded
 from asr.data.fbank import FRAME_SHIFT, FeatureSettings
-from asr.data.silence import trim_silence
 from asr.devices import full_precision
 from asr.inference.pauses import frame_samples, levels, loudness
 from asr.inference.pieces import Lengths, Piece, cut

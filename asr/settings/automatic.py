@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
+from asr.corpora.probe_store import audio_store
 from asr.data import sizing
-from asr.data.probe_store import audio_store
 from asr.errors import UserError
 from asr.graphs.lang import ChainLang
 from asr.local.custom import HELD_OUT, Custom

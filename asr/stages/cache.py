@@ -12,9 +12,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from asr.data.parallel import map_files
 from asr.errors import UserError
 from asr.files import make_folder, read_json, write_json, write_text
+from asr.processes import map_files
 from asr.progress import bar, note
 
 FORMAT = 1

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asr.data.fbank import FRAME_SHIFT
-from asr.data.manifests import SETS, Utterance
+from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some
 from asr.files import read_json, write_json, write_text
 from asr.graphs.lang import ChainLang

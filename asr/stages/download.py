@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from asr.corpora.probe_store import audio_store
 from asr.data.corpus import Corpus
-from asr.data.probe_store import audio_store
 from asr.errors import UserError
 from asr.progress import bar, note, warn
 from asr.stages.archives import join, unpack

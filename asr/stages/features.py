@@ -14,7 +14,7 @@ from asr.data.batch import Padded
 from asr.data.fbank import FeatureSettings
 from asr.data.feature_store import FeatureStore, write_features
 from asr.data.front_end import filter_bank, read_input
-from asr.data.manifests import SETS, Utterance
+from asr.data.utterance import SETS, Utterance
 from asr.progress import bar
 from asr.stages import prepare
 from asr.stages.cache import Entry

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from asr.data.corpus import Parts, Remark
-from asr.data.manifests import SETS, Utterance, check_cut, manifest_path, utterance_of, write_manifest
+from asr.data.manifests import check_cut, manifest_path, utterance_of, write_manifest
+from asr.data.utterance import SETS, Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
 from asr.errors import UserError, some, suggestion
 from asr.files import read_json, write_json, write_text

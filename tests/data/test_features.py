@@ -6,11 +6,11 @@ import soundfile
 import torch
 import torchaudio
 
-from asr.data.audio import read_audio
+from asr.audio.segments import read_audio
 from asr.data.augment import AugmentSettings, SpeedPerturbation, spec_augment, stretch_time, warp_frequency
 from asr.data.batch import Padded
 from asr.data.fbank import Fbank, FeatureSettings
-from asr.data.manifests import Utterance
+from asr.data.utterance import Utterance
 from asr.errors import UserError
 
 

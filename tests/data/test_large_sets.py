@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from lhotse.supervision import AlignmentItem
 from support import assert_close
 
-from asr.data.audio import as_float, read_audio
+from asr.audio.segments import as_float, read_audio
 from asr.data.batch import SpeechDataset
-from asr.data.manifests import Utterance, make_cut, read_recordings, write_manifest
+from asr.data.manifests import make_cut, read_recordings, write_manifest
 from asr.data.passes import PassSplitter
 from asr.data.prefetch import prefetch
+from asr.data.utterance import Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
 from asr.devices import choose_device
 from asr.errors import UserError
@@ -50,8 +51,8 @@ def test_processes_read_what_one_would_and_name_a_bad_file(tmp_path, monkeypatch
     for path in paths:
         soundfile.write(path, np.zeros(int(path.stem)), 8000)
     alone = read_recordings(paths), content_digests(tmp_path / "one", tmp_path, paths)
-    monkeypatch.setattr("asr.data.parallel._WORTH_PROCESSES", 0)
-    monkeypatch.setattr("asr.data.parallel._CHUNK", 2)
+    monkeypatch.setattr("asr.processes._WORTH_PROCESSES", 0)
+    monkeypatch.setattr("asr.processes._CHUNK", 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert (read_recordings(paths), content_digests(tmp_path / "two", tmp_path, paths)) == alone
     paths[3].write_text("no audio")

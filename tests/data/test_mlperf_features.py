@@ -7,12 +7,12 @@ import torchaudio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asr.audio.silence import trim_silence
 from asr.compose import compose
 from asr.data.augment import resample_freely, spec_augment
 from asr.data.batch import Padded
 from asr.data.front_end import TrainingFrontEnd
 from asr.data.mlperf_fbank import MlperfFbank
-from asr.data.silence import trim_silence
 from asr.ops.resample import reference, resample
 
 RECIPE = compose("librispeech/rnnt")

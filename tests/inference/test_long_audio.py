@@ -8,10 +8,10 @@ import torchaudio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asr.audio.recordings import open_file
+from asr.audio.resampling import resampled
 from asr.inference.pauses import without_pauses
 from asr.inference.pieces import Lengths, cut
-from asr.inference.recordings import open_file
-from asr.inference.streams import resampled
 
 RATE, LENGTHS = 4000, Lengths(1.5, 4.0)
 

@@ -10,11 +10,11 @@ import yaml
 from own_data import TINY, command, speak, write_folder
 from support import ROOT
 
+from asr.audio.probe import Probe
 from asr.compose import compose
+from asr.corpora.intake import Clip
 from asr.data import sizing
 from asr.data.fbank import FeatureSettings
-from asr.data.intake import Clip
-from asr.data.probe import Probe
 from asr.graphs.pronouncer import Pronouncer
 from asr.settings import Settings, flatten
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asr.criteria import Criterion
 from asr.data.batch import SpeechDataset
-from asr.data.manifests import Utterance
+from asr.data.utterance import Utterance
 from asr.inference.transcriber import FindWords
 from asr.stages.cache import Entry
 from asr.stages.context import Context

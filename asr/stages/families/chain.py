@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asr.criteria.lfmmi import K2LfmmiCriterion, LfmmiCriterion
 from asr.data.batch import SpeechDataset
-from asr.data.manifests import Utterance
+from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.files import read_json
 from asr.graphs import decoding

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asr.data.manifests import SETS
+from asr.data.utterance import SETS
 from asr.errors import UserError
 from asr.files import atomic, check_format, read_json, write_json
 from asr.inference.pieces import Lengths

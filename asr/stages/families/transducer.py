@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asr.criteria.transducer import AdditiveJoint, K2TransducerLoss, TransducerLoss
 from asr.data.batch import SpeechDataset
-from asr.data.manifests import Utterance
+from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.inference.decoding import decode_set
 from asr.inference.transducer_words import TransducerWords

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from asr.data.sources.rows import AUDIO_SUFFIXES, has_audio_suffix
+from asr.corpora.sources.rows import AUDIO_SUFFIXES, has_audio_suffix
 
 _AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio")  # Common Voice's, LJSpeech's, and the like
 _DATA_ROOT = re.compile(r"^(\$\{?data_root\}?|\{data_root\})[/\\]")  # SpeechBrain's

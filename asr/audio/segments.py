@@ -1,6 +1,7 @@
 """Reading audio."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 import soundfile
@@ -8,7 +9,6 @@ import torch
 import torchaudio
 from torch import Tensor
 
-from asr.data.manifests import Utterance
 from asr.errors import UserError
 
 _TOLERANCE = 0.01  # seconds by which a file may end before its manifest says
@@ -16,11 +16,26 @@ _MP3_LEAD = 10_000  # samples: a frame draws on the bits of earlier ones, so the
 _LARGEST_KERNEL = 10**6  # torchaudio's takes gigabytes between rates such as 22,051 and 16,000
 
 
+class Segment(Protocol):
+    """A stretch of one channel of an audio file, such as an utterance. Times are in seconds."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def audio(self) -> str: ...
+    @property
+    def start(self) -> float: ...
+    @property
+    def duration(self) -> float: ...
+    @property
+    def channel(self) -> int: ...
+
+
 def as_float(audio: Tensor) -> Tensor:
     return audio * 2.0**-15 if audio.dtype == torch.int16 else audio
 
 
-def read_audio(utterance: Utterance, sample_rate: int, compact: bool = False) -> Tensor:
+def read_audio(utterance: Segment, sample_rate: int, compact: bool = False) -> Tensor:
     """The utterance's samples, in [-1, 1] and at `sample_rate`. With `compact`, as int16 where that loses nothing."""
     where = f"{utterance.audio} (utterance '{utterance.id}')"
     try:

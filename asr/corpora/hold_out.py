@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
-from asr.data.intake import Clip
+from asr.corpora.intake import Clip
 from asr.errors import UserError
 
 _MOST_SECONDS = 5 * 3600  # of a held-out set

@@ -9,10 +9,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from asr.data.probe import Probe
-from asr.data.probe_store import Audio, probe_all
-from asr.data.sources.locate import Locator
-from asr.data.sources.rows import Row, Source, has_audio_suffix
+from asr.audio.probe import Probe
+from asr.corpora.probe_store import Audio, probe_all
+from asr.corpora.sources.locate import Locator
+from asr.corpora.sources.rows import Row, Source, has_audio_suffix
 from asr.errors import UserError, some
 
 _OVERSHOOT = 0.5  # seconds by which a segment may end after its audio, as in Kaldi

@@ -14,14 +14,15 @@ import desphere
 import numpy as np
 import soundfile
 
-from asr.data import mp3
-from asr.data.manifests import header_fault
+from asr.audio import mp3
 from asr.files import atomic
 
 NO_SAMPLES = "empty: it has no samples"
 _QUIET_CHANNEL = 0.1  # the first channel gives way to another if it has less than this share of its energy
 _WINDOWS, _WINDOW_SECONDS = 20, 3  # that are listened to in a long file with several channels
 _BLOCK = 2**17  # samples
+_UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put a size this large in the header
+_UNKNOWN_FRAMES = 2**63 - 1  # what libsndfile reports for such a FLAC file
 # In libsndfile's log of AIFF, W64, RF64 and AU.
 _STATED_SIZE = re.compile(r"^ *(?:SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)", re.MULTILINE)
 
@@ -143,6 +144,16 @@ def _unshortened(path: str, copy: Path) -> str:
     with atomic(copy) as scratch:
         scratch.write_bytes(decoded)
     return str(copy)
+
+
+def header_fault(file: soundfile.SoundFile) -> str | None:
+    # libsndfile reads a cut WAV file to its new end, and says so only in its log.
+    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+    if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+        return f"cut short: {sizes[2]} of {sizes[1]} bytes"
+    if file.frames == _UNKNOWN_FRAMES:
+        return "its header gives no length, so encode it again, to a file and not to a pipe"
+    return None
 
 
 def _container_fault(path: str, head: bytes, file: soundfile.SoundFile) -> str | None:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from asr.data.sources.json_records import Records
-from asr.data.sources.rows import Row, Source, parse_channel, parse_time
+from asr.corpora.sources.json_records import Records
+from asr.corpora.sources.rows import Row, Source, parse_channel, parse_time
 from asr.errors import UserError
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from asr.data.sources.columns import Columns, row_of
-from asr.data.sources.rows import Source, check_lines, numbered
+from asr.corpora.sources.columns import Columns, row_of
+from asr.corpora.sources.rows import Source, check_lines, numbered
 from asr.errors import UserError
 
 Records = list[tuple[str, dict[str, Any]]]  # each with where it stands

@@ -13,8 +13,8 @@ import soundfile
 import torch
 from numpy.typing import NDArray
 
-from asr.data.mp3 import Sequential
-from asr.data.probe import NO_SAMPLES, loudest_if_first_is_quiet, probe_file
+from asr.audio.mp3 import Sequential
+from asr.audio.probe import NO_SAMPLES, loudest_if_first_is_quiet, probe_file
 from asr.errors import UserError
 
 _BLOCK = 2**17  # samples

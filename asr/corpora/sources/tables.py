@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from statistics import multimode
 
-from asr.data.sources.columns import Columns, plain, row_of
-from asr.data.sources.locate import Locator
-from asr.data.sources.rows import Row, Source, has_audio_suffix, numbered
+from asr.corpora.sources.columns import Columns, plain, row_of
+from asr.corpora.sources.locate import Locator
+from asr.corpora.sources.rows import Row, Source, has_audio_suffix, numbered
 from asr.errors import UserError
 
 _DELIMITERS = "\t|;,"

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from own_data import speak
 from support import shared
 
-from asr.data.sources import read_source
-from asr.data.sources.columns import Columns
+from asr.corpora.sources import read_source
+from asr.corpora.sources.columns import Columns
 from asr.errors import UserError
 
 TEXTS = {"a1": "One, two.", "a2": "go", "b1": "Ünï «two»", "b2": "two go one"}
@@ -259,7 +259,7 @@ def test_limits_on_a_file_and_an_utterance(root, read, monkeypatch):
     os.truncate(save(root, {"m.csv": "path,text\n"}), 2**30 + 1)
     with pytest.raises(UserError, match=r"m\.csv: is over the limit of 1024 MiB"):
         read("m.csv")
-    monkeypatch.setattr("asr.data.sources.MOST_FILE_BYTES", 2**20)
+    monkeypatch.setattr("asr.corpora.sources.MOST_FILE_BYTES", 2**20)
     (root / "m.csv").write_bytes(gzip.compress(b"\n" * 2**21))
     with pytest.raises(UserError, match="limit of 1 MiB"):
         read("m.csv")

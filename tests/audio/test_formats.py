@@ -4,9 +4,9 @@ import pytest
 import soundfile
 from own_data import speak
 
-from asr.data import probe_store
-from asr.data.audio import read_audio
-from asr.data.manifests import Utterance
+from asr.audio.segments import read_audio
+from asr.corpora import probe_store
+from asr.data.utterance import Utterance
 from asr.errors import UserError
 
 KINDS = {

@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from asr.corpora.sources.rows import AUDIO_SUFFIXES, Row, Source, has_audio_suffix, manifest_lines
 from asr.data.manifests import files_under
-from asr.data.sources.rows import AUDIO_SUFFIXES, Row, Source, has_audio_suffix, manifest_lines
 
 _TEXT_SUFFIXES = ("txt", "lab")
 _NO_TRANSCRIPT = re.compile(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from asr.data.sources.rows import Row, parse_channel, parse_time
+from asr.corpora.sources.rows import Row, parse_channel, parse_time
 from asr.errors import UserError, some
 
 # In order of preference, and spelt as `plain` gives them.

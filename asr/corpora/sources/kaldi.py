@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from asr.data.sources.rows import Row, Source, manifest_lines, numbered, parse_channel, parse_time
+from asr.corpora.sources.rows import Row, Source, manifest_lines, numbered, parse_channel, parse_time
 from asr.errors import UserError, some
 
 FILES = ("wav.scp", "text", "segments", "utt2spk", "spk2utt")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from asr.data.parallel import map_files
-from asr.data.probe import Probe, probe_command, probe_file
+from asr.audio.probe import Probe, probe_command, probe_file
 from asr.errors import UserError
 from asr.files import make_folder, read_json, write_text
+from asr.processes import map_files
 
 FORMAT = 1
 

@@ -4,12 +4,12 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from asr.data.sources import kaldi, lhotse_manifests
-from asr.data.sources.columns import Columns
-from asr.data.sources.folders import pair_files, read_folder
-from asr.data.sources.json_records import Records, json_records, read_records, yaml_records
-from asr.data.sources.rows import MOST_FILE_BYTES, Source, check_lines, has_audio_suffix, numbered
-from asr.data.sources.tables import read_table
+from asr.corpora.sources import kaldi, lhotse_manifests
+from asr.corpora.sources.columns import Columns
+from asr.corpora.sources.folders import pair_files, read_folder
+from asr.corpora.sources.json_records import Records, json_records, read_records, yaml_records
+from asr.corpora.sources.rows import MOST_FILE_BYTES, Source, check_lines, has_audio_suffix, numbered
+from asr.corpora.sources.tables import read_table
 from asr.errors import UserError, some
 from asr.files import all_lines
 

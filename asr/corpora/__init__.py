@@ -1,0 +1,1 @@
+"""Importing users' corpora: reading their formats, checking each utterance, and holding out dev and test sets."""
