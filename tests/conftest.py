@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from asr.ops import use_kernels
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as each kernel is defined
 
@@ -23,16 +25,14 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["numba", "triton"])
-def device(request, monkeypatch):
-    """Where a kernel's inputs go. Without a GPU, the Triton bodies run on the CPU in Triton's interpreter."""
-    return _select(request.param, monkeypatch)
-
-
 @pytest.fixture(params=["numba", "triton", "torch"])
-def engine(request, monkeypatch):
-    """The same for an optimizer's parameters, which can also take the plain torch path."""
-    return _select(request.param, monkeypatch)
+def device(request, monkeypatch):
+    """Selects each body of an op in turn, and gives the device that its inputs go to.
+
+    Without a GPU, the Triton bodies run on the CPU in Triton's interpreter.
+    """
+    with use_kernels("torch" if request.param == "torch" else "fused"):
+        yield _select(request.param, monkeypatch)
 
 
 def _mend_old_interpreter(monkeypatch):
@@ -50,8 +50,6 @@ def _mend_old_interpreter(monkeypatch):
 
 
 def _select(body, monkeypatch):
-    if body == "torch":
-        monkeypatch.setattr("asr.optim.pipeline._ENGINES", {})
     if body != "triton":
         return torch.device("cpu")
     if importlib.util.find_spec("triton") is None:
@@ -59,8 +57,7 @@ def _select(body, monkeypatch):
     if torch.cuda.is_available():
         return torch.device("cuda")
     _mend_old_interpreter(monkeypatch)
-    monkeypatch.setattr("asr.ops._dispatch.body", lambda package, _: importlib.import_module(f"{package}.gpu"))
-    monkeypatch.setattr("asr.optim.pipeline._ENGINES", {"cpu": "asr.optim._fused_gpu"})
+    monkeypatch.setattr("asr.ops.kernels.FUSED_MODULES", {"cpu": "gpu"})
     monkeypatch.setattr("asr.ops.update.gpu.BLOCK", 16)  # small tensors then have whole and partial blocks
     return torch.device("cpu")
 

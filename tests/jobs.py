@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from asr.cli import main
 from asr.compose import compose
+from asr.ops import use_kernels
 from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
 from asr.parallel import shards
 from asr.stages import prepared_trainer
@@ -145,13 +146,12 @@ def take_one_update(arguments, left_open=[]):  # noqa: B006
 
 
 def _use_engine(engine):
-    if engine == "triton":
-        from conftest import _select
-        from pytest import MonkeyPatch
+    from conftest import _select
+    from pytest import MonkeyPatch
 
+    if engine == "triton":
         _select(engine, MonkeyPatch())
-    else:
-        mock.patch("asr.optim.pipeline._ENGINES", {"cpu": "asr.optim._fused_cpu"} if engine == "numba" else {}).start()
+    return use_kernels("torch" if engine == "torch" else "fused")
 
 
 def _mesh(*shape):
@@ -215,8 +215,7 @@ def four_steps_on_shards(engines):
         return distribute_tensor(tensor, *layouts[number], src_data_rank=None) if number < len(layouts) else tensor
 
     for engine, rules in engines.items():
-        _use_engine(engine)
         for rule in rules:
-            with mock.patch("torch.distributed.all_reduce", side_effect=dist.all_reduce) as all_reduce:
+            with _use_engine(engine), mock.patch("torch.distributed.all_reduce", wraps=dist.all_reduce) as all_reduce:
                 results[engine, rule] = four_steps(rule, spread), all_reduce.call_count
     return results

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr.criteria import Loss
@@ -37,6 +38,20 @@ class LfmmiLoss:
         return self.xent_weight > 0
 
 
+class _SumOfSquares(torch.autograd.Function):
+    """Sums the squares of x (B, T, pdfs) with a weight (B, T, 1) for each frame, and makes no copy of x to do so."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        return (torch.linalg.vector_norm(x, dim=2, keepdim=True).square() * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, weights = ctx.saved_tensors
+        return x * (2 * grad * weights), None
+
+
 @dataclass(frozen=True)
 class LfmmiCriterion:
     settings: LfmmiLoss
@@ -55,7 +70,8 @@ class LfmmiCriterion:
 
     def mmi_losses(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Each utterance's loss, whether its transcript has a path (if not, the loss is 0), and the posteriors."""
-        numerator, denominator = self.path_sums(outputs.clamp(-OUTPUT_LIMIT, OUTPUT_LIMIT), frames, numerators)
+        clamped = F.hardtanh(outputs, -OUTPUT_LIMIT, OUTPUT_LIMIT)  # its backward pass is cheaper than clamp's
+        numerator, denominator = self.path_sums(clamped, frames, numerators)
         fits = numerator.log_likelihood != -torch.inf
         return torch.where(fits, denominator.log_likelihood - numerator.log_likelihood, 0), fits, numerator.posteriors
 
@@ -63,9 +79,12 @@ class LfmmiCriterion:
         outputs, frames, xent_logits = model(batch.inputs.values, batch.inputs.lengths, progress)
         outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         losses, fits, posteriors = self.mmi_losses(outputs, frames, batch.numerators)
-        counted = outputs * (frame_mask(frames, outputs) * fits[:, None, None])
-        excess = torch.nn.functional.softshrink(counted, OUTPUT_LIMIT)
-        parts = {"lfmmi": losses.sum(), "output_l2": counted.square().sum() / 2, "excess": excess.square().sum()}
+        counted = frame_mask(frames, outputs) * fits[:, None, None]
+        parts = {
+            "lfmmi": losses.sum(),
+            "output_l2": _SumOfSquares.apply(outputs, counted) / 2,
+            "excess": _SumOfSquares.apply(F.softshrink(outputs, OUTPUT_LIMIT), counted),
+        }
         total = parts["lfmmi"] + self.settings.output_l2 * parts["output_l2"] + _EXCESS_WEIGHT * parts["excess"]
         if xent_logits is not None:
             parts["xent"] = -(posteriors * xent_logits.log_softmax(2, dtype=outputs.dtype)).sum()

@@ -11,7 +11,7 @@ from torchaudio.functional import create_dct
 
 from asr.errors import SettingError, check_fields, check_range
 from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean
-from asr.models.tdnnf import Subsampler, TdnnfLayer, channel_dropout
+from asr.models.tdnnf import Subsampler, TdnnfLayer
 
 SUBSAMPLING = 3
 
@@ -81,7 +81,8 @@ class Head(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self.output(self.narrow_norm(self.linear(self.wide_norm(self.affine(x).relu(), mask)), mask))
+        wide = self.wide_norm(self.affine(x), mask, relu=True)
+        return self.output(self.narrow_norm(self.linear(wide), mask))
 
 
 class ChainModel(nn.Module):
@@ -103,16 +104,17 @@ class ChainModel(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor, progress: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
         """Raw log-mel features (B, T, bins) -> log-likelihoods (B, T / 3, pdfs), their lengths and, in training,
         the cross-entropy head's logits. `progress`, from 0 to 1 over training, sets the dropout."""
-        dropout = self.settings.dropout_at(progress) * self.training
+        dropout = self.settings.dropout_at(progress) if self.training else 0.0
         x, mask = remove_mean(features, lengths)
-        x = self.input(self.input_norm(self.deltas(x * mask), mask) * mask)
+        x = self.input(self.input_norm(self.deltas(x * mask), mask))
         frames = (lengths + SUBSAMPLING - 1) // SUBSAMPLING
         if self.settings.channels:
             mask = frame_mask(frames, x)
-        x = channel_dropout(self.norm(x.relu(), mask), dropout) * mask
+        x = self.norm(x, mask, relu=True, dropout=dropout)
         for index, layer in enumerate(self.layers):
             if index == self.settings.full_rate_layers and not self.settings.channels:
-                x, mask = x[:, ::SUBSAMPLING], mask[:, ::SUBSAMPLING]
+                x = x[:, ::SUBSAMPLING].contiguous()
+                mask = mask[:, ::SUBSAMPLING].contiguous()
             x = layer(x, mask, dropout)
         x = self.linear(x)
         return self.chain(x, mask), frames, self.xent(x, mask) if self.xent is not None and self.training else None

@@ -1,30 +1,67 @@
 """Layers over padded batches (B, T, C). `mask` (B, T, 1) is 1 on real frames; padding never reaches a result."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asr.ops.norm_block import NormSettings, norm_block
 from asr.ops.transfer import to_device
+
+BYPASS_SCALE = 0.66  # Kaldi's
 
 
 def frame_mask(lengths: Tensor, like: Tensor) -> Tensor:
-    return (torch.arange(like.shape[1], device=like.device) < to_device(lengths, like.device)[:, None])[
-        ..., None
-    ].float()
+    """Return the mask (B, T, 1) of the real frames of `like` (B, T, ...), on its device."""
+    frame = torch.arange(like.shape[1], device=like.device)
+    return (frame < to_device(lengths, like.device)[:, None])[..., None].float()
 
 
 def remove_mean(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The features less each utterance's mean, with at least one frame, and their mask."""
+    """Subtract each utterance's mean from its features. Return them, with at least one frame, and their mask."""
     if features.shape[1] == 0:
         features = F.pad(features, (0, 0, 0, 1))
     mask = frame_mask(lengths, features)
-    return features - (features * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1), mask
+    mean = (features * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+    return features - mean, mask
 
 
-def splice(x: Tensor, dilation: int) -> Tensor:
-    """Each frame between its neighbours at -dilation and +dilation, with zeros beyond the ends."""
-    padded = F.pad(x, (0, 0, dilation, dilation))
-    return torch.cat([padded[:, : -2 * dilation], x, padded[:, 2 * dilation :]], 2)
+def splice(x: Tensor, offset: int) -> Tensor:
+    """Put each frame t between the frames t - offset and t + offset, with zeros beyond the ends."""
+    padded = F.pad(x, (0, 0, abs(offset), abs(offset)))
+    earlier = padded[:, : -2 * abs(offset)]
+    later = padded[:, 2 * abs(offset) :]
+    return torch.cat([earlier, x, later] if offset > 0 else [later, x, earlier], 2)
+
+
+class _AddShifted(torch.autograd.Function):
+    """Adds the thirds of x (B, T, 3C), taking the first from frame t - dilation and the last from t + dilation."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dilation: int) -> Tensor:
+        ctx.dilation = dilation
+        from_earlier, from_own, from_later = x.chunk(3, 2)
+        total = from_own.clone(memory_format=torch.contiguous_format)
+        total[:, dilation:].add_(from_earlier[:, :-dilation])
+        total[:, :-dilation].add_(from_later[:, dilation:])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return splice(grad, -ctx.dilation), None
+
+
+def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int) -> Tensor:
+    """Return `layer(splice(x, dilation))`, for a layer without a bias that has fewer outputs than inputs.
+
+    In training it multiplies first and shifts the narrow result, which saves copying the wide input three times.
+    A layer with hooks, such as those of tensor parallelism, is called as usual.
+    """
+    if not layer.training or layer._forward_pre_hooks or layer._forward_hooks:
+        return layer(splice(x, dilation))
+    weight_by_offset = layer.weight.unflatten(1, (3, -1)).transpose(0, 1).flatten(0, 1)
+    return _AddShifted.apply(F.linear(x, weight_by_offset), dilation)
 
 
 class MaskedBatchNorm(nn.Module):
@@ -35,22 +72,28 @@ class MaskedBatchNorm(nn.Module):
 
     def __init__(self, width: int, momentum: float = 0.1, eps: float = 1e-5) -> None:
         super().__init__()
-        self.momentum, self.eps = momentum, eps
+        self.momentum = momentum
+        self.eps = eps
         self.frozen = False  # training then uses the running statistics too, and leaves them alone
         self.register_buffer("running_mean", torch.zeros(width))
         self.register_buffer("running_var", torch.ones(width))
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        x = x.to(self.running_mean.dtype)
-        if self.frozen or not self.training:
-            return (x - self.running_mean) * (self.running_var + self.eps).rsqrt()
-        with torch.autocast(x.device.type, enabled=False):
-            shares, rows = (mask / mask.sum()).flatten().to(x.dtype), x.flatten(0, 1)
-            mean = shares @ rows
-            centred = rows - mean
-            variance = shares @ (centred * centred)
-        with torch.no_grad():
-            for running, value in (self.running_mean, mean), (self.running_var, variance):
-                # One bad batch must not leave the statistics NaN for good.
-                running.lerp_(torch.where(variance.isfinite(), value, running), self.momentum)
-        return (centred * (variance + self.eps).rsqrt()).view_as(x)
+    def forward(
+        self, x: Tensor, mask: Tensor, relu: bool = False, dropout: float = 0.0, bypass: Tensor | None = None
+    ) -> Tensor:
+        """Normalise x, and set its padding to 0. The steps around the norm are part of it, so that one op does all.
+
+        With `relu`, a ReLU comes first. `dropout` is Kaldi's: each utterance's channels are scaled by factors between
+        1 - 2 × dropout and 1 + 2 × dropout that stay the same over time. A `bypass` is scaled and added last.
+        """
+        gain = None
+        if dropout:
+            gain = self.running_mean.new_empty(len(x), 1, x.shape[2]).uniform_(1 - 2 * dropout, 1 + 2 * dropout)
+        if self.training and not self.frozen:
+            settings = NormSettings(relu, BYPASS_SCALE, self.momentum, self.eps)
+            return norm_block(x, mask, gain, bypass, self.running_mean, self.running_var, settings)
+        x = (x.relu() if relu else x).to(self.running_mean.dtype)
+        x = (x - self.running_mean) * (self.running_var + self.eps).rsqrt()
+        if gain is not None:
+            x = x * gain
+        return x * mask if bypass is None else torch.addcmul(BYPASS_SCALE * bypass, x, mask)

@@ -6,15 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean, splice
+from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean, spliced_linear
 
 WINDOW = 7  # input frames under one output of the convolutions; a shorter clip gives no output
-_BYPASS = 0.66
-
-
-def channel_dropout(x: Tensor, dropout: float) -> Tensor:
-    """Kaldi's dropout: a factor for each utterance and channel, constant in time."""
-    return x * x.new_empty(len(x), 1, x.shape[2]).uniform_(1 - 2 * dropout, 1 + 2 * dropout) if dropout else x
 
 
 class TdnnfLayer(nn.Module):
@@ -29,9 +23,10 @@ class TdnnfLayer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor, dropout: float | None = None) -> Tensor:
         """`x` is 0 on padding, and so is the result."""
-        y = self.norm(self.affine(self.linear(splice(x, self.dilation) if self.dilation else x)).relu(), mask)
-        y = channel_dropout(y, (self.dropout if dropout is None else dropout) * self.training)
-        return torch.addcmul(_BYPASS * x, y, mask)
+        if dropout is None:
+            dropout = self.dropout if self.training else 0.0
+        bottleneck = spliced_linear(self.linear, x, self.dilation) if self.dilation else self.linear(x)
+        return self.norm(self.affine(bottleneck), mask, relu=True, dropout=dropout, bypass=x)
 
 
 class Subsampler(nn.Module):
@@ -74,12 +69,12 @@ class TdnnfEncoder(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, bins) -> (B, T', width), and the new lengths, on the device that `lengths` is on."""
         features, mask = remove_mean(features[..., : self.bins], lengths)
-        x = self.subsampler(self.input_norm(features, mask) * mask)
+        x = self.subsampler(self.input_norm(features, mask))
         frames = (lengths + self.subsampling - 1) // self.subsampling
         if not self.training:
             frames = frames * (lengths >= WINDOW)
         mask = frame_mask(frames, x)
-        x = self.norm(x.relu(), mask) * mask
+        x = self.norm(x, mask, relu=True)
         for layer in self.layers:
             x = layer(x, mask)
         return x, frames

@@ -1,9 +1,6 @@
-"""Drives the numba kernels."""
+"""Takes an optimizer step with the numba kernels."""
 
-import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,18 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from asr.ops._threads import even_slices, run_in_threads
 from asr.ops.update import cpu
 from asr.ops.update import tables as t
 from asr.optim import _limits
 from asr.optim._step import Step
 
-_BLOCKS_A_THREAD = 32  # less work than this does not pay for waking a thread
-
-
-@functools.cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(threads)
+_ELEMENTS_A_THREAD = 32 * cpu.BLOCK  # less work than this does not pay for waking a thread
 
 
 class Engine:
@@ -33,40 +25,41 @@ class Engine:
         self._addresses: list[list[int]] = []
 
     def run(self, step: Step) -> Tensor:
-        if (addresses := step.addresses(self._moments)) != self._addresses:
+        """Take the step, and return the values of its report."""
+        addresses = step.addresses(self._moments)
+        if addresses != self._addresses:
             step.check_state(self._moments)
-            self._addresses, self._tensors = addresses, np.array(addresses, dtype=np.int64).T.copy()
+            self._addresses = addresses
+            self._tensors = np.array(addresses, dtype=np.int64).T.copy()
             self._blocks = t.split_into_blocks(self._tensors[:, t.SIZE].tolist(), cpu.BLOCK)
-        groups, adam, unscale = step.group_table(), len(self._moments) == 2, step.unscale()
+        groups = step.group_table()
+        unscale = 1.0 if step.grad_scale is None else 1 / float(step.grad_scale)
         gradient_sums = step.over_ranks(self._sums(cpu.measure, groups, unscale))
-        clip = _limits.clip_factor(gradient_sums[:, 0], groups)
-        step_sums = np.zeros_like(gradient_sums)
-        if clip is not None:
-            step_sums = step.over_ranks(self._sums(cpu.advance, groups, adam, unscale, clip))
-        limits = _limits.limit(step.layout, step.active, groups, gradient_sums, step_sums)
-        if clip is None:
+        clip = _limits.clip(gradient_sums, step.groups[0].max_grad_norm)
+        if not clip.finite:
             step.skipped_steps.add_(1)
-        else:
-            shrink = np.where(groups[self._tensors[:, t.GROUP], t.SHRINK_MOMENTUM], limits.layer_factors, 1)
-            self._run(cpu.apply, np.stack([limits.rates, shrink], 1)[self._blocks[:, 0]], groups, adam, unscale, clip)
-            cpu.count_step(self._tensors)
-        return torch.from_numpy(limits.report).float()
+            return _limits.limit(step, clip, gradient_sums, torch.zeros_like(gradient_sums)).report.float()
 
-    def _sums(self, kernel: Callable[..., None], *arguments: Any) -> NDArray:
-        by_block, by_tensor = np.empty((len(self._blocks), 2)), np.zeros((len(self._tensors), 2))
+        is_adam = len(self._moments) == 2
+        settings = groups, is_adam, unscale, float(clip.factor)
+        step_sums = step.over_ranks(self._sums(cpu.advance, *settings))
+        limits = _limits.limit(step, clip, gradient_sums, step_sums)
+        shrinks = groups[self._tensors[:, t.GROUP], t.SHRINK_MOMENTUM]
+        factors = np.stack([limits.rates.numpy(), np.where(shrinks, limits.layer_factors.numpy(), 1)], 1)
+        self._run(cpu.apply, factors[self._blocks[:, 0]], *settings)
+        cpu.count_step(self._tensors)
+        return limits.report.float()
+
+    def _sums(self, kernel: Callable[..., None], *arguments: Any) -> Tensor:
+        """Run a kernel that stores two sums for each block, and add them up for each tensor."""
+        by_block = np.empty((len(self._blocks), 2))
         self._run(kernel, by_block, *arguments)
+        by_tensor = np.zeros((len(self._tensors), 2))
         np.add.at(by_tensor, self._blocks[:, 0], by_block)
-        return by_tensor
+        return torch.from_numpy(by_tensor)
 
     def _run(self, kernel: Callable[..., None], by_block: NDArray, *arguments: Any) -> None:
         elements = int(self._tensors[:, t.SIZE].sum())
-        threads = max(1, min(torch.get_num_threads(), elements // (cpu.BLOCK * _BLOCKS_A_THREAD)))
-        if threads == 1:
-            kernel(self._blocks, by_block, self._tensors, *arguments)
-            return
-        own, *others = zip(np.array_split(self._blocks, threads), np.array_split(by_block, threads), strict=True)
-        done = _pool(len(others), os.getpid()).map(lambda share: kernel(*share, self._tensors, *arguments), others)
-        try:
-            kernel(*own, self._tensors, *arguments)
-        finally:
-            list(done)  # even after Ctrl-C: the threads hold bare addresses
+        blocks_a_thread = len(self._blocks) * _ELEMENTS_A_THREAD // max(1, elements)
+        parts = even_slices(len(self._blocks), blocks_a_thread)
+        run_in_threads(lambda part: kernel(self._blocks[part], by_block[part], self._tensors, *arguments), parts)

@@ -1,69 +1,89 @@
-"""From each tensor's sums of squares to the clip, the caps and the report. All in float64 on the CPU.
+"""Turns each tensor's sums of squares into the clip, the caps and the report, in float64 on the sums' device.
 
 Its twin in Triton is asr.ops.update.gpu_limits.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
+from asr.ops.transfer import to_device
 from asr.ops.update import tables as t
-from asr.optim._layout import Layout, Slot
+from asr.optim._step import Step
 
 
-def _factor(size: NDArray, bound: NDArray) -> NDArray:
-    return np.divide(bound, size, out=np.ones_like(size), where=size > bound)
+class Clip(NamedTuple):
+    norm: Tensor  # of the whole model's gradient
+    finite: Tensor  # if not, the step is skipped
+    factor: Tensor
 
 
-@dataclass(frozen=True)
-class Limits:
-    rates: NDArray  # for each tensor: the learning rate times the trust ratio and both caps' factors
-    layer_factors: NDArray  # for each tensor: its layer's cap alone
-    report: NDArray
+class Limits(NamedTuple):
+    rates: Tensor  # for each active tensor: the learning rate times the trust ratio and both caps' factors
+    layer_factors: Tensor  # for each active tensor: the factor of its layer's cap alone
+    report: Tensor
 
 
-def clip_factor(gradient_squares: NDArray, groups: NDArray) -> float | None:
-    """None when the gradient is not finite."""
-    norm, bound = math.sqrt(gradient_squares.sum()), float(groups[0, t.MAX_GRAD_NORM])
-    if not math.isfinite(norm):
-        return None
-    return bound / norm if norm > bound else 1.0
+def _factor(size: Tensor, bound: Tensor | float) -> Tensor:
+    """Return what `size` must be multiplied by to stay within `bound`."""
+    return torch.where(size > bound, bound / size, 1)
 
 
-def limit(
-    layout: Layout, active: Sequence[Slot], groups: NDArray, gradient_sums: NDArray, step_sums: NDArray
-) -> Limits:
-    """A row of `gradient_sums` is (squares, clamped elements); of `step_sums`, (direction's squares, weights')."""
-    layers, layer = len(layout.layer_names), np.array([slot.layer for slot in active], dtype=np.int64)
-    settings = groups[[slot.group for slot in active]]
+def clip(gradient_sums: Tensor, max_grad_norm: float) -> Clip:
+    norm = gradient_sums[:, 0].sum().sqrt()
+    finite = norm.isfinite()
+    return Clip(norm, finite, _factor(norm, max_grad_norm).where(finite, 1))
 
-    def layer_norms(squares: NDArray) -> NDArray:
-        return np.sqrt(np.bincount(layer, squares, layers))
 
-    direction, weight = np.sqrt(step_sums).T
-    trusted = (settings[:, t.TRUST] != 0) & (direction > 0) & (weight > 0)
-    ratio = (weight / np.where(trusted, direction, 1)).clip(settings[:, t.RATIO_MIN], settings[:, t.RATIO_MAX])
-    ratio = np.where(trusted, ratio, 1)
-    rates = settings[:, t.LR] * ratio
-    proposed = layer_norms((rates * direction) ** 2)
-    caps = np.full(layers, np.inf)
-    np.minimum.at(caps, layer, settings[:, t.MAX_CHANGE_PER_LAYER])
+def limit(step: Step, clip: Clip, gradient_sums: Tensor, step_sums: Tensor) -> Limits:
+    """Apply the trust ratios and both caps to the learning rates.
+
+    Both tables have a row for each active tensor. That of `gradient_sums` holds the gradient's sum of squares and its
+    count of clamped elements. That of `step_sums` holds the sums of squares of the direction and of the weights.
+    """
+    groups = step.group_table()
+    places = [(slot.layer, slot.number, *groups[slot.group]) for slot in step.active]
+    table = to_device(torch.from_numpy(np.array(places).reshape(-1, 2 + groups.shape[1]).T), step.device)
+    layer, number = table[:2].long()
+    settings = table[2:]
+    layers = len(step.layout.layer_names)
+
+    def layer_norms(squares: Tensor) -> Tensor:
+        return squares.new_zeros(layers).index_add_(0, layer, squares).sqrt()
+
+    direction_norm, weight_norm = step_sums.sqrt().T
+    trusted = (settings[t.TRUST] != 0) & (direction_norm > 0) & (weight_norm > 0)
+    ratio = (weight_norm / direction_norm).clamp(settings[t.RATIO_MIN], settings[t.RATIO_MAX]).where(trusted, 1)
+    rates = settings[t.LR] * ratio
+    proposed = layer_norms((rates * direction_norm).square())
+    caps = torch.full_like(proposed, torch.inf).scatter_reduce_(0, layer, settings[t.MAX_CHANGE_PER_LAYER], "amin")
     layer_factor = _factor(proposed, caps)
-    capped = np.array([np.linalg.norm(proposed * layer_factor)])
-    model_factor = _factor(capped, groups[:1, t.MAX_CHANGE])[0]
+    capped = proposed * layer_factor
+    model_factor = _factor(capped.norm(), step.groups[0].max_change)
 
-    clip = clip_factor(gradient_sums[:, 0], groups)
-    scalars, rows, ratios = np.zeros(t.SCALARS), np.zeros((t.LAYER_ROWS, layers)), np.ones(len(layout.slots))
-    scalars[t.GRAD_NORM] = np.sqrt(gradient_sums[:, 0].sum())
-    scalars[t.SKIPPED] = clip is None
-    scalars[[t.CLIP_FACTOR, t.CLAMPED]] = (1, 0) if clip is None else (clip, gradient_sums[:, 1].sum())
-    scalars[[t.PROPOSED, t.MODEL_FACTOR, t.CHANGE]] = np.linalg.norm(proposed), model_factor, capped[0] * model_factor
-    rows[t.LAYER_GRAD_NORM], rows[t.LAYER_WEIGHT_NORM] = layer_norms(gradient_sums[:, 0]), layer_norms(step_sums[:, 1])
-    rows[t.LAYER_PROPOSED], rows[t.LAYER_FACTOR] = proposed, layer_factor
-    rows[t.LAYER_CHANGE] = proposed * layer_factor * model_factor
-    ratios[[slot.number for slot in active]] = ratio
-    report = np.concatenate([scalars, rows.ravel(), ratios])
-    return Limits(rates * layer_factor[layer] * model_factor, layer_factor[layer], report)
+    scalars = {
+        t.GRAD_NORM: clip.norm,
+        t.CLIP_FACTOR: clip.factor,
+        t.CLAMPED: gradient_sums[:, 1].sum().where(clip.finite, 0),
+        t.PROPOSED: proposed.norm(),
+        t.MODEL_FACTOR: model_factor,
+        t.CHANGE: capped.norm() * model_factor,
+        t.SKIPPED: (~clip.finite).double(),
+        t.CONSTRAINT: torch.zeros_like(clip.norm),
+    }
+    layer_rows = {
+        t.LAYER_GRAD_NORM: layer_norms(gradient_sums[:, 0]),
+        t.LAYER_WEIGHT_NORM: layer_norms(step_sums[:, 1]),
+        t.LAYER_PROPOSED: proposed,
+        t.LAYER_FACTOR: layer_factor,
+        t.LAYER_CHANGE: capped * model_factor,
+    }
+    report = [
+        torch.stack([scalars[column] for column in range(t.SCALARS)]),
+        *(layer_rows[row] for row in range(t.LAYER_ROWS)),
+        ratio.new_ones(len(step.layout.slots)).index_copy_(0, number, ratio),
+    ]
+    own_layer_factor = layer_factor.index_select(0, layer)
+    return Limits(rates * own_layer_factor * model_factor, own_layer_factor, torch.cat(report))

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from asr.ops.transfer import to_device
 from asr.ops.update import tables as t
 from asr.optim._layout import Layout, Slot
 
@@ -24,18 +25,20 @@ class Step:
     skipped_steps: Tensor
     dtypes: set[torch.dtype | None]  # of the active tensors; None stands for one that no kernel can address
 
+    @property
+    def device(self) -> torch.device:
+        return self.skipped_steps.device
+
     def group_table(self) -> NDArray:
+        """Return the groups' settings as a table. A learning rate that is a tensor on a GPU is waited for."""
         return np.array([group._replace(lr=float(group.lr)) for group in self.groups], dtype=np.float64)
 
-    def unscale(self) -> float:
-        return 1.0 if self.grad_scale is None else 1 / float(self.grad_scale)
-
-    def over_ranks(self, sums: NDArray) -> NDArray:
-        """From a row for this rank's part of each active tensor to a row for the whole tensor."""
-        if (sharding := self.layout.sharding) is None:
+    def over_ranks(self, sums: Tensor) -> Tensor:
+        """Turn a row of sums for this rank's part of each active tensor into a row for the whole tensor."""
+        if self.layout.sharding is None:
             return sums
-        numbers = torch.tensor([slot.number for slot in self.active], dtype=torch.int64, device=sharding.shares.device)
-        return sharding.total(torch.from_numpy(sums).to(numbers.device), numbers, numbers).cpu().numpy()
+        numbers = to_device(torch.tensor([slot.number for slot in self.active], dtype=torch.int64), self.device)
+        return self.layout.sharding.total(sums, numbers, numbers)
 
     def addresses(self, moments: tuple[str, ...]) -> list[list[int]]:
         """The columns of the kernels' table of tensors."""

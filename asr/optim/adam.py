@@ -25,19 +25,39 @@ class _Moments(Pipeline):
     def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         return {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
 
-    def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-        (beta1, beta2), decay, step = group["betas"], group["weight_decay"], float(state["step"])
+    def _many_directions(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
+        finite: Tensor,
+    ) -> list[Tensor]:  # fmt: skip
+        beta1, beta2 = group["betas"]
+        decay = group["weight_decay"]
         mode = group.get("weight_decay_mode", "decoupled")
-        if mode == "l2":
-            gradient = gradient + decay * weight
-        m = state["exp_avg"].mul_(beta1).add_(gradient, alpha=1 - beta1)
-        v = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        first, second = (1 - beta1**step, 1 - beta2**step) if group["bias_correction"] else (1, 1)
-        if mode == "after_update":
-            moved = math.sqrt(second) / first * m / (v.sqrt() + group["eps"])
-            return moved + decay * (weight - group["lr"] * moved)
-        moved = (m / first) / (v.sqrt() / math.sqrt(second) + group["eps"])
-        return moved if mode == "l2" else moved + decay * weight
+        one = weights[0].new_ones(())
+        if decay and mode == "l2":
+            torch._foreach_add_(gradients, torch._foreach_mul(weights, (decay * one).where(finite, 0)))
+        means = [state["exp_avg"] for state in states]
+        torch._foreach_mul_(means, (beta1 * one).where(finite, 1))
+        torch._foreach_add_(means, gradients, alpha=1 - beta1)
+        squares = [state["exp_avg_sq"] for state in states]
+        torch._foreach_mul_(squares, (beta2 * one).where(finite, 1))
+        torch._foreach_addcmul_(squares, gradients, gradients, value=1 - beta2)
+
+        denominators = torch._foreach_sqrt(squares)
+        if not group["bias_correction"]:
+            torch._foreach_add_(denominators, group["eps"])
+        else:
+            steps = torch.stack([state["step"] for state in states]).double().clamp(min=1)
+            first_correction = 1 - beta1**steps
+            scales = first_correction / (1 - beta2**steps).sqrt()
+            offsets = group["eps"] * (scales if mode == "after_update" else first_correction)
+            for denominator, scale, offset in zip(denominators, scales.to(one), offsets.to(one), strict=True):
+                torch.addcmul(offset, denominator, scale, out=denominator)
+        directions = list(torch._foreach_div(means, denominators))
+        if decay and mode == "after_update":
+            torch._foreach_mul_(directions, 1 - group["lr"] * decay)
+        if decay and mode != "l2":
+            torch._foreach_add_(directions, weights, alpha=decay)
+        return directions
 
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         beta1, beta2 = group["betas"]

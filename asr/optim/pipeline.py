@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from asr.errors import SettingError, UserError, check_choice, check_range
+from asr.ops import kernels
 from asr.ops.update import tables
-from asr.optim import _eager
+from asr.optim import _stock
 from asr.optim._layout import Layout, members
 from asr.optim._sharding import check_elementwise
 from asr.optim._step import Step
@@ -23,7 +24,6 @@ from asr.parallel import shards
 
 BOUNDS = ("max_grad_value", "max_grad_norm", "max_change_per_layer", "max_change")
 _WHOLE_MODEL = ("max_grad_norm", "max_change")
-_ENGINES = {"cpu": "asr.optim._fused_cpu", "cuda": "asr.optim._fused_gpu"}
 
 
 class Pipeline(torch.optim.Optimizer):
@@ -82,7 +82,8 @@ class Pipeline(torch.optim.Optimizer):
 
         `gradient` is a clipped copy. `state["step"]` counts this tensor's updates, this one included.
         """
-        raise NotImplementedError
+        finite = torch.ones((), dtype=torch.bool, device=weight.device)
+        return self._many_directions([weight], [gradient.clone()], [state], group, finite)[0]
 
     def check(self, group: dict[str, Any]) -> None:
         """Raise a ValueError for a setting out of range. A rule extends this for its own."""
@@ -127,7 +128,7 @@ class Pipeline(torch.optim.Optimizer):
             values = engine.run(step)
             torch.autograd.graph.increment_version([slot.param for slot in step.active])
         else:
-            values = _eager.run(step, self._directions)
+            values = _stock.run(step, self._stock_directions)
         self.report = StepReport(values, self.layer_names, self.tensor_names)
         if self._constraints:
             self._apply_constraints()
@@ -179,18 +180,41 @@ class Pipeline(torch.optim.Optimizer):
     def _new_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         return {
             "step": torch.zeros((), dtype=torch.float32, device=param.device),
-            **self.init(_eager.widened(param), group),
+            **self.init(_stock.widened(param), group),
         }
 
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         return tables.Group(group["lr"], *(group[name] for name in BOUNDS), **rule)
+
+    def _stock_directions(self, step: Step, batches: list[_stock.Alike], finite: Tensor) -> list[Tensor]:
+        if not self._moments:
+            gradients = _stock.in_step_order(batches, [batch.gradients for batch in batches])
+            return self._directions(step, gradients) if finite else gradients
+        directions = []
+        for batch in batches:
+            weights = [_stock.widened(step.active[row].param) for row in batch.rows]
+            states = [step.states[row] for row in batch.rows]
+            torch._foreach_add_([state["step"] for state in states], [finite.float()] * len(states))
+            group = self.param_groups[batch.group]
+            directions.append(self._many_directions(weights, batch.gradients, states, group, finite))
+        return _stock.in_step_order(batches, directions)
+
+    def _many_directions(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
+        finite: Tensor,
+    ) -> list[Tensor]:  # fmt: skip
+        """Compute a built-in rule's `direction` for several tensors of one dtype, changing `gradients` at will.
+
+        Unless `finite` is true, the gradients are 0 and the state must stay as it is.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `direction`")
 
     def _directions(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
         directions = []
         for slot, gradient, state in zip(step.active, gradients, step.states, strict=True):
             state["step"] += 1
             directions.append(
-                self.direction(_eager.widened(slot.param), gradient, state, self.param_groups[slot.group])
+                self.direction(_stock.widened(slot.param), gradient, state, self.param_groups[slot.group])
             )
         return directions
 
@@ -206,12 +230,14 @@ class Pipeline(torch.optim.Optimizer):
         return weight
 
     def _fused_engine(self, step: Step) -> Any:
-        """The kernels, where the rule has them and they cover every tensor."""
-        device = self.skipped_steps.device.type
-        if not self._moments or not step.active or device not in _ENGINES:
+        """Return the fused kernels' engine if it is chosen, the rule has one, and it covers every tensor."""
+        if not self._moments or not step.active or step.device.type not in kernels.FUSED_MODULES:
+            return None
+        body = kernels.body_name("optimizer", step.device)
+        if body == "stock":
             return None
         if self._engine is None:
-            self._engine = importlib.import_module(_ENGINES[device]).Engine(self._moments)
+            self._engine = importlib.import_module(f"asr.optim._fused_{body}").Engine(self._moments)
         if others := set(map(type, step.gradients)) - {Tensor}:
             raise UserError(f"the optimizer cannot take the norm of a {others.pop().__name__}: pass plain tensors")
         return self._engine if step.dtypes <= self._engine.DTYPES else None
@@ -220,7 +246,7 @@ class Pipeline(torch.optim.Optimizer):
         moves, skipped = [], self.report.skipped
         for weights, constraint in self._constraints:
             if weights := [weight for weight in weights if weight.grad is not None]:
-                before = _eager.widened(torch.stack(list(map(shards.whole, weights))))
+                before = _stock.widened(torch.stack(list(map(shards.whole, weights))))
                 with torch.autocast(before.device.type, enabled=False):
                     after = torch.where(skipped, before, constraint(before))
                 torch._foreach_copy_(list(map(shards.local, weights)), list(map(shards.own_part, after, weights)))

@@ -51,19 +51,26 @@ class SgdMaxChange(Pipeline):
     def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         return {"momentum_buffer": torch.zeros_like(weight)}
 
-    def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-        gradient, buffer, momentum = (
-            gradient + group["weight_decay"] * weight,
-            state["momentum_buffer"],
-            group["momentum"],
-        )
+    def _many_directions(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
+        finite: Tensor,
+    ) -> list[Tensor]:  # fmt: skip
+        momentum = group["momentum"]
+        one = weights[0].new_ones(())
+        if group["weight_decay"]:
+            torch._foreach_add_(gradients, torch._foreach_mul(weights, (group["weight_decay"] * one).where(finite, 0)))
         if not momentum:
-            return gradient
-        if state["step"] == 1:
-            buffer.copy_(gradient)
-        else:
-            buffer.mul_(momentum).add_(gradient, alpha=1 - group["dampening"])
-        return gradient + momentum * buffer if group["nesterov"] else buffer
+            return gradients
+        if group["dampening"]:  # as in torch, it spares a tensor's first step
+            steps = torch.stack([state["step"] for state in states])
+            torch._foreach_mul_(gradients, one.where(steps == 1, 1 - group["dampening"]).unbind())
+        buffers = [state["momentum_buffer"] for state in states]
+        torch._foreach_mul_(buffers, (momentum * one).where(finite, 1))
+        torch._foreach_add_(buffers, gradients)
+        if not group["nesterov"]:
+            return buffers
+        torch._foreach_add_(gradients, buffers, alpha=momentum)
+        return gradients
 
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         return super()._describe(

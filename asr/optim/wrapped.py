@@ -12,8 +12,8 @@ from torch.optim.optimizer import ParamsT
 
 from asr.errors import UserError
 from asr.ops.update import tables
-from asr.optim._eager import widened
 from asr.optim._step import Step
+from asr.optim._stock import widened
 from asr.optim.pipeline import BOUNDS, Pipeline
 from asr.parallel import shards
 

@@ -3,7 +3,6 @@
 Prints a JSON object: for each kernel, how many variants were compiled, and how many of them use 16-byte loads.
 """
 
-import importlib
 import json
 import runpy
 from collections import defaultdict
@@ -14,8 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from asr import optim
-from asr.ops import _dispatch
+from asr.ops import kernels
 
 compiled = defaultdict(dict)
 launch = JITFunction.run
@@ -33,8 +31,7 @@ driver = SimpleNamespace(
     get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
 )
 triton.runtime.driver.set_active(driver)
-_dispatch.body = lambda package, _: importlib.import_module(f"{package}.gpu")
-optim.pipeline._ENGINES["cpu"] = "asr.optim._fused_gpu"
+kernels.FUSED_MODULES["cpu"] = "gpu"
 
 # Triton treats an integer argument of 1 as a constant, which makes a kernel of its own.
 for script in sorted(Path(__file__).with_name("launches").glob("*.py")):

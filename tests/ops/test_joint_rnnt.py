@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from asr.ops import _dispatch, joint_rnnt_loss
+from asr.ops import joint_rnnt_loss, kernels
 from asr.ops.joint_rnnt import reference
 
 
@@ -36,9 +36,12 @@ def assert_same(found, expected, tolerance=2e-4):
 
 
 def set_chunk(monkeypatch, device, elements):
-    body = _dispatch.body("asr.ops.joint_rnnt", device)
+    body = kernels.body("joint_rnnt", "asr.ops.joint_rnnt", device)
     if hasattr(body, "CHUNK_ELEMENTS"):
         monkeypatch.setattr(body, "CHUNK_ELEMENTS", elements)
+        return
+    if hasattr(body, "BLOCK_ELEMENTS"):
+        monkeypatch.setitem(body.BLOCK_ELEMENTS, device.type, elements)
         return
     monkeypatch.setattr(body, "CHUNK_BYTES", 4 * elements)
     monkeypatch.setattr(body.gpu_hidden, "ROW_MULTIPLE", 16)
@@ -124,7 +127,7 @@ def test_surplus_cells_change_nothing(device, monkeypatch):
 def test_leaving_out_unvisited_cells_changes_no_more_than_rounding(device, monkeypatch, monotonic):
     (enc, pred, weight, bias), integers = problem([7], [6])
     case, listed = ([enc, pred, weight * 4, bias], integers), []
-    body = _dispatch.body("asr.ops.joint_rnnt", device)
+    body = kernels.body("joint_rnnt", "asr.ops.joint_rnnt", device)
     chunks = body._chunks
     monkeypatch.setattr(body, "_chunks", lambda spans, *rest: listed.append(spans.counts.sum()) or chunks(spans, *rest))
     set_chunk(monkeypatch, device, 200)

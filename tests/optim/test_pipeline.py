@@ -29,8 +29,8 @@ shapes = st.lists(st.lists(st.integers(0, 6), max_size=2), min_size=2, max_size=
 
 @settings(max_examples=16)
 @given(st.sampled_from(RULES), bounds, shapes, st.sampled_from([1e-2, 1.0, 1e3]))
-def test_the_report_is_what_happened_and_no_cap_is_exceeded(engine, rule, bounds, shapes, scale):
-    params = weights(engine, shapes)
+def test_the_report_is_what_happened_and_no_cap_is_exceeded(device, rule, bounds, shapes, scale):
+    params = weights(device, shapes)
     optimizer = rule(params, lr=0.2, **bounds)
     for step in range(2):
         before = [param.detach().double() for param in params]
@@ -53,15 +53,15 @@ def test_the_report_is_what_happened_and_no_cap_is_exceeded(engine, rule, bounds
 
 @settings(max_examples=8)
 @given(st.sampled_from(RULES), bounds, shapes)
-def test_splitting_into_groups_changes_nothing(engine, rule, bounds, shapes):
-    whole, split = weights(engine, shapes), weights(engine, shapes)
+def test_splitting_into_groups_changes_nothing(device, rule, bounds, shapes):
+    whole, split = weights(device, shapes), weights(device, shapes)
     take_steps(rule(whole, lr=0.2, **bounds), whole, range(2))
     take_steps(rule([{"params": [param]} for param in reversed(split)], lr=0.2, **bounds), split, range(2))
     assert_close(split, whole, 1e-6)
 
 
-def test_a_module_is_one_layer_and_a_group_may_have_its_own_cap(engine):
-    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)).to(engine)
+def test_a_module_is_one_layer_and_a_group_may_have_its_own_cap(device):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)).to(device)
     w0, b0, w1, b1 = model.named_parameters()
     groups = [{"params": [w0]}, {"params": [w1, b1], "max_change_per_layer": 1.5}, {"params": [b0]}]
     optimizer = SgdMaxChange(groups, 100.0, max_change=2.0, layers="module")
@@ -73,8 +73,8 @@ def test_a_module_is_one_layer_and_a_group_may_have_its_own_cap(engine):
     assert_close(optimizer.report.layer_change.tolist(), [0.75, 1.5])
 
 
-def test_lambs_ratio_stays_per_tensor_in_a_module(engine):
-    models = [nn.Linear(3, 3).to(engine)]
+def test_lambs_ratio_stays_per_tensor_in_a_module(device):
+    models = [nn.Linear(3, 3).to(device)]
     models.append(copy.deepcopy(models[0]))
     for model, layers in zip(models, ["tensor", "module"], strict=True):
         take_steps(Lamb(model.named_parameters(), 0.1, layers=layers), list(model.parameters()), range(2))
@@ -83,8 +83,8 @@ def test_lambs_ratio_stays_per_tensor_in_a_module(engine):
 
 @every_rule
 @pytest.mark.parametrize("bad", [math.nan, -math.inf])
-def test_a_bad_gradient_changes_nothing_and_is_counted(engine, rule, bad):
-    params = weights(engine)
+def test_a_bad_gradient_changes_nothing_and_is_counted(device, rule, bad):
+    params = weights(device)
     optimizer = rule(params, lr=0.1, max_grad_value=5.0)
     optimizer.constrain(params[:1])
     take_steps(optimizer, params, [0])
@@ -100,8 +100,8 @@ def test_a_bad_gradient_changes_nothing_and_is_counted(engine, rule, bad):
 
 
 @every_rule
-def test_a_huge_gradient_is_clipped_like_any_other(engine, rule):
-    huge, usual = weights(engine), weights(engine)
+def test_a_huge_gradient_is_clipped_like_any_other(device, rule):
+    huge, usual = weights(device), weights(device)
     optimizers = [rule(params, lr=0.1, max_grad_norm=1.0) for params in (huge, usual)]
     take_steps(optimizers[0], huge, range(2), 1e30)
     take_steps(optimizers[1], usual, range(2))
@@ -109,8 +109,8 @@ def test_a_huge_gradient_is_clipped_like_any_other(engine, rule):
 
 
 @pytest.mark.parametrize("rule", RULES[:3], ids=["adam", "lamb", "sgd"])
-def test_the_largest_finite_gradient_leaves_the_state_finite(engine, rule):
-    params = weights(engine)
+def test_the_largest_finite_gradient_leaves_the_state_finite(device, rule):
+    params = weights(device)
     optimizer = rule(params, lr=0.1, max_grad_norm=math.inf, max_change=1.0)
     for param in params:
         param.grad = torch.full_like(param, 3e38)
@@ -125,16 +125,16 @@ def test_equal_names_from_several_models_are_separate_layers():
     assert len(set(optimizer.layer_names)) == 3 and len(set(optimizer.tensor_names)) == 6
 
 
-def test_max_change_alone_tames_a_huge_gradient(engine):
-    params = weights(engine)
+def test_max_change_alone_tames_a_huge_gradient(device):
+    params = weights(device)
     optimizer = SgdMaxChange(params, 1.0)
     take_steps(optimizer, params, [0], 1e30)
-    assert_close([(new - old).norm().item() for new, old in zip(params, weights(engine), strict=True)], [0.75] * 3)
+    assert_close([(new - old).norm().item() for new, old in zip(params, weights(device), strict=True)], [0.75] * 3)
 
 
 @every_rule
-def test_gradients_stay_as_they_were(engine, rule):
-    params = weights(engine)
+def test_gradients_stay_as_they_were(device, rule):
+    params = weights(device)
     optimizer = rule(params, lr=10.0, max_grad_value=0.5, max_grad_norm=0.1, max_change=0.1)
     for param in params:
         param.grad = torch.full_like(param, 3.0)
@@ -143,7 +143,7 @@ def test_gradients_stay_as_they_were(engine, rule):
 
 
 def test_large_tensors_on_several_threads_give_the_plain_paths_result(monkeypatch):
-    monkeypatch.setattr("asr.optim._fused_cpu._BLOCKS_A_THREAD", 1)
+    monkeypatch.setattr("asr.optim._fused_cpu._ELEMENTS_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     fused, plain = (
         weights(shapes=[(150_000,), (7,), (2**16,)], dtype=dtype) for dtype in (torch.float32, torch.float64)

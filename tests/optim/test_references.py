@@ -18,8 +18,8 @@ def long_run(request):
 
 
 @pytest.mark.parametrize(("mode", "peer"), [("l2", torch.optim.Adam), ("decoupled", torch.optim.AdamW)])
-def test_adam_matches_torch(engine, request, mode, peer):
-    ours, theirs = weights(engine), weights()
+def test_adam_matches_torch(device, request, mode, peer):
+    ours, theirs = weights(device), weights()
     settings = dict(lr=0.01, betas=(0.8, 0.99), eps=1e-3, weight_decay=0.1)
     take_steps(Adam(ours, weight_decay_mode=mode, **settings), ours, long_run(request))
     take_steps(peer(theirs, **settings), theirs, long_run(request))
@@ -27,15 +27,15 @@ def test_adam_matches_torch(engine, request, mode, peer):
 
 
 @pytest.mark.parametrize("more", [{}, dict(momentum=0.9, dampening=0.3), dict(momentum=0.8, nesterov=True)])
-def test_uncapped_sgd_matches_torch(engine, request, more):
-    ours, theirs = weights(engine), weights()
+def test_uncapped_sgd_matches_torch(device, request, more):
+    ours, theirs = weights(device), weights()
     take_steps(SgdMaxChange(ours, 0.01, weight_decay=0.1, **more, **UNCAPPED), ours, long_run(request))
     take_steps(torch.optim.SGD(theirs, 0.01, weight_decay=0.1, **more), theirs, long_run(request))
     assert_close(ours, theirs)
 
 
-def test_clamp_and_clip_match_torchs(engine):
-    ours, theirs = weights(engine), weights()
+def test_clamp_and_clip_match_torchs(device):
+    ours, theirs = weights(device), weights()
     optimizer, peer, norms = (
         Adam(ours, 0.01, eps=0.1, max_grad_value=1.0, max_grad_norm=2.0),
         torch.optim.Adam(theirs, 0.01, eps=0.1),
@@ -53,11 +53,11 @@ def test_clamp_and_clip_match_torchs(engine):
     assert optimizer.report.clamped == sum((param.grad.abs() > 1).sum() for param in ours) > 0
 
 
-def test_onnx_runtimes_test_values(engine):
+def test_onnx_runtimes_test_values(device):
     cases, checked = json.loads(shared("ort_vectors.json").read_text())["cases"], 0
     for case in cases:
         given = case["attributes"]
-        params = [torch.tensor(tensor["w"], device=engine) for tensor in case["tensors"]]
+        params = [torch.tensor(tensor["w"], device=device) for tensor in case["tensors"]]
         settings = dict(
             lr=given["lr"], betas=(given["alpha"], given["beta"]), eps=given["epsilon"], weight_decay=given["lambda"]
         )
@@ -102,8 +102,8 @@ def follow(optimizer, params, expected_step, steps=4, scale=1.0):
 
 
 @pytest.mark.parametrize("decay", [0.01, 0.0])
-def test_lamb_is_apexs_by_default(engine, decay):
-    params = weights(engine)
+def test_lamb_is_apexs_by_default(device, decay):
+    params = weights(device)
     m, v = ([np.zeros(param.shape) for param in params] for _ in range(2))
 
     def apex(ws, gs, t):
@@ -117,8 +117,8 @@ def test_lamb_is_apexs_by_default(engine, decay):
 
 
 @pytest.mark.parametrize(("cap_momentum", "nesterov"), [(True, False), (False, False), (True, True)])
-def test_max_change_is_kaldis(engine, cap_momentum, nesterov):
-    params = weights(engine, [(20,), (9,), (8,), (7,), (9,), (1,)])
+def test_max_change_is_kaldis(device, cap_momentum, nesterov):
+    params = weights(device, [(20,), (9,), (8,), (7,), (9,), (1,)])
     buffers = [np.zeros(param.shape) for param in params]
 
     def kaldi(ws, gs, _):
@@ -146,10 +146,10 @@ def test_max_change_is_kaldis(engine, cap_momentum, nesterov):
         (0.0, dict(ratio_min=3), 1),
     ],
 )
-def test_lambs_ratio(engine, monkeypatch, weight, bounds, ratio):
+def test_lambs_ratio(device, monkeypatch, weight, bounds, ratio):
     """2,500 elements: the weights' norm is 100 (or 0), and the first direction's is 50."""
     monkeypatch.setattr(pytest.importorskip("asr.ops.update.gpu"), "BLOCK", 1024)
-    param = torch.full((2500,), weight, device=engine)
+    param = torch.full((2500,), weight, device=device)
     param.grad = torch.ones_like(param)
     optimizer = Lamb([param], 0.1, eps=1e-12, weight_decay=0, trust_without_decay=True, **bounds)
     optimizer.step()

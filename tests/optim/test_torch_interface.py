@@ -24,8 +24,8 @@ def clone(params):
 
 @every_rule
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_state_dict_round_trip_is_exact(engine, rule, dtype):
-    params = weights(engine, dtype=dtype)
+def test_state_dict_round_trip_is_exact(device, rule, dtype):
+    params = weights(device, dtype=dtype)
     optimizer = rule(params, lr=0.1, max_change=0.2)
     take_steps(optimizer, params, range(2))
     torch.save(optimizer.state_dict(), file := io.BytesIO())
@@ -43,8 +43,8 @@ def test_state_dict_round_trip_is_exact(engine, rule, dtype):
     ("peer", "rule"),
     [(torch.optim.AdamW, Adam), (torch.optim.Adam, Adam), (partial(torch.optim.SGD, momentum=0.9), SgdMaxChange)],
 )
-def test_goes_on_from_torchs_state(engine, peer, rule):
-    theirs = weights(engine)
+def test_goes_on_from_torchs_state(device, peer, rule):
+    theirs = weights(device)
     optimizer = peer(theirs, 0.01, weight_decay=0.3)
     take_steps(optimizer, theirs, range(5))
     ours = clone(theirs)
@@ -75,10 +75,10 @@ def test_a_deep_copy_goes_its_own_way(rule):
 
 
 @pytest.mark.parametrize("ours", [Adam, partial(Wrapped, optimizer_class=torch.optim.Adam)], ids=["adam", "wrapped"])
-def test_follows_a_scheduler_that_also_cycles_momentum(engine, ours):
+def test_follows_a_scheduler_that_also_cycles_momentum(device, ours):
     results = []
     for rule in ours, torch.optim.Adam:
-        params = weights(engine)
+        params = weights(device)
         optimizer = rule(params, lr=0.1)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
         for step in range(4):
@@ -88,8 +88,8 @@ def test_follows_a_scheduler_that_also_cycles_momentum(engine, ours):
     assert_close(*results)
 
 
-def test_the_rate_may_be_a_tensor(engine):
-    held, plain, rate = weights(engine), weights(engine), torch.tensor(1.0, device=engine)
+def test_the_rate_may_be_a_tensor(device):
+    held, plain, rate = weights(device), weights(device), torch.tensor(1.0, device=device)
     optimizer = Adam(held, rate)
     rate.fill_(0.25)
     take_steps(optimizer, held, [0])
@@ -112,10 +112,10 @@ def test_closure(rule):
 
 @every_rule
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler(engine, rule, unscale_first):
-    scaled, plain = weights(engine), weights(engine)
+def test_grad_scaler(device, rule, unscale_first):
+    scaled, plain = weights(device), weights(device)
     optimizer, peer = (rule(params, lr=0.1, max_grad_value=2.0, max_grad_norm=3.0) for params in (scaled, plain))
-    scaler = torch.amp.GradScaler(engine.type, 1024.0)
+    scaler = torch.amp.GradScaler(device.type, 1024.0)
     for factor in torch.inf, 1.0:
         optimizer.zero_grad()
         scaler.scale(factor * sum(param.square().sum() for param in scaled)).backward()
@@ -129,8 +129,8 @@ def test_grad_scaler(engine, rule, unscale_first):
     assert optimizer.skipped_steps == 1 and scaler.get_scale() == 512
 
 
-def test_an_overflow_that_the_user_clamped_away_is_still_skipped(engine):
-    params, scaler = weights(engine), torch.amp.GradScaler(engine.type)
+def test_an_overflow_that_the_user_clamped_away_is_still_skipped(device):
+    params, scaler = weights(device), torch.amp.GradScaler(device.type)
     optimizer = Adam(params, 0.1)
     scaler.scale(torch.inf * params[0].sum()).backward()
     scaler.unscale_(optimizer)
@@ -163,8 +163,8 @@ def test_load_hooks_have_the_last_word():
 
 
 @every_rule
-def test_groups_may_grow_and_be_edited_between_steps(engine, rule):
-    first, unused, swapped_in = weights(engine)
+def test_groups_may_grow_and_be_edited_between_steps(device, rule):
+    first, unused, swapped_in = weights(device)
     optimizer = rule([first], lr=0.1)
     take_steps(optimizer, [first], [0])
     optimizer.add_param_group({"params": [unused]})
@@ -173,11 +173,11 @@ def test_groups_may_grow_and_be_edited_between_steps(engine, rule):
     assert_close(optimizer.report.change, optimizer.report.layer_change[0])
     optimizer.param_groups[1]["params"][0] = swapped_in
     take_steps(optimizer, [first, swapped_in], [1])
-    assert not torch.equal(swapped_in, weights(engine)[2])
+    assert not torch.equal(swapped_in, weights(device)[2])
 
 
-def test_a_cap_may_be_set_and_lifted_between_steps(engine):
-    ours, exact = weights(engine), weights(dtype=torch.float64)
+def test_a_cap_may_be_set_and_lifted_between_steps(device):
+    ours, exact = weights(device), weights(dtype=torch.float64)
     for params in ours, exact:
         optimizer = Adam(params, 0.1)
         for step, cap in enumerate([torch.inf, 0.01, torch.inf]):
@@ -205,24 +205,24 @@ def test_a_wrapped_classs_own_clip_is_taken_over_and_reported():
 
 
 @every_rule
-def test_frozen_tied_and_unused_parameters(engine, rule):
-    used, frozen, unused = weights(engine)
+def test_frozen_tied_and_unused_parameters(device, rule):
+    used, frozen, unused = weights(device)
     frozen.requires_grad_(False)
     with pytest.warns(UserWarning, match="duplicate"):
         optimizer = rule([used, frozen, used, unused], lr=0.1)
     optimizer.step()  # no gradient at all
     assert optimizer.report.change == 0 and not optimizer.report.skipped
-    alone = weights(engine)[:1]
+    alone = weights(device)[:1]
     peer = rule(alone, lr=0.1)
     take_steps(optimizer, [used], range(2))
     take_steps(peer, alone, range(2))
-    assert_close([used, frozen, unused], [*alone, *weights(engine)[1:]], 0)
+    assert_close([used, frozen, unused], [*alone, *weights(device)[1:]], 0)
     assert optimizer.report.layer_change.tolist() == [peer.report.change, 0, 0]
 
 
 @every_rule
-def test_a_group_added_later_starts_at_its_own_first_step(engine, rule):
-    early, late, _ = weights(engine)
+def test_a_group_added_later_starts_at_its_own_first_step(device, rule):
+    early, late, _ = weights(device)
     optimizer = rule([early], lr=0.01, max_grad_norm=torch.inf)
     take_steps(optimizer, [early], range(2))
     optimizer.add_param_group({"params": [late]})
@@ -233,8 +233,8 @@ def test_a_group_added_later_starts_at_its_own_first_step(engine, rule):
 
 
 @every_rule
-def test_bf16_reports_the_step_before_rounding(engine, rule):
-    narrow = [*weights(engine, dtype=torch.bfloat16)[:2], weights(engine)[2]]
+def test_bf16_reports_the_step_before_rounding(device, rule):
+    narrow = [*weights(device, dtype=torch.bfloat16)[:2], weights(device)[2]]
     wide = [param.detach().float().clone() for param in narrow]
     optimizer, peer = rule(narrow, lr=0.05), rule(wide, lr=0.05)
     take_steps(optimizer, narrow, [0])
@@ -245,16 +245,16 @@ def test_bf16_reports_the_step_before_rounding(engine, rule):
     assert_close(narrow, wide, 2**-7)
 
 
-def test_any_memory_layout(engine):
-    plain = nn.Conv2d(2, 2, 2).to(engine)
+def test_any_memory_layout(device):
+    plain = nn.Conv2d(2, 2, 2).to(device)
     transposed = copy.deepcopy(plain).to(memory_format=torch.channels_last)
     for model in plain, transposed:
         take_steps(Lamb(model.parameters(), 0.1), list(model.parameters()), range(2))
     assert_close(transposed.state_dict(), plain.state_dict())
 
 
-def test_autograd_notices_a_step_between_forward_and_backward(engine):
-    params = weights(engine)
+def test_autograd_notices_a_step_between_forward_and_backward(device):
+    params = weights(device)
     loss = params[0].square().sum()
     take_steps(Adam(params, 0.1), params, [0])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -22,4 +22,5 @@ def test_uneven_empty_and_replicated_shards_step_as_whole_tensors_do():
         assert len(results) >= 7
         for (engine, rule), (found, collectives) in results.items():
             torch.testing.assert_close(found, expected[rule], rtol=1e-5, atol=1e-6, msg=f"{engine} {rule}: {{}}".format)
-            assert collectives == (8 if engine == "triton" else 7)  # two a step; a CPU knows that it skips one
+            knows_of_skip = engine == "numba" and rule != "torch"  # only these kernels read the norm on the host
+            assert collectives == (7 if knows_of_skip else 8)  # two a step

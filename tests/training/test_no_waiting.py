@@ -4,7 +4,6 @@ The kernels' launches do nothing here. `asr doctor` makes the same check on a re
 """
 
 import contextlib
-import importlib
 import sys
 
 import pytest
@@ -47,8 +46,7 @@ def trainer_on_meta(tmp_path, monkeypatch):
         monkeypatch.setattr(
             triton.runtime.jit.KernelInterface, "__getitem__", lambda *_: lambda *args, **_: launches.append(args)
         )
-        monkeypatch.setattr("asr.ops._dispatch.body", lambda package, _: importlib.import_module(f"{package}.gpu"))
-        monkeypatch.setattr("asr.optim.pipeline._ENGINES", {"meta": "asr.optim._fused_gpu"})
+        monkeypatch.setattr("asr.ops.kernels.FUSED_MODULES", {"meta": "gpu"})
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
         monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
         return settings, prepared_trainer(settings, META)

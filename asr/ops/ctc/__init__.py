@@ -1,27 +1,33 @@
-"""The CTC loss. torch's own waits for the GPU at every call, to move lengths; this one never does."""
+"""The CTC loss. The fused body never waits for a GPU; torch's own does so at every call, to read the lengths."""
 
 import torch
 from torch import Tensor
 
-from asr.ops import _dispatch
-from asr.ops._checks import check_lengths, valid_targets
+from asr.ops import kernels
+from asr.ops._checks import check_lengths, check_targets, nan_unless_valid
 from asr.ops.transfer import to_device
 
 
 def ctc_loss(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """(B) negative log-likelihoods of logits (B, T, V) with blank 0, and (B) whether each transcript fits.
+    """Return the (B) negative log-likelihoods of logits (B, T, V) with blank 0, and (B) whether each transcript fits.
 
     A transcript that needs more frames than it has gets the loss 0 and no gradient.
     """
-    (batch, max_frames, classes), device = logits.shape, logits.device
-    frames, frames_ok = check_lengths("frames", frames, batch, 1, max_frames)
-    labels, labels_ok = check_lengths("labels", labels, batch, 0, targets.shape[1])
-    targets, targets_ok = valid_targets(targets, labels, classes, 0)
-    targets, frames, labels = (to_device(x, device) for x in (targets, frames, labels))
+    batch, max_frames, classes = logits.shape
+    max_labels = targets.shape[1]
+    checked_frames = check_lengths("frames", frames, batch, 1, max_frames)
+    checked_labels = check_lengths("labels", labels, batch, 0, max_labels)
+    checked_targets = check_targets(targets, checked_labels.values, classes, 0)
+    checked = checked_targets, checked_frames, checked_labels
+    targets, frames, labels = (to_device(each.values, logits.device) for each in checked)
+
+    # A blank must stand between two equal labels, and takes a frame.
     repeats = ((targets[:, 1:] == targets[:, :-1]) & (targets[:, 1:] != 0)).sum(1)
     fits = labels + repeats <= frames
     log_probs = logits.log_softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32))
+    body = kernels.body(
+        "ctc", __name__, logits.device, batch=batch, frames=max_frames, labels=max_labels, classes=classes
+    )
     with torch.cuda.device_of(logits):
-        loss = _dispatch.body(__name__, device).loss(log_probs, targets, frames, labels * fits)
-    ok = to_device(frames_ok, device) & to_device(labels_ok, device) & to_device(targets_ok, device)
-    return loss * torch.where(ok, fits.to(loss.dtype), torch.nan), fits
+        losses = body.loss(log_probs, targets, frames, labels * fits)
+    return nan_unless_valid(losses * fits, *checked), fits

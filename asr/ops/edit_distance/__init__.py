@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from asr.ops import _dispatch
+from asr.ops import kernels
 from asr.ops._checks import check_lengths
 from asr.ops.transfer import to_device
 
@@ -11,7 +11,7 @@ MAX_TOKENS = 2**19 - 1  # the GPU kernel packs three counts into one int64
 
 
 def edit_distance(ref: Tensor, hyp: Tensor, ref_lengths: Tensor, hyp_lengths: Tensor) -> Tensor:
-    """(B, 3) insertions, deletions and substitutions that turn ref (B, R) into hyp (B, H).
+    """Count the (B, 3) insertions, deletions and substitutions that turn ref (B, R) into hyp (B, H).
 
     Among equally cheap moves into a cell, insertion comes first, then deletion, then the diagonal.
     A bad length on the CPU raises; on a GPU it gives that pair the counts -1.
@@ -21,11 +21,15 @@ def edit_distance(ref: Tensor, hyp: Tensor, ref_lengths: Tensor, hyp_lengths: Te
     if max(ref.shape[1], hyp.shape[1]) > MAX_TOKENS:
         raise ValueError(f"a sequence may have at most {MAX_TOKENS} tokens")
     device = ref.device
-    ref_lengths, ref_ok = check_lengths("ref_lengths", ref_lengths, len(ref), 0, ref.shape[1])
-    hyp_lengths, hyp_ok = check_lengths("hyp_lengths", hyp_lengths, len(ref), 0, hyp.shape[1])
+    checked_ref = check_lengths("ref_lengths", ref_lengths, len(ref), 0, ref.shape[1])
+    checked_hyp = check_lengths("hyp_lengths", hyp_lengths, len(ref), 0, hyp.shape[1])
     counts = torch.empty(len(ref), 3, dtype=torch.int64, device=device)
     if len(ref):
-        inputs = (to_device(x.long().contiguous(), device) for x in (ref, hyp, ref_lengths, hyp_lengths))
+        inputs = [to_device(x.long().contiguous(), device) for x in (ref, hyp, checked_ref.values, checked_hyp.values)]
+        body = kernels.body("edit_distance", __name__, device, batch=len(ref), tokens=ref.shape[1])
         with torch.cuda.device_of(ref):
-            _dispatch.body(__name__, device).count_edits(*inputs, counts)
-    return counts.masked_fill_(~(to_device(ref_ok, device) & to_device(hyp_ok, device))[:, None], -1)
+            body.count_edits(*inputs, counts)
+    for checked in checked_ref, checked_hyp:
+        if checked.valid is not None:
+            counts.masked_fill_(~checked.valid.to(device)[:, None], -1)
+    return counts

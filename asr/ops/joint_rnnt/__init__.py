@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from asr.errors import check_range
-from asr.ops import _dispatch
+from asr.ops import kernels
 from asr.ops._checks import refuse_bad_lengths, refuse_bad_targets
 from asr.ops.transfer import to_device
 
@@ -23,7 +23,7 @@ def joint_rnnt_loss(
     *,
     monotonic: bool = False,
 ) -> Tensor:
-    """(B) negative log-likelihoods of `linear(relu(enc[:, :, None] + pred[:, None]), weight, bias)`.
+    """Return the (B) negative log-likelihoods of `linear(relu(enc[:, :, None] + pred[:, None]), weight, bias)`.
 
     Shapes: enc (B, T, H), pred (B, U + 1, H), weight (V, H), bias (V), targets (B, U), frames (B), labels (B).
     Dropout acts after the ReLU; its mask depends only on `seed` and the position.
@@ -35,7 +35,10 @@ def joint_rnnt_loss(
     it makes that utterance's loss NaN.
     """
     _check_shapes(enc, pred, weight, bias, targets)
-    (batch, max_frames, _), max_labels, classes, device = enc.shape, targets.shape[1], weight.shape[0], enc.device
+    batch, max_frames, width = enc.shape
+    max_labels = targets.shape[1]
+    classes = len(weight)
+    device = enc.device
     check_range("blank", blank, -classes, classes - 1)
     check_range("dropout", dropout, 0, 1, below=True)
     blank %= classes
@@ -47,14 +50,15 @@ def joint_rnnt_loss(
     if batch == 0:
         return enc.sum((1, 2)).float()
 
-    kernels = _dispatch.body(__name__, device)
+    sizes = dict(batch=batch, frames=max_frames, labels=max_labels, width=width, classes=classes)
+    body = kernels.body("joint_rnnt", __name__, device, **sizes, dropout=dropout, monotonic=monotonic)
     dtype = torch.promote_types(enc.dtype, pred.dtype)
     if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
-    enc, pred = (x.to(kernels.working_dtype(dtype)).contiguous() for x in (enc, pred))
+    enc, pred = (x.to(body.working_dtype(dtype)).contiguous() for x in (enc, pred))
     key = _seed_tensor(seed, device) if dropout else None
     with torch.cuda.device_of(enc):
-        return kernels.loss(enc, pred, weight, bias, targets, frames, labels, blank, dropout, key, monotonic)
+        return body.loss(enc, pred, weight, bias, targets, frames, labels, blank, dropout, key, monotonic)
 
 
 def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from asr.errors import check_range
-from asr.ops import _dispatch
-from asr.ops._checks import check_lengths
+from asr.ops import kernels
+from asr.ops._checks import check_lengths, nan_unless_valid
 from asr.ops.lfmmi.graph import Graph, GraphBatch
 from asr.ops.transfer import to_device
 
@@ -43,30 +43,35 @@ def path_sum(outputs: Tensor, total: Tensor, posteriors: Tensor) -> PathSum:
 
 
 def denominator(outputs: Tensor, frames: Tensor, graph: Graph, leak: float = 0.0) -> PathSum:
-    """Over one large graph for all utterances.
+    """Sum over the paths of one large graph, which all utterances share.
 
     With `leak`, before each frame and after the last, every state gains `leak` × its `graph.occupancy()` × the sum
     of all states. The sums are of probabilities, rescaled at every frame, so a frame's outputs should lie within 60
-    of each other. A path that falls behind the others by a factor of 1e30 (1e250 on a CPU) is dropped.
+    of each other. A path that falls behind the others by a factor of 1e30 is dropped; in float64, and in the
+    fused kernel for a CPU, that factor is 1e250.
     """
     check_range("leak", leak, 0)
-    return _run("denominator", outputs, frames, graph.pdfs, graph, leak)
+    return _run("denominator", outputs, frames, graph.pdfs, (graph, leak), graph=graph, leak=leak)
 
 
 def numerator(outputs: Tensor, frames: Tensor, graphs: GraphBatch | Sequence[Graph]) -> PathSum:
-    """Over one small graph for each utterance. The sums are of logarithms, so no path is ever dropped."""
+    """Sum over the paths of a small graph for each utterance. The sums are of logarithms, so no path is dropped."""
     batch = graphs if isinstance(graphs, GraphBatch) else GraphBatch.of(graphs)
     if len(batch.graphs) != len(outputs):
         raise ValueError(f"there are {len(batch.graphs)} graphs for {len(outputs)} utterances")
-    return _run("numerator", outputs, frames, batch.pdfs, batch.to(outputs.device))
+    return _run("numerator", outputs, frames, batch.pdfs, (batch.to(outputs.device),), graphs=batch.graphs)
 
 
-def _run(name: str, outputs: Tensor, frames: Tensor, pdfs: int, *arguments: Any) -> PathSum:
+def _run(name: str, outputs: Tensor, frames: Tensor, pdfs: int, arguments: tuple[Any, ...], **sizes: Any) -> PathSum:
     if outputs.dim() != 3 or outputs.shape[2] < max(1, pdfs):
         raise ValueError(f"expected outputs (B, T, at least {max(1, pdfs)} pdfs); got {tuple(outputs.shape)}")
-    frames, ok = check_lengths("frames", frames, len(outputs), 0, outputs.shape[1])
-    device, wide = outputs.device, outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-    kernel = getattr(_dispatch.body(__name__, device), name)
+    batch, max_frames, columns = outputs.shape
+    device = outputs.device
+    checked = check_lengths("frames", frames, batch, 0, max_frames)
+    wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    body = kernels.body(f"lfmmi_{name}", __name__, device, batch=batch, frames=max_frames, pdfs=columns, **sizes)
     with torch.cuda.device_of(outputs), torch.autocast(device.type, enabled=False):
-        total, posteriors = kernel(wide.detach().contiguous(), to_device(frames, device), *arguments)
-    return path_sum(wide, torch.where(to_device(ok, device), total.to(wide.dtype), torch.nan), posteriors)
+        total, posteriors = getattr(body, name)(
+            wide.detach().contiguous(), to_device(checked.values, device), *arguments
+        )
+    return path_sum(wide, nan_unless_valid(total.to(wide.dtype), checked), posteriors)

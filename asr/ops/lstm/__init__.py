@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from asr.errors import check_range
-from asr.ops import _dispatch
+from asr.ops import kernels
 from asr.ops._checks import check_lengths
 
 
 class LayerWeights(NamedTuple):
-    """As in nn.LSTM: the rows are the input, forget, candidate and output gates."""
+    """One layer's weights, as nn.LSTM has them: the rows are the input, forget, candidate and output gates."""
 
     weight_ih: Tensor
     weight_hh: Tensor
@@ -21,7 +21,7 @@ class LayerWeights(NamedTuple):
 
 
 def lstm(x: Tensor, lengths: Tensor, layers: Sequence[LayerWeights], dropout: float = 0.0) -> Tensor:
-    """(B, T, I) -> (B, T, H), from a state of zeros. The result is 0 on padding. Dropout follows every layer.
+    """Map x (B, T, I) to (B, T, H), from a state of zeros. The result is 0 on padding. Dropout follows every layer.
 
     `lengths` (B) stays on the CPU, so that a GPU skips the padding and is never waited for.
     """
@@ -29,11 +29,15 @@ def lstm(x: Tensor, lengths: Tensor, layers: Sequence[LayerWeights], dropout: fl
     check_range("dropout", dropout, 0, 1, below=True)
     if lengths.device.type != "cpu":
         raise ValueError(f"lengths must be on the CPU; got them on {lengths.device}")
-    lengths, _ = check_lengths("lengths", lengths, len(x), 0, x.shape[1])
+    batch, frames, inputs = x.shape
+    width = layers[0].weight_hh.shape[1]
+    lengths = check_lengths("lengths", lengths, batch, 0, frames).values
     if not lengths.any():
-        return x.new_zeros(*x.shape[:2], layers[0].weight_hh.shape[1])
+        return x.new_zeros(batch, frames, width)
+    sizes = dict(batch=batch, frames=frames, inputs=inputs, width=width, layers=len(layers), dropout=dropout)
+    body = kernels.body("lstm", __name__, x.device, **sizes)
     with torch.cuda.device_of(x):
-        return _dispatch.body(__name__, x.device).run(x, lengths, layers, dropout)
+        return body.run(x, lengths, layers, dropout)
 
 
 def _check_shapes(x: Tensor, layers: Sequence[LayerWeights]) -> None:

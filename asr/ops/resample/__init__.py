@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from asr.ops import _dispatch
+from asr.ops import kernels
 from asr.ops.transfer import to_device
 
 LOBES = 16  # of the sinc, on each side
@@ -19,6 +19,7 @@ def resample(audio: Tensor, lengths: Tensor, ratios: Tensor) -> tuple[Tensor, Te
     plan = torch.stack([lengths, new_lengths, (2**POINT / ratios.double()).round().long()], 1)
     out = audio.new_empty(len(audio), int(new_lengths.max()))
     if out.numel():
+        body = kernels.body("resample", __name__, audio.device, batch=len(audio), samples=audio.shape[1])
         with torch.cuda.device_of(audio):
-            _dispatch.body(__name__, audio.device).resample(audio.contiguous(), to_device(plan, audio.device), out)
+            body.resample(audio.contiguous(), to_device(plan, audio.device), out)
     return out, new_lengths

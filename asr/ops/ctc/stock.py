@@ -1,4 +1,4 @@
-"""torch's CTC, which is also the reference for the GPU kernel."""
+"""torch's own CTC loss, which is also the reference for the Triton kernel."""
 
 import torch.nn.functional as F
 from torch import Tensor
