@@ -15,8 +15,8 @@ import kaldifst
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.graphs import decoding
-from asr.graphs.lang import ChainLang, LangSettings
+from asr.graphs import hclg
+from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.scoring import read_transcripts, score
 from asr.search.lattice import search_graph
@@ -53,7 +53,7 @@ def noisy_outputs(draw: np.random.Generator, lang: ChainLang, words: list[str]) 
 
 
 def race_decoders(folder: Path, sentences: list[list[str]], outputs: list[NDArray]) -> None:
-    graph, fst = decoding.DecodingGraph.load(folder), kaldifst.StdConstFst.read(str(folder / "HCLG.fst"))
+    graph, fst = hclg.DecodingGraph.load(folder), kaldifst.StdConstFst.read(str(folder / "HCLG.fst"))
     faster = kaldi_decoder.FasterDecoder(fst, kaldi_decoder.FasterDecoderOptions(beam=15, max_active=7000))
     simple = kaldi_decoder.LatticeSimpleDecoder(fst, kaldi_decoder.LatticeSimpleDecoderConfig(15, 8))
 
@@ -87,12 +87,12 @@ def main(text: str | None = None) -> None:
         start, folder = time.perf_counter(), Path(scratch)
         lang = ChainLang.fit(pronouncer, sentences, settings)
         lang.save(folder)
-        decoding.build(lang, settings, estimate(sentences, 3, pronouncer.words), folder)
+        hclg.build(lang, settings, estimate(sentences, 3, pronouncer.words), folder)
         seconds, gib = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(
             f"lang of {len(pronouncer.words):,} words and {len(sentences):,} sentences: {seconds:.0f} s, {gib:.1f} GiB"
         )
-        arcs = len(decoding.DecodingGraph.load(folder).arcs)
+        arcs = len(hclg.DecodingGraph.load(folder).arcs)
         print(f"{lang.pdfs:,} pdfs; {len(lang.denominator.pdf):,} arcs in the denominator and {arcs:,} in the graph")
         said = [list(draw.permutation(words)) for words in sentences[:DECODED]]
         race_decoders(folder, said, [noisy_outputs(draw, lang, words) for words in said])

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import torch
 
-from asr.graphs.lang import ChainLang, LangSettings
+from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.pronouncer import Pronouncer
 from asr.ops.lfmmi import Graph
 from asr.text.lexicon import Lexicon

@@ -9,7 +9,7 @@ from asr.errors import UserError, check_range, some
 from asr.files import make_folder
 from asr.progress import note
 from asr.studies.records import MLPERF, POLICIES, Point, Record, load_record
-from asr.studies.tables import Table, as_text, printable
+from asr.studies.text_tables import Table, as_text, printable
 
 if TYPE_CHECKING:
     from asr.studies.groups import Group

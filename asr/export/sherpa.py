@@ -10,7 +10,7 @@ import onnx
 from asr.data.fbank import FeatureSettings
 from asr.errors import UserError
 from asr.export.check import check_graphs
-from asr.export.graphs import write_graphs
+from asr.export.onnx_graphs import write_graphs
 from asr.files import make_folder, write_text
 from asr.models.transducer import StatelessPredictor, Transducer
 from asr.progress import note, warn

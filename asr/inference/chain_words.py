@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from asr.data.batch import Padded
 from asr.data.fbank import FRAME_SHIFT
-from asr.graphs.decoding import DecodingGraph
-from asr.graphs.lang import ChainLang
+from asr.graphs.chain_lang import ChainLang
+from asr.graphs.hclg import DecodingGraph
 from asr.graphs.pronouncer import SILENCE, Phones
 from asr.graphs.tree import UNSEEN
 from asr.inference.decoding import check_finite

@@ -12,7 +12,7 @@ from torch import Tensor
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.sampler import evaluation_batches
 from asr.devices import full_precision
-from asr.graphs.decoding import DecodingGraph
+from asr.graphs.hclg import DecodingGraph
 from asr.models.chain import ChainModel
 from asr.search import DecodeSettings
 from asr.search.lattice import search_graph

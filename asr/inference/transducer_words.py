@@ -16,8 +16,8 @@ from asr.inference.transcript import Word
 from asr.models.transducer import Transducer
 from asr.scoring.transcripts import characters
 from asr.search import DecodeSettings, search
-from asr.search.alignment import align_tokens
 from asr.search.fusion import Fusion
+from asr.search.token_times import align_tokens
 from asr.text.normalise import is_unspaced
 from asr.text.units import WORD_START, Units
 

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.graphs.decoding import DecodingGraph
+from asr.graphs.hclg import DecodingGraph
 
 _TOKEN = np.dtype([("state", "u4"), ("cost", "f8")], align=True)
 _LINK = np.dtype(

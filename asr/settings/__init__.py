@@ -11,8 +11,8 @@ from asr.data.corpus import Corpus
 from asr.data.fbank import FeatureSettings
 from asr.devices import DEVICES
 from asr.errors import UserError, check_choice, check_range, suggestion
-from asr.graphs.decoding import LmSettings
-from asr.graphs.lang import LangSettings
+from asr.graphs.chain_lang import LangSettings
+from asr.graphs.hclg import LmSettings
 from asr.models.lstm import LstmTransducer
 from asr.optim import Pipeline
 from asr.optim.schedules import Schedule

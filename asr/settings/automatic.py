@@ -15,7 +15,7 @@ import yaml
 from asr.corpora.probe_store import audio_store
 from asr.data import sizing
 from asr.errors import UserError
-from asr.graphs.lang import ChainLang
+from asr.graphs.chain_lang import ChainLang
 from asr.local.custom import HELD_OUT, Custom
 from asr.progress import note
 from asr.settings import Settings, flatten

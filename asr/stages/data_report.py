@@ -18,7 +18,7 @@ from asr.data.fbank import FRAME_SHIFT
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some
 from asr.files import read_json, write_json, write_text
-from asr.graphs.lang import ChainLang
+from asr.graphs.chain_lang import ChainLang
 from asr.models.chain import SUBSAMPLING
 from asr.progress import note, warn
 from asr.stages import prepare

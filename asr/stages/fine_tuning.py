@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from asr.errors import UserError, some, suggestion
-from asr.graphs.lang import ChainLang
+from asr.graphs.chain_lang import ChainLang
 from asr.graphs.pronouncer import NO_PHONE
 from asr.graphs.tree import UNSEEN
 from asr.models.layers import MaskedBatchNorm
@@ -18,7 +18,7 @@ from asr.progress import note
 from asr.settings.automatic import read_source_run
 from asr.stages import prepare
 from asr.stages.context import Context, once
-from asr.text.lang import Lang
+from asr.text.transducer_lang import Lang
 from asr.text.units import UNKNOWN, Units
 from asr.training import checkpoints
 

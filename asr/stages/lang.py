@@ -6,7 +6,7 @@ from asr.progress import note
 from asr.stages import data_report, fine_tuning
 from asr.stages.context import Context
 from asr.stages.families import family_of
-from asr.text.lang import Lang
+from asr.text.transducer_lang import Lang
 
 
 def _needs_fitting(context: Context) -> bool:

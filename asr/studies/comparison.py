@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asr.errors import some
-from asr.studies import statistics
+from asr.studies import intervals
 from asr.studies.groups import Group, System, choose_rate, code_of
+from asr.studies.intervals import ALPHA, Estimate
 from asr.studies.labels import shown
 from asr.studies.runs import Run
 from asr.studies.scored_sets import METRICS, Reference
-from asr.studies.statistics import ALPHA, Estimate
 
 NO_DIFFERENCE = "no detectable difference"
 _UTTERANCES = 10
@@ -61,7 +61,7 @@ class Comparison:
         self.pairs = [self._pair(*groups) for groups in pairs]
         self.tested = [pair for pair in self.pairs if not pair.obstacle]
         for each in METRICS:
-            adjusted = statistics.holm(np.array([pair.differences[each].p for pair in self.tested]))
+            adjusted = intervals.holm(np.array([pair.differences[each].p for pair in self.tested]))
             for pair, p in zip(self.tested, adjusted.tolist(), strict=True):
                 pair.adjusted_p[each] = p
 
@@ -81,7 +81,7 @@ class Comparison:
         if reference is None or reference is not second.reference(self.set):
             return Pair(first, second, "scored on different references")
         differences = {
-            metric: statistics.difference(
+            metric: intervals.difference(
                 _errors(first, self.set, metric), _errors(second, self.set, metric), _tokens(reference, metric)
             )
             for metric in METRICS
@@ -154,7 +154,7 @@ class Comparison:
 
 def error_rate(group: Group, name: str, metric: str) -> Estimate | None:
     reference = group.reference(name)
-    return statistics.error_rate(_errors(group, name, metric), _tokens(reference, metric)) if reference else None
+    return intervals.error_rate(_errors(group, name, metric), _tokens(reference, metric)) if reference else None
 
 
 def describe_runs(runs: list[Run]) -> str:

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from asr.studies.tables import printable
+from asr.studies.text_tables import printable
 
 Content = str | Iterable["Content"] | None
 

@@ -12,7 +12,7 @@ from asr.studies.markup import Content, Markup, tag
 from asr.studies.plots import Plots
 from asr.studies.report import Report
 from asr.studies.sections import Section
-from asr.studies.tables import Table
+from asr.studies.text_tables import Table
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _COLOURS = ("#2f6fdb", "#e8710a", "#1a9c6b", "#d6336c", "#8a5cd6", "#a8871a", "#12a5c2", "#8c5a3c", "#7a9a1c")

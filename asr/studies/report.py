@@ -8,10 +8,10 @@ from typing import Any
 
 from asr.studies.comparison import Comparison, Pair, error_rate
 from asr.studies.groups import Group
+from asr.studies.intervals import Estimate
 from asr.studies.labels import differing_keys, shown
 from asr.studies.runs import SETS, Run
 from asr.studies.scored_sets import METRICS
-from asr.studies.statistics import Estimate
 
 FORMAT = 1
 

@@ -8,7 +8,7 @@ from asr.errors import some
 from asr.studies.groups import partition
 from asr.studies.labels import shown
 from asr.studies.report import Report
-from asr.studies.tables import Table, as_markdown, as_text, markdown, printable
+from asr.studies.text_tables import Table, as_markdown, as_text, markdown, printable
 
 MOST_CONTRASTED_PAIRS = 45  # those of ten systems; report.json has all
 _NONE = "n/a"

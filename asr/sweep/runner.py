@@ -16,7 +16,7 @@ from asr.progress import note
 from asr.settings import Settings
 from asr.stages import STAGES
 from asr.stages import _number as stage_number
-from asr.studies.tables import Table, as_text
+from asr.studies.text_tables import Table, as_text
 from asr.sweep.grid import key_of, plan
 from asr.sweep.jobs import Outcome, attempt, earlier_outcome, folder_of
 from asr.sweep.launcher import Launcher

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from lfmmi_support import SENTENCES, WORDS, small_lang
 
 from asr.errors import UserError
-from asr.graphs import decoding
-from asr.graphs.lang import LangSettings
+from asr.graphs import hclg
+from asr.graphs.chain_lang import LangSettings
 from asr.graphs.pronouncer import SILENCE
 from asr.search.lattice import search_graph
 from asr.text.kneser_ney import estimate
@@ -26,8 +26,8 @@ def system(tmp_path_factory):
     # "ZOO" has a phone that training has not seen, and "UM" begins as an optional silence does.
     lang = small_lang(WORDS | {"ZOO": ["z uw"], "UM": ["sil ah"], "!SIL": ["sil"]})
     lm, folder = estimate([each.split() for each in SENTENCES], 3, lang.pronouncer.words), tmp_path_factory.mktemp("é")
-    decoding.build(lang, LangSettings(), lm, folder)
-    return lang, lm, folder, decoding.DecodingGraph.load(folder)
+    hclg.build(lang, LangSettings(), lm, folder)
+    return lang, lm, folder, hclg.DecodingGraph.load(folder)
 
 
 def random_outputs(seed, frames, lang):
@@ -122,8 +122,8 @@ def test_back_off_weights_count_when_no_longer_ngram_is_left(system, tmp_path):
     for backoff in 0, -2:
         (folder := tmp_path / str(backoff)).mkdir()
         lm = NgramModel([unigrams | {("NICE",): (-1, backoff)}, {("NICE", "ZOO"): (-1, 0)}])
-        decoding.build(system[0], LangSettings(), lm, folder)
-        lattice = search_graph(decoding.DecodingGraph.load(folder), outputs, 60.0, 10**6, 0.0)
+        hclg.build(system[0], LangSettings(), lm, folder)
+        lattice = search_graph(hclg.DecodingGraph.load(folder), outputs, 60.0, 10**6, 0.0)
         costs.append(lattice.links["graph"].sum() + lattice.final.min())
     assert costs[1] - costs[0] == pytest.approx(2 * math.log(10), abs=0.01)
 
@@ -132,4 +132,4 @@ def test_words_that_cannot_be_said_stay_out(system, tmp_path):
     lang, _, _, graph = system
     assert graph.words[1:-3] == sorted([*WORDS, "UM"])
     with pytest.raises(UserError, match="no word of the language model has a pronunciation"):
-        decoding.build(lang, LangSettings(), estimate([["nice"]], 2), tmp_path)
+        hclg.build(lang, LangSettings(), estimate([["nice"]], 2), tmp_path)

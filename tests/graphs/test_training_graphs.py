@@ -11,7 +11,7 @@ from lfmmi_support import SENTENCES, WORDS, paths, small_lang
 
 from asr.errors import UserError
 from asr.graphs import phone_lm
-from asr.graphs.lang import ChainLang
+from asr.graphs.chain_lang import ChainLang
 from asr.graphs.pronouncer import NOISE, SILENCE, Pronouncer
 from asr.graphs.tree import UNSEEN, tie_by_count
 from asr.ops.lfmmi import denominator, numerator

@@ -7,7 +7,7 @@ import torch
 from asr.local.an4 import An4
 from asr.local.demo import Demo
 
-from asr.graphs.lang import ChainLang, LangSettings
+from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.pronouncer import Pronouncer
 from asr.ops import joint_rnnt_loss, lfmmi
 

@@ -11,8 +11,8 @@ from asr.data.batch import Padded
 from asr.models.lstm import LstmTransducer
 from asr.models.transducer import TdnnfTransducer
 from asr.search import beam_search
-from asr.search.alignment import align_tokens
 from asr.search.fusion import Fusion
+from asr.search.token_times import align_tokens
 from asr.text.kneser_ney import estimate
 from asr.text.units import Units, UnitSettings
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lfmmi_support import SENTENCES, WORDS, small_lang
 
-from asr.graphs import decoding
-from asr.graphs.lang import LangSettings
+from asr.graphs import hclg
+from asr.graphs.chain_lang import LangSettings
 from asr.graphs.pronouncer import SILENCE
 from asr.inference.chain_words import ChainWords
 from asr.models.chain import SUBSAMPLING
@@ -19,8 +19,8 @@ from asr.text.kneser_ney import estimate
 @pytest.fixture(scope="module")
 def system(tmp_path_factory):
     lang, folder = small_lang(WORDS | {"UM": ["sil ah"]}), tmp_path_factory.mktemp("graph")
-    decoding.build(lang, LangSettings(), estimate(map(str.split, SENTENCES), 3, lang.pronouncer.words), folder)
-    return lang, decoding.DecodingGraph.load(folder)
+    hclg.build(lang, LangSettings(), estimate(map(str.split, SENTENCES), 3, lang.pronouncer.words), folder)
+    return lang, hclg.DecodingGraph.load(folder)
 
 
 @given(st.integers(0, 999), st.integers(1, 4))

@@ -6,7 +6,7 @@ from own_data import TINY, command, write_folder
 
 from asr.cli import main
 from asr.compose import compose
-from asr.graphs.lang import ChainLang
+from asr.graphs.chain_lang import ChainLang
 from asr.stages import prepared_trainer
 from asr.text.units import Units
 from asr.training import checkpoints

@@ -15,7 +15,7 @@ from studies.made_runs import log_steps, made_run
 from support import scalars, shared, tone_recipe, write_tone_corpus
 
 from asr.studies.curves import SECONDS, read_curves
-from asr.studies.tables import Table, as_markdown
+from asr.studies.text_tables import Table, as_markdown
 
 HOSTILE = "=1+1|<script>document.title='ran'<\\script><img src=x onerror=alert(1)>"
 

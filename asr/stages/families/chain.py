@@ -12,9 +12,9 @@ from asr.data.batch import SpeechDataset
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.files import read_json
-from asr.graphs import decoding
-from asr.graphs.decoding import DecodingGraph
-from asr.graphs.lang import ChainLang
+from asr.graphs import hclg
+from asr.graphs.chain_lang import ChainLang
+from asr.graphs.hclg import DecodingGraph
 from asr.inference.chain_words import ChainWords
 from asr.inference.decoding import check_finite
 from asr.inference.graph_decoding import EVEN_WEIGHT, decode_with_graph
@@ -138,9 +138,9 @@ class ChainFamily(Family):
         if not (path := self.context.settings.lm.arpa_file()):
             raise UserError("lm.arpa=null: a chain model needs a language model. Leave it out to use the run's own.")
         model = NgramModel.read(path)
-        lost = [word for word in model.words if word.lower() != UNKNOWN_WORD and not decoding.sayable(lang, word)]
+        lost = [word for word in model.words if word.lower() != UNKNOWN_WORD and not hclg.sayable(lang, word)]
         with tempfile.TemporaryDirectory() as folder:
-            decoding.build(lang, self.context.settings.lang, model, Path(folder))
+            hclg.build(lang, self.context.settings.lang, model, Path(folder))
             graph = DecodingGraph.load(Path(folder))
             graph = replace(graph, states=graph.states.copy(), arcs=graph.arcs.copy())
         if lost:

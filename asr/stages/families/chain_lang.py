@@ -11,8 +11,8 @@ from asr.data.corpus import Corpus
 from asr.data.fbank import FRAME_SHIFT
 from asr.errors import UserError, some, suggestion
 from asr.files import read_lines, write_text
-from asr.graphs import decoding
-from asr.graphs.lang import ChainLang
+from asr.graphs import hclg
+from asr.graphs.chain_lang import ChainLang
 from asr.graphs.pronouncer import NOISE, Pronouncer
 from asr.graphs.tree import UNSEEN
 from asr.models.chain import SUBSAMPLING
@@ -144,7 +144,7 @@ def make_graph(context: Context, lang: ChainLang) -> None:
     entry = graph_entry(context, lang)
     entry.fill(partial(_build_graph, context, lang))
     _report(entry)
-    known = set(decoding.DecodingGraph.load(entry.folder).words)
+    known = set(hclg.DecodingGraph.load(entry.folder).words)
     words = [word for each in prepare.utterances(context, "dev") for word in lang.pronouncer.split(each.text)]
     if unknown := sum(word not in known for word in words):
         note(f"{unknown} of {len(words)} words of dev are not in the graph, and will count as errors")
@@ -164,13 +164,13 @@ def _word_model(context: Context, lang: ChainLang) -> tuple[NgramModel, Counter[
     if lm.arpa:
         model = NgramModel.read(_file("lm.arpa", lm.arpa))
         counts = Counter(word for text in _texts(context) for word in pronouncer.split(text))
-        return model, Counter({word: counts[word] for word in model.words if not decoding.sayable(lang, word)})
+        return model, Counter({word: counts[word] for word in model.words if not hclg.sayable(lang, word)})
     texts = _outside_texts(lm.text, pronouncer, context.settings.corpus) if lm.text else _texts(context)
     sentences = list(map(pronouncer.split, texts))
     counts = Counter(word for sentence in sentences for word in sentence)
     if not counts:
         raise UserError(f"lm.text: {lm.text} has no words. Each line is an id, then a sentence.")
-    vocabulary = {word: word for word in (*pronouncer.words, *counts) if decoding.sayable(lang, word)}
+    vocabulary = {word: word for word in (*pronouncer.words, *counts) if hclg.sayable(lang, word)}
     known = ([vocabulary.get(word, UNKNOWN_WORD) for word in sentence] for sentence in sentences)
     lost = Counter({word: counts[word] for word in (*pronouncer.words, *counts) if word not in vocabulary})
     if lm.text and 2 * lost.total() > counts.total():
@@ -185,10 +185,10 @@ def _build_graph(context: Context, lang: ChainLang, folder: Path) -> dict[str, A
     with bar("decoding graph", 2, "step") as progress:
         model, lost = _word_model(context, lang)
         progress.update()
-        decoding.build(lang, context.settings.lang, model, folder)
+        hclg.build(lang, context.settings.lang, model, folder)
         progress.update()
     lost = Counter({word: count for word, count in lost.items() if word.lower() != UNKNOWN_WORD})
-    graph, warnings = decoding.DecodingGraph.load(folder), []
+    graph, warnings = hclg.DecodingGraph.load(folder), []
     if lost:
         warnings.append(
             f"{len(lost)} words cannot be recognised, having no pronunciation in phones of the training text: "

@@ -22,9 +22,9 @@ from asr.stages.cache import Entry, content_digests
 from asr.stages.context import Context, once
 from asr.stages.families.base import Checked, Family, Hypotheses
 from asr.stages.families.kept import KeptLm
-from asr.text.lang import Lang
 from asr.text.lexicon import Lexicon
 from asr.text.ngrams import UNKNOWN_WORD, NgramModel
+from asr.text.transducer_lang import Lang
 from asr.text.units import UNKNOWN, Units
 
 VERSION = 1

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from asr.errors import SettingError, UserError, check_range
 from asr.files import write_text
-from asr.graphs.lang import ChainLang, LangSettings
+from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.pronouncer import NO_PHONE, NOISE, SILENCE, Phones
 from asr.graphs.tree import UNSEEN
 from asr.text.ngrams import END, START, NgramModel

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from asr.errors import UserError, check_choice, check_fields, check_range
 from asr.files import atomic, check_format, read_json, write_text
-from asr.graphs import phone_lm, training
+from asr.graphs import phone_lm, training_graphs
 from asr.graphs.pronouncer import Pronouncer
 from asr.graphs.tree import tie_by_count
 from asr.ops.lfmmi import Graph
@@ -56,15 +56,15 @@ class ChainLang:
         tying = settings.context == "biphone", settings.max_pdfs, settings.min_count
         tree = tie_by_count(phone_lm.shortened(counts, 1), len(pronouncer.phones), *tying)
         histories = phone_lm.select_histories(counts, settings.phone_order, settings.extra_histories)
-        return cls(pronouncer, tree, *training.denominator(histories, tree))
+        return cls(pronouncer, tree, *training_graphs.denominator(histories, tree))
 
     @cached_property
     def pdfs(self) -> int:
         return int(self.tree.max()) + 2
 
     @cached_property
-    def numerators(self) -> training.Numerators:
-        return training.Numerators(self.pronouncer, self.denominator, self.begun)
+    def numerators(self) -> training_graphs.Numerators:
+        return training_graphs.Numerators(self.pronouncer, self.denominator, self.begun)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from asr.studies.statistics import ALPHA, difference, error_rate, holm
+from asr.studies.intervals import ALPHA, difference, error_rate, holm
 
 TRIALS, SPEAKERS, RATE = 2000, 10, 0.2
 NOISES = {"seeds": (0.01, 0), "speakers": (0, 0.02), "both": (0.01, 0.02), "both, mostly seeds": (0.02, 0.01)}
