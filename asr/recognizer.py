@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from asr.audio.recordings import of_array, open_file
 from asr.audio.resampling import resampled
-from asr.data.front_end import filter_bank
 from asr.errors import UserError, check_range
+from asr.features.front_end import filter_bank
 from asr.inference.pieces import Lengths
 from asr.inference.transcriber import Transcriber
 from asr.inference.transcript import Transcript, Word
+from asr.kernel_choice import choices_without_trial
+from asr.ops import use_kernels
 from asr.stages.families import family_of
 from asr.stages.families.kept import kept_lengths
 from asr.stages.trained_run import TrainedRun
@@ -38,6 +40,8 @@ class Recognizer:
         find_words = family_of(context).word_finder(*run.load(), other_lm="lm.arpa" in run.changed)
         lengths = Lengths(piece_seconds / 2, piece_seconds) if piece_seconds else kept_lengths(context.folder)
         bank, batch_seconds = filter_bank(settings.features).to(context.device), settings.decode.batch_seconds
+        run_info = context.folder.read_info() if context.folder.info.exists() else {}
+        self._kernels = choices_without_trial(settings.kernels, context.device, run_info)
         self._transcriber = Transcriber(find_words, settings.features, bank, lengths, batch_seconds, context.device)
 
     @property
@@ -70,5 +74,6 @@ class Recognizer:
                         progress(read / max(read, recording.samples))
                     yield block
 
-            words = tuple(self._transcriber.words(resampled(counted(), int(recording.rate), self.sample_rate)))
+            with use_kernels(**self._kernels):
+                words = tuple(self._transcriber.words(resampled(counted(), int(recording.rate), self.sample_rate)))
         return Transcript(words, round(read / recording.rate, 3))

@@ -17,8 +17,8 @@ from timing import DEVICE, header
 
 from asr.compose import compose
 from asr.data.batch import Batch
-from asr.data.fbank import FRAME_SHIFT
 from asr.data.manifests import index_audio
+from asr.features.fbank import FRAME_SHIFT
 from asr.models.lstm import LstmTransducer
 from asr.scoring import read_transcripts
 from asr.stages import prepared_trainer
@@ -116,7 +116,7 @@ def main() -> None:
             *([] if ON_GPU else ON_CPU.split()),
         ]
         trainer = prepared_trainer(compose("librispeech/rnnt", [*overrides, *options.overrides]), DEVICE)
-        trainer.try_largest_passes()
+        trainer.check_largest_batches_fit()
         with closing(trainer.updates()) as updates:
             from_files = training_rate(trainer, updates, folder)
         seconds, workers = trainer.splitter.durations.mean(), trainer.settings.worker_count(DEVICE)

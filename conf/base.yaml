@@ -11,6 +11,7 @@ defaults:
   - schedule: cosine
   - decode: greedy
   - parallel: single
+  - kernels: auto
 
 seed: 1
 device: auto

@@ -7,8 +7,8 @@ LAYERS = [
     {"__main__", "cli", "commands", "compose", "sweep"},
     {"stages", "settings", "recognizer", "export", "studies"},
     {"training", "inference"},
-    {"criteria", "search", "local"},
-    {"corpora", "data", "text", "graphs", "models", "optim", "parallel", "scoring"},
+    {"criteria", "search", "local", "kernel_choice"},
+    {"corpora", "data", "features", "text", "graphs", "models", "optim", "parallel", "scoring"},
     {"audio", "ops"},
     {"__init__", "devices", "errors", "files", "processes", "progress", "seeds"},
 ]

@@ -16,7 +16,7 @@ from torchaudio.compliance import kaldi
 
 from asr import ops
 from asr.compose import compose
-from asr.data.fbank import Fbank, FeatureSettings
+from asr.features.fbank import Fbank, FeatureSettings
 from asr.ops import lfmmi
 from asr.ops.edit_distance import reference as edit_reference
 from asr.ops.joint_rnnt import reference as rnnt_reference

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from asr.corpora.intake import Clip
-from asr.data.fbank import FRAME_SHIFT, FeatureSettings
 from asr.errors import UserError
+from asr.features.fbank import FRAME_SHIFT, FeatureSettings
 from asr.text.normalise import is_unspaced
 from asr.text.units import Units, UnitSettings
 

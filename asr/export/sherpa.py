@@ -7,10 +7,10 @@ from pathlib import Path
 
 import onnx
 
-from asr.data.fbank import FeatureSettings
 from asr.errors import UserError
 from asr.export.check import check_graphs
 from asr.export.onnx_graphs import write_graphs
+from asr.features.fbank import FeatureSettings
 from asr.files import make_folder, write_text
 from asr.models.transducer import StatelessPredictor, Transducer
 from asr.progress import note, warn

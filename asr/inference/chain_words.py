@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from asr.data.batch import Padded
-from asr.data.fbank import FRAME_SHIFT
+from asr.features.fbank import FRAME_SHIFT
 from asr.graphs.chain_lang import ChainLang
 from asr.graphs.hclg import DecodingGraph
 from asr.graphs.pronouncer import SILENCE, Phones

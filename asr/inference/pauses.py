@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d, minimum_filter1d, uniform_filter1d
 
-from asr.data.fbank import FRAME_SHIFT, PREEMPHASIS
+from asr.features.fbank import FRAME_SHIFT, PREEMPHASIS
 
 SILENT_DB = -100.0  # of full scale: less than the rounding of 16-bit audio
 _AROUND = 301  # frames in which a frame's floor and peak are sought

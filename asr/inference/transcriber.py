@@ -9,8 +9,8 @@ from torch import nn
 
 from asr.audio.silence import trim_silence
 from asr.data.batch import Padded
-from asr.data.fbank import FRAME_SHIFT, FeatureSettings
 from asr.devices import full_precision
+from asr.features.fbank import FRAME_SHIFT, FeatureSettings
 from asr.inference.pauses import frame_samples, levels, loudness
 from asr.inference.pieces import Lengths, Piece, cut
 from asr.inference.transcript import Word

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asr.data.batch import Padded
-from asr.data.fbank import FRAME_SHIFT
+from asr.features.fbank import FRAME_SHIFT
 from asr.inference.decoding import check_finite
 from asr.inference.pauses import runs
 from asr.inference.transcript import Word

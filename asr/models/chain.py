@@ -46,6 +46,11 @@ class TdnnfChain:
         if min(self.dilations, default=-1) < 0:
             raise SettingError("dilations", list(self.dilations), "a list of one or more numbers, none negative")
 
+    @property
+    def subsampling(self) -> int:
+        """The feature frames for each output frame."""
+        return SUBSAMPLING
+
     def dropout_at(self, progress: float) -> float:
         return float(np.interp(progress, [self.dropout_start, self.dropout_peak, 1 + 1e-9], [0, self.dropout, 0]))
 

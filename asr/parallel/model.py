@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from asr.models.blocks import blocks_of
 from asr.parallel import plans, shards
 from asr.parallel.ranks import Ranks
 from asr.parallel.settings import ParallelSettings
@@ -42,9 +43,9 @@ class ParallelModel:
     def __init__(self, model: nn.Module, settings: ParallelSettings, ranks: Ranks) -> None:
         self.model, self.ranks = model, ranks
         self.layout = settings.layout if ranks.joined else "single"
-        self.shares, self._across = settings.grid(ranks.count) if ranks.joined else (1, 1)
-        self.share, place = divmod(ranks.rank, self._across)
-        self.speaks_for_share = place == 0  # so that sums over the ranks count each share once
+        self.data_parallel_size, self._across = settings.grid(ranks.count) if ranks.joined else (1, 1)
+        self.data_parallel_rank, place = divmod(ranks.rank, self._across)
+        self.reports_for_replica = place == 0  # so that sums over the ranks count each share once
         self.whole_copy = copy.deepcopy(model)  # FSDP would hang if ranks validated unequal numbers of batches on it
         self._root: Any = None
         self._copied: list[nn.Parameter] = []
@@ -64,7 +65,7 @@ class ParallelModel:
         # It would advise on gathering a tensor that is sharded twice, which the user cannot act on.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
         device = next(self.model.parameters()).device
-        mesh = init_device_mesh(device.type, (self.shares, self._across), mesh_dim_names=("data", "tensor"))
+        mesh = init_device_mesh(device.type, (self.data_parallel_size, self._across), mesh_dim_names=("data", "tensor"))
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # up to torch 2.11
         for group in mesh.get_all_groups():
             set_timeout(timedelta(seconds=settings.timeout), group)
@@ -74,7 +75,7 @@ class ParallelModel:
                 self.model.get_submodule(name).register_forward_hook(plans.arrived)
         copied = {name for name, param in self.model.named_parameters() if shards.pieces(param) < self._across}
         if self.layout != "tp":
-            for block in plans.sharded_blocks(self.model):
+            for block in blocks_of(self.model):
                 fully_shard(block, mesh=mesh["data"])
             self._root = fully_shard(_Root(self.model), mesh=mesh["data"])
         self._copied = [param for name, param in self.model.named_parameters() if name in copied]
@@ -102,7 +103,7 @@ class ParallelModel:
         params = [param for param in self.model.parameters() if param.grad is not None]
         for param in params:
             param.grad = shards.placed_like(param.grad, param)
-        torch._foreach_mul_([shards.local(param.grad) for param in params], factor * self.shares)
+        torch._foreach_mul_([shards.local(param.grad) for param in params], factor * self.data_parallel_size)
         # Ranks that compute the same gradient on GPUs round it differently, and their copies would drift apart.
         if copies := [shards.local(param.grad) for param in self._copied if param.grad is not None]:
             dist.all_reduce(flat := flatten(copies), group=self._tensor_group)

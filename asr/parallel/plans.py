@@ -4,15 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asr.models.chain import Head
-from asr.models.lstm import LstmStack
 from asr.models.tdnnf import TdnnfLayer
 from asr.models.transducer import Joint
-
-
-def sharded_blocks(model: nn.Module) -> list[nn.Module]:
-    """FSDP gathers each of these only while it runs, and the rest of the model for a whole pass."""
-    return [module for module in model.modules() if isinstance(module, TdnnfLayer | Head | LstmStack)]
 
 
 def arrived(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Ranks:
     _patient_host: Any = None
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: _Result) -> list[_Result]:
@@ -55,14 +55,14 @@ class Ranks:
         dist.all_reduce(sums := torch.tensor(numbers), group=self._host)
         return sums.tolist()
 
-    def first_does(self, work: Callable[[], object], takes_long: bool = False) -> None:
+    def on_rank_zero(self, work: Callable[[], object], takes_long: bool = False) -> None:
         """The others wait, past parallel.timeout only if the work `takes_long`, and fail if it fails."""
         if self.count == 1:
             work()
             return
         group, outcome = self._patient_host if takes_long else self._host, list[BaseException | None]([None])
         try:
-            if self.is_first:
+            if self.is_rank_zero:
                 work()
         except (UserError, OSError) as error:
             kind = UserError if isinstance(error, UserError) else OSError

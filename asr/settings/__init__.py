@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from asr.data.augment import AugmentSettings
 from asr.data.corpus import Corpus
-from asr.data.fbank import FeatureSettings
 from asr.devices import DEVICES
 from asr.errors import UserError, check_choice, check_range, suggestion
+from asr.features.augment import AugmentSettings
+from asr.features.fbank import FeatureSettings
 from asr.graphs.chain_lang import LangSettings
 from asr.graphs.hclg import LmSettings
+from asr.kernel_choice import KernelSettings
 from asr.models.lstm import LstmTransducer
 from asr.optim import Pipeline
 from asr.optim.schedules import Schedule
@@ -26,7 +27,8 @@ from asr.training.step_log import LogSettings
 
 # These say where and how a run is computed, not what. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (
-    "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "lm", "log",
+    "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "lm", "log", "kernels",
+    "train.compile", "train.activation_checkpointing", "train.deterministic",
     "train.workers", "train.validate_epochs", "train.checkpoint_steps", "train.keep_checkpoints",
     "train.pass_utterances", "train.pass_seconds", "train.pass_cells", "train.max_skipped_steps",
     "corpus.root", "corpus.url", "corpus.sha256", "corpus.content_sha256", "corpus.test",
@@ -51,6 +53,7 @@ _FIXED: dict[str, type] = {
     "decode": DecodeSettings,
     "log": LogSettings,
     "parallel": ParallelSettings,
+    "kernels": KernelSettings,
 }
 # Sections whose `_target_` names the class, and an attribute that the class must have.
 _PLUGGABLE = {"corpus": "prepare", "model": "build", "loss": "family", "optim": "step", "schedule": "rate"}
@@ -79,6 +82,7 @@ class Settings:
     decode: DecodeSettings
     log: LogSettings
     parallel: ParallelSettings
+    kernels: KernelSettings
 
     @property
     def family(self) -> str:

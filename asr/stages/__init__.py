@@ -3,11 +3,13 @@
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from asr.errors import UserError, some, suggestion
-from asr.ops import k2_backend
+from asr.kernel_choice import choices_without_trial
+from asr.ops import k2_backend, use_kernels
 from asr.processes import interruptible
 from asr.progress import note
 from asr.settings import Settings, flatten
@@ -42,14 +44,20 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
         k2_backend.check_device(context.device)
     with interruptible(), ranks.explaining_lost_contact(), ExitStack() as claim:
         _check_same_settings(context)
-        ranks.first_does(lambda: claim.enter_context(folder.claim(settings, context.device)))
+        ranks.on_rank_zero(lambda: claim.enter_context(folder.claim(settings, context.device)))
         for number in numbers:
             note(f"== stage {number}: {STAGES[number]}")
             if (module := _MODULES[number]) is train:
                 train.run(context)
             else:
-                ranks.first_does(partial(module.run, context), takes_long=True)
+                ranks.on_rank_zero(partial(_run_outside_training, module, context), takes_long=True)
     return folder.path
+
+
+def _run_outside_training(stage: ModuleType, context: Context) -> None:
+    choices = choices_without_trial(context.settings.kernels, context.device, context.folder.read_info())
+    with use_kernels(**choices):
+        stage.run(context)
 
 
 def _check_same_settings(context: Context) -> None:

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from asr.data.batch import SpeechDataset
-from asr.data.front_end import TrainingFrontEnd
 from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.errors import UserError
+from asr.features.front_end import TrainingFrontEnd
 from asr.files import write_text
 from asr.parallel.model import ParallelModel
 from asr.progress import warn
@@ -98,7 +98,7 @@ def _training_set(context: Context, lang: Any) -> SpeechDataset:
         raise UserError(
             "no training utterance lasts between train.min_seconds and train.max_seconds. Widen that range."
         )
-    if aside and context.ranks.is_first:
+    if aside and context.ranks.is_rank_zero:
         listing = context.folder.path / "set_aside.txt"
         write_text(listing, "".join(aside))
         warn(f"{len(aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")

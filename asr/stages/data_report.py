@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asr.data.fbank import FRAME_SHIFT
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some
+from asr.features.fbank import FRAME_SHIFT
 from asr.files import read_json, write_json, write_text
 from asr.graphs.chain_lang import ChainLang
 from asr.models.chain import SUBSAMPLING

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from asr.data.batch import Padded
-from asr.data.fbank import FeatureSettings
-from asr.data.feature_store import FeatureStore, write_features
-from asr.data.front_end import filter_bank, read_input
 from asr.data.utterance import SETS, Utterance
+from asr.features.fbank import FeatureSettings
+from asr.features.front_end import filter_bank, read_input
+from asr.features.store import FeatureStore, write_features
 from asr.progress import bar
 from asr.stages import prepare
 from asr.stages.cache import Entry

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 from asr.devices import device_name
 from asr.errors import UserError, some
 from asr.files import write_text
+from asr.ops import use_kernels
 from asr.progress import note, warn
 from asr.settings import flatten, training_values
+from asr.stages import kernels, launch, prepare
 from asr.stages import lang as lang_stage
-from asr.stages import launch, prepare
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
 from asr.stages.families import family_of
@@ -57,17 +58,18 @@ def _is_trained(context: Context) -> bool:
 
 
 def _train(context: Context) -> None:
-    folder, settings, first = context.folder, context.settings, context.ranks.is_first
+    folder, settings, first = context.folder, context.settings, context.ranks.is_rank_zero
     saved = checkpoints.CheckpointFolder(folder.checkpoints, settings.train.keep_checkpoints)
     state = saved.newest()
     _agreed(context, state and state["position"]["step"])
     with mlperf_log.open_log(folder.path / "mlperf.log", first and settings.log.mlperf, bool(state)) as log:
         trainer = _start(context, state)
         del state
+        kernel_choices = kernels.choose_for_training(context, trainer)
         if log:
             log.describe(flatten(settings.values), trainer, len(prepare.utterances(context, "dev")))
         events = EventFile(folder.path / "tensorboard" if first else None, trainer.position.step + 1)
-        with contextlib.closing(events):
+        with contextlib.closing(events), use_kernels(**kernel_choices):
             if trainer.position.step == 0:
                 events.add_summary(1, dashboard.layout())
                 events.add_summary(1, dashboard.settings_entry(str(folder.path), training_values(settings)))
@@ -75,8 +77,8 @@ def _train(context: Context) -> None:
             try:
                 trainer.fit(events, saved, log)
             except Diverged as error:
-                context.ranks.first_does(partial(_explain, context, trainer, error, trainer.parallel.state_dict()))
-    context.ranks.first_does(partial(_finish, context, trainer, trainer.weights()))
+                context.ranks.on_rank_zero(partial(_explain, context, trainer, error, trainer.parallel.state_dict()))
+    context.ranks.on_rank_zero(partial(_finish, context, trainer, trainer.weights()))
 
 
 def _start(context: Context, state: dict[str, Any] | None) -> Trainer:
@@ -85,7 +87,7 @@ def _start(context: Context, state: dict[str, Any] | None) -> Trainer:
     if state:
         trainer.load_state_dict(state)
         note(f"resuming after step {trainer.position.step}")
-    context.ranks.first_does(partial(_record_start, context, trainer, lang))
+    context.ranks.on_rank_zero(partial(_record_start, context, trainer, lang))
     _announce(context, trainer)
     return trainer
 
@@ -99,7 +101,7 @@ def _record_start(context: Context, trainer: Trainer, lang: Any) -> None:
     # These may change between calls, and they do change the random draws and batch norm's statistics.
     limits = {key: value for key, value in vars(context.settings.train).items() if key.startswith("pass_")}
     layout = {"layout": parallel.layout, "ranks": context.ranks.count, "sharded_share": parallel.sharded_share}
-    facts = provenance(context.device) | limits | layout
+    facts = provenance(context.device) | limits | layout | {"precision": trainer.precision}
     epoch = {"train_utterances": len(trainer.dataset.utterances), "samples_per_epoch": trainer.sampler.samples}
     always = layout | epoch | {"failure": None}
     if step := trainer.position.step:
@@ -113,13 +115,13 @@ def _record_start(context: Context, trainer: Trainer, lang: Any) -> None:
 
 
 def _announce(context: Context, trainer: Trainer) -> None:
-    precision = "bf16" if trainer.settings.uses_bf16(context.device) else "float32"
+    precision = trainer.precision
     where, parallel, sampler = device_name(context.device), trainer.parallel, trainer.sampler
     note(f"{_parameter_count(trainer):,} parameters in {precision} on {where}; the loss is per {trainer.loss_per}")
     if parallel.layout != "single":
         note(
             f"parallel={parallel.layout} on {context.ranks.count} rank(s): each batch is dealt into "
-            f"{parallel.shares} share(s), and {parallel.sharded_share:.1%} of the parameters are sharded"
+            f"{parallel.data_parallel_size} share(s), and {parallel.sharded_share:.1%} of the parameters are sharded"
         )
     if trainer.settings.rank_invariant:
         warn("train.rank_invariant turns off augmentation, dropout and batch statistics: use it for checks only")
@@ -134,7 +136,7 @@ def _announce(context: Context, trainer: Trainer) -> None:
 
 def _explain(context: Context, trainer: Trainer, error: Diverged, weights: dict[str, Any]) -> NoReturn:
     """Saves the first of the bad batches, with the weights at the stop."""
-    members, path = trainer.feed.batch_at(error.first), context.folder.path / "failed_batch.pt"
+    members, path = trainer.loader.batch_at(error.first), context.folder.path / "failed_batch.pt"
     chosen, inputs = [trainer.dataset.utterances[index] for index in members], list(map(trainer.dataset.read, members))
     ids, texts = [each.id for each in chosen], [each.text for each in chosen]
     checkpoints.save(path, {"step": error.first, "ids": ids, "texts": texts, "inputs": inputs, "model": weights})

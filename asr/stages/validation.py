@@ -30,7 +30,7 @@ def validate(context: Context, dev: UtteranceTable, validator: Validator, model:
     figures = {"dev/wer": wer, "dev/cer": cer, "dev/loss": total / frame_count if frame_count else torch.nan}
     if left_out := sorted(name for batch in batches for name in batch.unalignable):
         figures["dev/unalignable"] = len(left_out)
-        if context.ranks.is_first and not (listing := context.folder.path / "unalignable_dev.txt").exists():
+        if context.ranks.is_rank_zero and not (listing := context.folder.path / "unalignable_dev.txt").exists():
             write_text(listing, "".join(f"{name}\n" for name in left_out))
             note(f"dev/loss leaves out {len(left_out)} of {len(refs)} utterances, which have no path: see {listing}")
     return Validation(figures, [(name, refs[name], hyps[name]) for name in shown], not any(hyps.values()))

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from asr.data.augment import AugmentSettings
-from asr.data.fbank import FeatureSettings
-from asr.data.front_end import TrainingFrontEnd
-from asr.data.mlperf_fbank import MlperfFbank
+from asr.features.augment import AugmentSettings
+from asr.features.fbank import FeatureSettings
+from asr.features.front_end import TrainingFrontEnd
+from asr.features.mlperf_fbank import MlperfFbank
 from asr.models.chain import ChainModel
 
 
@@ -18,7 +18,7 @@ def plain_front_end(features: FeatureSettings) -> TrainingFrontEnd:
     return front_end
 
 
-def train_without_chance(model: nn.Module) -> None:
+def disable_randomness(model: nn.Module) -> None:
     """No dropout and no batch statistics. The model itself stays in training mode, which keeps its second head."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode

@@ -11,7 +11,7 @@ from asr.devices import device_name
 from asr.errors import UserError
 from asr.optim.schedules import WarmupHoldDecay
 from asr.progress import note, warn
-from asr.training.milestones import Milestones
+from asr.training.callbacks import Callbacks
 from asr.training.trainer import Trainer
 
 _REFERENCE_PARAMETERS = 49_006_080
@@ -34,7 +34,7 @@ def open_log(path: Path, wanted: bool | str, resuming: bool) -> Iterator["Mlperf
         yield MlperfLog(file, resuming)
 
 
-class MlperfLog(Milestones):
+class MlperfLog(Callbacks):
     def __init__(self, file: logging.Handler, resuming: bool) -> None:
         from mlperf_logging.mllog.mllog import MLLogger
 
@@ -88,7 +88,7 @@ def _submission(trainer: Trainer, eval_samples: int) -> dict[str, Any]:
         "train_samples": len(trainer.dataset.utterances),
         "eval_samples": eval_samples,
         "global_batch_size": max(map(len, batches)),
-        "gradient_accumulation_steps": max(len(trainer.feed.passes_of(batch)[0]) for batch in batches),
+        "gradient_accumulation_steps": max(len(trainer.loader.passes_of(batch)[0]) for batch in batches),
         "model_eval_ema_factor": trainer.settings.ema_decay,
     }
 

@@ -13,12 +13,14 @@ from torch import nn
 
 from asr.criteria import Criterion, Loss
 from asr.data.batch import Batch, SpeechDataset
-from asr.data.fbank import FRAME_SHIFT
-from asr.data.front_end import TrainingFrontEnd
-from asr.data.passes import PassSplitter
+from asr.data.loader import MicroBatchLoader
+from asr.data.micro_batches import MicroBatchSplitter
 from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.errors import UserError, some
+from asr.features.fbank import FRAME_SHIFT
+from asr.features.front_end import TrainingFrontEnd
+from asr.ops.kernels import Call, recording_calls, use_kernels
 from asr.optim import Lamb, Pipeline
 from asr.optim.schedules import Horizon, Schedule
 from asr.parallel import shards
@@ -29,12 +31,11 @@ from asr.seeds import derive_seed
 from asr.training import dashboard, health, memory
 from asr.training.average import MovingAverage
 from asr.training.bounds import BoundTally, describe_bounds
+from asr.training.callbacks import Callbacks
 from asr.training.checkpoints import CheckpointFolder
 from asr.training.events import EventFile
-from asr.training.feed import Feed
 from asr.training.health import Position
-from asr.training.invariance import train_without_chance
-from asr.training.milestones import Milestones
+from asr.training.invariance import disable_randomness
 from asr.training.settings import TrainSettings
 from asr.training.statistics import RunningStatistics
 from asr.training.step_log import LogSettings, StepLog
@@ -78,32 +79,34 @@ class Trainer:
         self.position, self.best_wer = Position(), float("inf")
         self._statistics = RunningStatistics(self.model)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._bf16 = settings.uses_bf16(self.device)
+        self.precision = "bf16" if settings.uses_bf16(self.device) else "float32"
         self._warned: set[str] = set()
         self._latest_ids: list[str] = []
         self._stop_requested: Callable[[], bool] = bool
         self._stopping = False
         self.model.train()
         if settings.rank_invariant:
-            train_without_chance(self.model)
+            disable_randomness(self.model)
 
     @cached_property
-    def splitter(self) -> PassSplitter:
+    def splitter(self) -> MicroBatchSplitter:
         limits = self.settings.pass_utterances, self.settings.pass_seconds, self.settings.pass_cells
-        return PassSplitter(durations_of(self.dataset.utterances), self.dataset.label_counts(), *limits)
+        return MicroBatchSplitter(durations_of(self.dataset.utterances), self.dataset.label_counts(), *limits)
 
     @cached_property
-    def feed(self) -> Feed:
+    def loader(self) -> MicroBatchLoader:
         """From the position at which it is first asked for."""
-        share, shares, done = self.parallel.share, self.parallel.shares, self.position.step
-        return Feed(self.dataset, self.sampler, self.splitter, share, shares, done, self.horizon.total_steps)
+        share, shares, done = self.parallel.data_parallel_rank, self.parallel.data_parallel_size, self.position.step
+        return MicroBatchLoader(
+            self.dataset, self.sampler, self.splitter, share, shares, done, self.horizon.total_steps
+        )
 
-    def fit(self, events: EventFile, checkpoints: CheckpointFolder, milestones: Milestones | None = None) -> None:
+    def fit(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks | None = None) -> None:
         """Train from `position` to the end. SIGTERM and Ctrl-C save after the step, then raise KeyboardInterrupt."""
         note("\n".join(describe_bounds(self.optimizer)))
         if not self._finished():
             with memory.out_of_memory_as(self._too_large), deferred_stop() as self._stop_requested:
-                self._fit(events, checkpoints, milestones or Milestones())
+                self._fit(events, checkpoints, callbacks or Callbacks())
             if self._stopping or self.ranks.add_up(self._stop_requested())[0]:
                 note(f"stopped on request, with a checkpoint after step {self.position.step}")
                 raise KeyboardInterrupt
@@ -113,7 +116,7 @@ class Trainer:
         for message in self.tally.warnings().values():
             warn(message)
 
-    def _fit(self, events: EventFile, checkpoints: CheckpointFolder, milestones: Milestones) -> None:
+    def _fit(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks) -> None:
         horizon, position = self.horizon, self.position
         log = StepLog(events, self.log_settings, isinstance(self.optimizer, Lamb), self.ranks)
         started = time.monotonic() - position.seconds
@@ -121,10 +124,10 @@ class Trainer:
         def save() -> None:
             position.seconds = time.monotonic() - started
             events.sync()  # a checkpoint must not be ahead of the curves
-            self.ranks.first_does(partial(checkpoints.save, position.step, self.state_dict()))
+            self.ranks.on_rank_zero(partial(checkpoints.save, position.step, self.state_dict()))
 
-        milestones.run_started()
-        self.try_largest_passes()
+        callbacks.run_started()
+        self.check_largest_batches_fit()
         with (
             bar("train", horizon.total_steps, "step", initial=position.step) as progress,
             closing(self.updates()) as updates,
@@ -132,7 +135,7 @@ class Trainer:
             while not (self._finished() or self._stopping):
                 epoch = horizon.epoch(position.step + 1)
                 if position.step % horizon.steps_per_epoch == 0:
-                    milestones.epoch_started(epoch)
+                    callbacks.epoch_started(epoch)
                 self.step(next(updates), log)
                 progress.update()
                 validating = self._due(self.settings.validate_epochs * horizon.steps_per_epoch)
@@ -140,29 +143,29 @@ class Trainer:
                 if validating or saving or len(log) >= self.log_settings.flush_steps:
                     progress.set_postfix(epoch=epoch, loss=self._flush(log), refresh=False)
                 if self._due(horizon.steps_per_epoch):
-                    milestones.epoch_ended(epoch)
+                    callbacks.epoch_ended(epoch)
                 if validating:
-                    milestones.validation_started(epoch)
+                    callbacks.validation_started(epoch)
                     try:
                         wer = self._validate(events, checkpoints)
                     except UserError:
                         save()
                         raise
-                    milestones.validation_ended(epoch, wer)
+                    callbacks.validation_ended(epoch, wer)
                 if self._finished():
-                    milestones.run_ended(position.reached_target)
+                    callbacks.run_ended(position.reached_target)
                 if saving or self._finished():
                     save()
 
     def updates(self) -> Generator[Iterator[Batch], None, None]:
         """This rank's passes of each update from `position` on."""
         workers = self.settings.worker_count(self.device, self.ranks.on_this_machine)
-        return self.feed.updates(self.device, workers)
+        return self.loader.updates(self.device, workers)
 
     def step(self, passes: Batch | Iterable[Batch], log: StepLog) -> None:
         """One update, from the summed gradients of all ranks' passes. Nothing here waits for the device."""
         self.position.step += 1
-        step, counts = self.position.step, self.parallel.speaks_for_share
+        step, counts = self.position.step, self.parallel.reports_for_replica
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = self.schedule.rate(peak, step, self.horizon)
         self.optimizer.zero_grad()
@@ -187,7 +190,7 @@ class Trainer:
 
     def _accumulate(self, passes: Iterable[Batch], step: int) -> tuple[list[str], list[Loss], int]:
         """Forward and backward. Returns the ids, each pass's loss, and what the gradients are divided by so far."""
-        stream = f" of share {self.parallel.share}" if self.parallel.share else ""
+        stream = f" of share {self.parallel.data_parallel_rank}" if self.parallel.data_parallel_rank else ""
         _seed_dropout(derive_seed(self.seed, f"dropout{stream}", step), self.device)
         ids, losses, stand_in = list[str](), list[Loss](), 1
         for number, (batch, following) in enumerate(pairwise(chain(passes, [None]))):
@@ -201,7 +204,9 @@ class Trainer:
                 losses.append(_void(loss))
                 continue
             loss = self._loss(batch, step, following is None)
-            if number == 0 and self.parallel.shares == 1:  # for an update of one pass, this is already right
+            if (
+                number == 0 and self.parallel.data_parallel_size == 1
+            ):  # for an update of one pass, this is already right
                 stand_in = self._divisor(loss.frames, len(batch.ids))
             (loss.total / stand_in).backward()
             ids += batch.ids
@@ -213,9 +218,9 @@ class Trainer:
     def _divisor(self, frames: int, utterances: int) -> int:
         return {"frame": max(frames, 1), "utterance": utterances, "sum": 1}[self.loss_per]
 
-    def try_largest_passes(self) -> None:
+    def check_largest_batches_fit(self) -> None:
         """Forward and backward, at the slowest speed that augmentation can draw."""
-        largest = self.feed.largest
+        largest = self.loader.largest
         with memory.rehearsal(self.model, self.position.step == 0, self.device):
             for members, batch in zip(largest, self.dataset.load(largest, self.device), strict=True):
                 self._latest_ids = batch.ids
@@ -223,15 +228,25 @@ class Trainer:
                 features = memory.lengthen(self.front_end(batch.inputs, 0), frames)
                 self._loss(replace(batch, inputs=features), self.position.step + 1, True).total.backward()
 
+    def largest_op_calls(self) -> list[Call]:
+        """Return the op calls of the largest micro-batches, as stock torch makes them. All ranks must call this."""
+        with use_kernels("torch"), recording_calls() as calls, torch.no_grad():
+            with memory.out_of_memory_as(self._too_large), memory.rehearsal(self.model, False, self.device):
+                for batch in self.dataset.load(self.loader.largest, self.device):
+                    self._latest_ids = batch.ids
+                    features = self.front_end(batch.inputs, 0)
+                    self._loss(replace(batch, inputs=features), self.position.step + 1, True)
+        return calls
+
     def _loss(self, batch: Batch, step: int, last: bool) -> Loss:
-        with torch.autocast(self.device.type, torch.bfloat16, self._bf16):
+        with torch.autocast(self.device.type, torch.bfloat16, self.precision == "bf16"):
             return self.parallel.run(partial(self.criterion, self.model, batch, step / self.horizon.total_steps), last)
 
     def _finished(self) -> bool:
         return self.position.reached_target or self.position.step >= self.horizon.total_steps
 
     def _too_large(self) -> str:
-        seconds, cells = self.splitter.seconds(self.feed.largest[0]), self.splitter.cells(self.feed.largest[-1])
+        seconds, cells = self.splitter.seconds(self.loader.largest[0]), self.splitter.cells(self.loader.largest[-1])
         return (
             f"{self.device.type} ran out of memory on a batch of {len(self._latest_ids)} utterances "
             f"({some(self._latest_ids)}). A pass holds up to {seconds:.0f} s and {cells:.3g} cells. Try "
@@ -262,7 +277,7 @@ class Trainer:
         return self.position.step % interval == 0 or self.position.step == self.horizon.total_steps
 
     def ids_at(self, step: int) -> list[str]:
-        return [self.dataset.utterances[index].id for index in self.feed.batch_at(step)]
+        return [self.dataset.utterances[index].id for index in self.loader.batch_at(step)]
 
     def _flush(self, log: StepLog) -> float:
         """Fetch and log the queued steps; returns their mean loss."""
@@ -290,7 +305,7 @@ class Trainer:
             warn(warnings[topic])
         if (wer := result.figures["dev/wer"]) <= self.best_wer:
             self.best_wer = wer
-            self.ranks.first_does(partial(checkpoints.save_best, self.weights() | {"step": step, "wer": wer}))
+            self.ranks.on_rank_zero(partial(checkpoints.save_best, self.weights() | {"step": step, "wer": wer}))
         self.position.reached_target = self.settings.stop_wer is not None and wer <= self.settings.stop_wer
         return wer
 

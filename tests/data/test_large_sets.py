@@ -14,7 +14,7 @@ from support import assert_close
 from asr.audio.segments import as_float, read_audio
 from asr.data.batch import SpeechDataset
 from asr.data.manifests import make_cut, read_recordings, write_manifest
-from asr.data.passes import PassSplitter
+from asr.data.micro_batches import MicroBatchSplitter
 from asr.data.prefetch import prefetch
 from asr.data.utterance import Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
@@ -75,7 +75,7 @@ def test_passes_hold_the_batch_within_every_limit(sizes, utterances, seconds, ce
         limits = (len(members), utterances), (padded, seconds), (lattice, cells)
         return all(limit is None or size <= limit * (1 + 1e-9) for size, limit in limits)
 
-    splitter = PassSplitter(*map(np.array, zip(*sizes, strict=True)), utterances, seconds, cells)
+    splitter = MicroBatchSplitter(*map(np.array, zip(*sizes, strict=True)), utterances, seconds, cells)
     passes = splitter.split(batch := list(range(len(sizes))))
     assert sorted(index for members in passes for index in members) == batch
     assert all(len(members) == 1 or fits(members) for members in passes)
@@ -83,7 +83,7 @@ def test_passes_hold_the_batch_within_every_limit(sizes, utterances, seconds, ce
 
 
 def test_passes_are_even_and_the_largest_are_found():
-    splitter = PassSplitter(np.arange(1.0, 11), np.array([1, 1, 1, 1, 500, 1, 1, 1, 1, 1]), max_utterances=9)
+    splitter = MicroBatchSplitter(np.arange(1.0, 11), np.array([1, 1, 1, 1, 500, 1, 1, 1, 1, 1]), max_utterances=9)
     assert splitter.split(list(range(10))) == [[9, 8, 7, 6, 5], [4, 3, 2, 1, 0]]
     assert splitter.largest([[0, 1, 2], [3, 4], [5, 6, 7], [9]]) == [[5, 6, 7], [3, 4]]
 

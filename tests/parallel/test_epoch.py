@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from processes import on_ranks, start_ranks
 from support import scalars, tone_recipe, write_tone_corpus
 
-from asr.data.passes import PassSplitter
+from asr.data.loader import MicroBatchLoader
+from asr.data.micro_batches import MicroBatchSplitter
 from asr.data.sampler import BucketSampler
-from asr.training.feed import Feed
 
 UNET = {"keep": [168] * 4, "pad": [192, 168, 192, 240], "drop": [160, 168, 128, 160]}  # at batches of 32, 56, 64, 80
 
@@ -53,8 +53,11 @@ def test_dropping_the_only_batch_is_refused(asr_command, tmp_path):
 )
 def test_the_ranks_together_take_each_batch_once_in_equally_many_passes(durations, size, last_batch, ranks, limit):
     sampler = BucketSampler(durations, 0, 3, 40.0, size, last_batch)
-    splitter = PassSplitter(np.array(durations), np.ones(len(durations), int), limit)
-    feeds, seen = [Feed(None, sampler, splitter, rank, ranks, 0, len(sampler)) for rank in range(ranks)], Counter()
+    splitter = MicroBatchSplitter(np.array(durations), np.ones(len(durations), int), limit)
+    feeds, seen = (
+        [MicroBatchLoader(None, sampler, splitter, rank, ranks, 0, len(sampler)) for rank in range(ranks)],
+        Counter(),
+    )
     for batch in sampler.batches(0):
         plans = [feed.passes_of(batch) for feed in feeds]
         assert len({len(passes) for passes, _ in plans}) == 1

@@ -23,7 +23,7 @@ from asr.training import checkpoints
 
 STEP = "asr.training.trainer.Trainer.step"
 LOSS = "asr.criteria.transducer.TransducerLoss.__call__"
-FEATURES = "asr.data.front_end.TrainingFrontEnd.forward"
+FEATURES = "asr.features.front_end.TrainingFrontEnd.forward"
 SAVE = "asr.training.checkpoints.CheckpointFolder.save"
 KILLED = -signal.SIGKILL
 ENDLESS = "train.epochs=100000", "train.validate_epochs=100000", "train.checkpoint_steps=5"

@@ -14,7 +14,7 @@ from asr.audio.probe import Probe
 from asr.compose import compose
 from asr.corpora.intake import Clip
 from asr.data import sizing
-from asr.data.fbank import FeatureSettings
+from asr.features.fbank import FeatureSettings
 from asr.graphs.pronouncer import Pronouncer
 from asr.settings import Settings, flatten
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from asr.data.corpus import Corpus
-from asr.data.fbank import FRAME_SHIFT
 from asr.errors import UserError, some, suggestion
+from asr.features.fbank import FRAME_SHIFT
 from asr.files import read_lines, write_text
 from asr.graphs import hclg
 from asr.graphs.chain_lang import ChainLang

@@ -1,7 +1,7 @@
 """The moments of a training that a log of its own may want."""
 
 
-class Milestones:
+class Callbacks:
     """Does nothing. Epochs count from 1."""
 
     def run_started(self) -> None: ...

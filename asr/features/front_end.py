@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from asr.audio.segments import as_float, read_audio
 from asr.audio.silence import trim_silence
-from asr.data.augment import (
+from asr.data.batch import Padded
+from asr.data.utterance import Utterance
+from asr.features.augment import (
     AugmentSettings,
     SpeedPerturbation,
     resample_freely,
@@ -13,10 +15,8 @@ from asr.data.augment import (
     stretch_time,
     warp_frequency,
 )
-from asr.data.batch import Padded
-from asr.data.fbank import Fbank, FeatureSettings
-from asr.data.mlperf_fbank import MlperfFbank
-from asr.data.utterance import Utterance
+from asr.features.fbank import Fbank, FeatureSettings
+from asr.features.mlperf_fbank import MlperfFbank
 from asr.seeds import derive_seed
 
 

@@ -7,11 +7,11 @@ import torch
 import torchaudio
 
 from asr.audio.segments import read_audio
-from asr.data.augment import AugmentSettings, SpeedPerturbation, spec_augment, stretch_time, warp_frequency
 from asr.data.batch import Padded
-from asr.data.fbank import Fbank, FeatureSettings
 from asr.data.utterance import Utterance
 from asr.errors import UserError
+from asr.features.augment import AugmentSettings, SpeedPerturbation, spec_augment, stretch_time, warp_frequency
+from asr.features.fbank import Fbank, FeatureSettings
 
 
 def sherpas_features(audio, rate, bins):

@@ -39,6 +39,11 @@ class FeatureSettings:
             raise SettingError("num_mel_bins", self.num_mel_bins, "lower, since some of its filters are empty")
 
     @property
+    def frame_shift(self) -> float:
+        """The seconds from one feature frame to the next."""
+        return FRAME_SHIFT
+
+    @property
     def frame_samples(self) -> int:
         return int(self.sample_rate * _FRAME_LENGTHS[self.kind])
 

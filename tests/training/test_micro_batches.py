@@ -81,7 +81,7 @@ def test_passes_add_up_to_the_unsplit_update(mlperf, tmp_path, monkeypatch, per,
 def test_the_rehearsal_is_the_largest_pass_and_leaves_no_trace(asr_command, tmp_path, monkeypatch):
     write_tone_corpus(tmp_path / "corpus")
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "try_largest_passes", lambda _: None)
+        patch.setattr(Trainer, "check_largest_batches_fit", lambda _: None)
         asr_command(*tone_recipe(tmp_path, "--stop-stage", "train", exp="plain"))
     sizes = []
     spy_on_passes(monkeypatch, lambda batch: sizes.append(batch.inputs.values.numel()))

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.data.fbank import FRAME_SHIFT
+from asr.features.fbank import FRAME_SHIFT
 
 
 @dataclass(frozen=True)
-class PassSplitter:
+class MicroBatchSplitter:
     """A pass's seconds and cells include padding. An utterance that is over a limit by itself gets its own pass."""
 
     durations: NDArray

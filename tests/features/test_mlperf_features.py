@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from asr.audio.silence import trim_silence
 from asr.compose import compose
-from asr.data.augment import resample_freely, spec_augment
 from asr.data.batch import Padded
-from asr.data.front_end import TrainingFrontEnd
-from asr.data.mlperf_fbank import MlperfFbank
+from asr.features.augment import resample_freely, spec_augment
+from asr.features.front_end import TrainingFrontEnd
+from asr.features.mlperf_fbank import MlperfFbank
 from asr.ops.resample import reference, resample
 
 RECIPE = compose("librispeech/rnnt")

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.data.fbank import FRAME_SHIFT, PREEMPHASIS, FeatureSettings
+from asr.features.fbank import FRAME_SHIFT, PREEMPHASIS, FeatureSettings
 from asr.ops.transfer import to_device
 
 _DITHER = 1e-5

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from asr.data.batch import Batch, SpeechDataset
-from asr.data.passes import PassSplitter
+from asr.data.micro_batches import MicroBatchSplitter
 from asr.data.prefetch import prefetch
 from asr.data.sampler import BucketSampler
 
 
 @dataclass(frozen=True)
-class Feed:
+class MicroBatchLoader:
     """For the updates after step `done`, up to step `total`. Every rank works out the same batches, and takes its
     `share` of each; nothing before `done` is read again."""
 
     dataset: SpeechDataset
     sampler: BucketSampler
-    splitter: PassSplitter
+    splitter: MicroBatchSplitter
     share: int
     shares: int
     done: int

@@ -1,0 +1,1 @@
+"""Front ends, which turn audio into features, and the augmentation and storage of those features."""
