@@ -35,20 +35,6 @@ def device(request, monkeypatch):
         yield _select(request.param, monkeypatch)
 
 
-def _mend_old_interpreter(monkeypatch):
-    """Triton 3.6's interpreter calls int() on arrays of one element, which numpy refuses since 2.4."""
-    if not importlib.import_module("triton").__version__.startswith("3.6."):
-        return
-    interpreter = importlib.import_module("triton.runtime.interpreter")
-    patch = interpreter._patch_lang_tensor
-
-    def patch_and_mend(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_and_mend)
-
-
 def _select(body, monkeypatch):
     if body != "triton":
         return torch.device("cpu")
@@ -56,7 +42,7 @@ def _select(body, monkeypatch):
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available():
         return torch.device("cuda")
-    _mend_old_interpreter(monkeypatch)
+    importlib.import_module("simulated_gpu.interpreter").mend_interpreter()
     monkeypatch.setattr("asr.ops.kernels.FUSED_MODULES", {"cpu": "gpu"})
     monkeypatch.setattr("asr.ops.update.gpu.BLOCK", 16)  # small tensors then have whole and partial blocks
     return torch.device("cpu")

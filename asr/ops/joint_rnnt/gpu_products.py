@@ -15,7 +15,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from asr.ops._triton import LOG_ZERO
 from asr.ops.joint_rnnt.gpu_hidden import Chunk
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -67,13 +66,6 @@ def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if _INTERPRETED:  # the interpreter would multiply bf16's bit patterns
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
-
-
-@triton.jit
 def _logits(
     hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, top: tl.tensor, left: tl.tensor, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
@@ -81,7 +73,7 @@ def _logits(
     """A tile of the logits, in bits, which saves a multiplication before each exponential."""
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for h in range(0, units, DEPTH):
-        total = _dot(hidden.load([top, h]), weight.load([left, h]).T, total, PRECISION)
+        total = tl.dot(hidden.load([top, h]), weight.load([left, h]).T, total, input_precision=PRECISION)
     v = left + tl.arange(0, COLUMNS)
     return total * _LOG2_E + (tl.load(bias + v, v < classes, LOG_ZERO) * _LOG2_E)[None, :]
 
@@ -170,8 +162,8 @@ def _weight_gradient(
         ones = tl.full((DEPTH, 16), 1, tl.float32).to(hidden.dtype)
         for row in range(share * DEPTH, rows, tl.num_programs(2) * DEPTH):
             gradient = d_logits.load([row, top]).T
-            total = _dot(gradient, hidden.load([row, left]), total, PRECISION)
-            sums = _dot(gradient, ones, sums, PRECISION)
+            total = tl.dot(gradient, hidden.load([row, left]), total, input_precision=PRECISION)
+            sums = tl.dot(gradient, ones, sums, input_precision=PRECISION)
         v, h = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, COLUMNS))[None, :]
         place, inside = share.to(tl.int64) * classes + v, v < classes
         # Each address has one writer, so these additions happen in a fixed order.
@@ -207,7 +199,7 @@ def _hidden_gradient(
     if top < tl.load(listed) - first:
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for v in range(0, classes, DEPTH):
-            total = _dot(d_logits.load([top, v]), weight.load([v, left]), total, PRECISION)
+            total = tl.dot(d_logits.load([top, v]), weight.load([v, left]), total, input_precision=PRECISION)
         active = hidden.load([top, left]).to(tl.float32) > 0
         hidden.store([top, left], tl.where(active, total, 0.0).to(hidden.dtype))
 

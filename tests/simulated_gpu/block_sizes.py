@@ -1,0 +1,31 @@
+"""Block sizes that suit the interpreter, whose time goes by the number of programs far more than by their size."""
+
+import sys
+
+from simulated_gpu import settings
+
+
+def _lstm_tiling(forward, dtype):
+    from asr.ops.lstm.gpu import Tiling
+
+    return Tiling(rows=16, units=16, depth=16, warps=4, stages=1, programs=1)
+
+
+# For each module of the product, the globals to replace.
+LARGE_BLOCKS = {
+    "asr.ops.lstm.gpu": {"ALIGNMENT": 16, "_tiling": _lstm_tiling},
+    "asr.ops.resample.gpu": {"_BLOCK": 32768},
+    "asr.ops.update.gpu": {"BLOCK": 16384},
+}
+_shipped = {}
+
+
+def apply():
+    """Give the modules that are imported the large or the shipped sizes, as the settings say."""
+    for name, large in LARGE_BLOCKS.items():
+        module = sys.modules.get(name)
+        if module is None:
+            continue
+        if name not in _shipped:
+            _shipped[name] = {key: getattr(module, key) for key in large}
+        vars(module).update(large if settings.current().large_blocks else _shipped[name])
