@@ -1,1 +1,5 @@
 """Front ends, which turn audio into features, and the augmentation and storage of those features."""
+
+from asr.features.base import FrontEndSettings
+
+__all__ = ["FrontEndSettings"]

@@ -1,1 +1,1 @@
-"""Plain torch modules."""
+"""The networks, as plain torch modules: encoders in `encoders/`, and the head that each family puts over them."""

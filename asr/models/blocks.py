@@ -2,11 +2,8 @@
 
 from torch import nn
 
-from asr.models.chain import Head
-from asr.models.lstm import LstmStack
-from asr.models.tdnnf import TdnnfLayer
 
-
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """Return the model's blocks, in the order in which it holds them."""
-    return [module for module in model.modules() if isinstance(module, TdnnfLayer | Head | LstmStack)]
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """Return the blocks that a model or one of its parts lists. A module without `list_blocks` has none."""
+    list_blocks = getattr(module, "list_blocks", None)
+    return [] if list_blocks is None else list(list_blocks())

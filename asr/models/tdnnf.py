@@ -1,28 +1,36 @@
-"""A TDNN-F encoder (Povey et al., 2018) behind two small convolutions that reduce the frame rate."""
+"""The layers of a TDNN-F (Povey et al., 2018), shared by the TDNN-F encoder and by Kaldi's chain model."""
 
-from collections.abc import Sequence
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean, spliced_linear
-
-WINDOW = 7  # input frames under one output of the convolutions; a shorter clip gives no output
+from asr.models.layers import MaskedBatchNorm, spliced_linear
 
 
 class TdnnfLayer(nn.Module):
-    """Both factors are nn.Linear, the only layer that tensor parallelism can split. Dilation 0 sees one frame."""
+    """A factorised layer: a bottleneck over three frames, an affine layer, ReLU, batch norm, dropout and a bypass.
+
+    Both factors are `nn.Linear`, the only layer that tensor parallelism can split.
+
+    Args:
+        width: The number of channels of the input and of the output.
+        bottleneck: The number of channels between the two factors.
+        dilation: The distance between the three frames that the layer reads. With 0, it reads one frame.
+        dropout: The strength of Kaldi's dropout; see `MaskedBatchNorm`.
+    """
 
     def __init__(self, width: int, bottleneck: int, dilation: int, dropout: float) -> None:
         super().__init__()
-        self.dilation, self.dropout = dilation, dropout
+        self.dilation = dilation
+        self.dropout = dropout
         self.linear = nn.Linear(3 * width if dilation else width, bottleneck, bias=False)  # kept semi-orthogonal
         self.affine = nn.Linear(bottleneck, width)
         self.norm = MaskedBatchNorm(width)
 
     def forward(self, x: Tensor, mask: Tensor, dropout: float | None = None) -> Tensor:
-        """`x` is 0 on padding, and so is the result."""
+        """Transform x (B, T, width), which must be 0 on padding. A given `dropout` replaces the layer's own."""
         if dropout is None:
             dropout = self.dropout if self.training else 0.0
         bottleneck = spliced_linear(self.linear, x, self.dilation) if self.dilation else self.linear(x)
@@ -30,54 +38,27 @@ class TdnnfLayer(nn.Module):
 
 
 class Subsampler(nn.Module):
-    def __init__(self, bins: int, channels: int, width: int, factor: int) -> None:
-        super().__init__()
-        first_stride, time_stride = 2 if bins > 40 else 1, 3 if factor == 3 else 2
-        self.reach = 1 + time_stride  # input frames on each side of an output
-        self.first = nn.Conv2d(1, channels, 3, (time_stride, first_stride), (0, 1))
-        self.second = nn.Conv2d(channels, channels, 3, (factor // time_stride, 2), (0, 1))
-        self.affine = nn.Linear(channels * -(-bins // (2 * first_stride)), width)
+    """Two 3×3 convolutions over time and frequency that lower the frame rate, followed by an affine layer.
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = F.pad(x, (0, 0, self.reach, self.reach))[:, None]
-        x = self.first(x).contiguous(memory_format=torch.channels_last).relu()
-        return self.affine(self.second(x).permute(0, 2, 3, 1).flatten(2).relu())
-
-
-class TdnnfEncoder(nn.Module):
-    """Raw log-mel features in: it removes each utterance's mean itself, so an export needs no CMVN.
-
-    It reads only the lowest `bins` of the features.
+    Args:
+        bins: The number of values in each input frame.
+        channels: The number of channels of both convolutions.
+        width: The number of values in each output frame.
+        factor: The number of input frames for each output frame: 2, 3 or 4.
     """
 
-    def __init__(
-        self,
-        bins: int,
-        channels: int,
-        width: int,
-        bottleneck: int,
-        dilations: Sequence[int],
-        subsampling: int,
-        dropout: float,
-    ) -> None:
+    def __init__(self, bins: int, channels: int, width: int, factor: int) -> None:
         super().__init__()
-        self.bins, self.subsampling = bins, subsampling
-        self.input_norm, self.norm = MaskedBatchNorm(bins), MaskedBatchNorm(width)
-        self.subsampler = Subsampler(bins, channels, width, subsampling)
-        self.layers = nn.ModuleList(TdnnfLayer(width, bottleneck, dilation, dropout) for dilation in dilations)
+        frequency_stride = 2 if bins > 40 else 1
+        time_stride = 3 if factor == 3 else 2
+        self.reach = 1 + time_stride  # the input frames that an output reads on each side
+        self.first = nn.Conv2d(1, channels, 3, (time_stride, frequency_stride), (0, 1))
+        self.second = nn.Conv2d(channels, channels, 3, (factor // time_stride, 2), (0, 1))
+        self.affine = nn.Linear(channels * math.ceil(bins / (2 * frequency_stride)), width)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, T, bins) -> (B, T', width), and the new lengths, on the device that `lengths` is on."""
-        features, mask = remove_mean(features[..., : self.bins], lengths)
-        x = self.subsampler(self.input_norm(features, mask))
-        frames = (lengths + self.subsampling - 1) // self.subsampling
-        if not self.training:
-            frames = frames * (lengths >= WINDOW)
-        mask = frame_mask(frames, x)
-        x = self.norm(x, mask, relu=True)
-        for layer in self.layers:
-            x = layer(x, mask)
-        return x, frames
-
-    def semi_orthogonal_weights(self) -> list[Tensor]:
-        return [layer.linear.weight for layer in self.modules() if isinstance(layer, TdnnfLayer)]
+    def forward(self, x: Tensor) -> Tensor:
+        """Map x (B, T, bins) to (B, ceil(T / factor), width)."""
+        x = F.pad(x, (0, 0, self.reach, self.reach))[:, None]
+        x = self.first(x).contiguous(memory_format=torch.channels_last).relu()
+        x = self.second(x).permute(0, 2, 3, 1).flatten(2).relu()
+        return self.affine(x)

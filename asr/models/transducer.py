@@ -1,48 +1,68 @@
-"""The transducer, with a CTC head that serves training only, and its stateless predictor."""
+"""The transducer: an encoder, a stateless predictor and a joint network, with a CTC head that serves training only."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.errors import SettingError, check_fields, check_range
-from asr.models.tdnnf import TdnnfEncoder
+from asr.models.blocks import blocks_of
+from asr.models.encoders.base import EncoderSettings, build_encoder, check_encoder_settings
+from asr.models.encoders.tdnnf import TdnnfEncoderSettings
 from asr.ops import joint_rnnt_loss
 from asr.text.units import BLANK
 
-_NOTHING = -1  # sherpa-onnx starts with the context [-1, ..., -1, 0]
+_NO_TOKEN = -1  # sherpa-onnx starts with the context [-1, ..., -1, 0]
 
 
 class Predictor(nn.Module):
-    """Training calls `predictor(predictor.contexts(tokens))`, which maps (B, U) to (B, U + 1, joint_width).
+    """The interface of a prediction network, which summarises the tokens emitted so far.
 
-    Search goes token by token. Its state is one tensor with a row for each hypothesis.
+    Training calls `predictor(predictor.contexts(tokens))`, which maps tokens (B, U) to (B, U + 1, joint_width).
+    A search goes token by token instead, and holds a state: one tensor with a row for each hypothesis.
     """
 
     def contexts(self, tokens: Tensor) -> Tensor:
+        """Return the input of `forward` for whole transcripts (B, U)."""
         raise NotImplementedError
 
     def start(self, batch: int, device: torch.device) -> Tensor:
-        """The state before the first token."""
+        """Return the state of `batch` hypotheses before their first token."""
         raise NotImplementedError
 
     def advance(self, state: Tensor, tokens: Tensor) -> Tensor:
-        """The state after one more token (B) in each row."""
+        """Return the state after each hypothesis has emitted one more token. `tokens` has the shape (B)."""
         raise NotImplementedError
 
     def output(self, state: Tensor) -> Tensor:
-        """(B, joint_width)"""
+        """Return the joint network's input (B, joint_width) for a state."""
         raise NotImplementedError
 
 
 class StatelessPredictor(Predictor):
+    """A predictor that reads only the last few tokens.
+
+    Args:
+        classes: The number of tokens, blank included.
+        width: The width of each token's embedding.
+        context: The number of tokens that it reads.
+        joint_width: The width of the joint network's input.
+        dropout: The probability of dropout on the embeddings.
+        masking: The probability that it reads no tokens at all for a training utterance.
+    """
+
     def __init__(
         self, classes: int, width: int, context: int, joint_width: int, dropout: float, masking: float
     ) -> None:
         super().__init__()
-        self.context, self.dropout, self.masking = context, dropout, masking
+        self.context = context
+        self.dropout = dropout
+        self.masking = masking
         self.embedding = nn.Embedding(classes, width)
         self.affine = nn.Linear(context * width, joint_width)
 
@@ -56,95 +76,139 @@ class StatelessPredictor(Predictor):
         return self(state)
 
     def contexts(self, tokens: Tensor) -> Tensor:
-        """(B, U) -> (B, U + 1, context): what precedes each token, and the end."""
-        return F.pad(F.pad(tokens, (1, 0)), (self.context - 1, 0), value=_NOTHING).unfold(1, self.context, 1)
+        """Return the tokens (B, U + 1, context) that precede each of `tokens` (B, U), and those before the end."""
+        started = F.pad(tokens, (1, 0), value=BLANK)
+        return F.pad(started, (self.context - 1, 0), value=_NO_TOKEN).unfold(1, self.context, 1)
 
     def forward(self, context: Tensor) -> Tensor:
-        """(B, ..., context) -> (B, ..., joint_width)"""
-        x = (self.embedding(context.clamp(min=0)) * (context >= 0)[..., None]).flatten(-2)
+        """Map tokens (B, ..., context) to the joint network's input (B, ..., joint_width)."""
+        embeddings = self.embedding(context.clamp(min=0))
+        x = embeddings.masked_fill((context < 0)[..., None], 0).flatten(-2)
         if self.training and self.masking:
             # Hiding the context of whole utterances makes the encoder carry the words; on little
             # text the predictor would otherwise learn the transcripts by heart.
-            x = x * (torch.rand(len(x), *[1] * (x.dim() - 1), device=x.device) >= self.masking)
+            one_per_utterance = [len(x)] + [1] * (x.dim() - 1)
+            hidden = torch.rand(one_per_utterance, device=x.device) < self.masking
+            x = x.masked_fill(hidden, 0)
         return self.affine(F.dropout(x, self.dropout, self.training))
 
 
 class Joint(nn.Module):
+    """The joint network: it adds the encoder's and the predictor's outputs, and applies a ReLU and an affine layer.
+
+    Args:
+        width: The width of both inputs.
+        classes: The number of tokens, blank included.
+        dropout: The probability of dropout after the ReLU.
+        monotonic: Whether a frame emits at most one token.
+    """
+
     def __init__(self, width: int, classes: int, dropout: float, monotonic: bool) -> None:
         super().__init__()
-        self.dropout, self.monotonic = dropout, monotonic
+        self.dropout = dropout
+        self.monotonic = monotonic
         self.output = nn.Linear(width, classes)
 
     def tokens_per_frame(self, max_symbols: int) -> int:
-        """The most that a search may emit in one frame."""
+        """Return the largest number of tokens that a search may emit in one frame."""
         return 1 if self.monotonic else max_symbols
 
     def logits(self, enc: Tensor, pred: Tensor) -> Tensor:
+        """Return the score of each token for outputs of the encoder and the predictor that broadcast together."""
         return self.output((enc + pred).relu())
 
     def forward(self, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) -> Tensor:
-        """Each utterance's loss. It is `forward` because sharded weights are whole only inside that call."""
-        weight, bias, dropout = self.output.weight, self.output.bias, self.dropout * self.training
+        """Return each utterance's loss. This is `forward` because sharded weights are whole only inside that call."""
+        dropout = self.dropout if self.training else 0.0
+        output = self.output
         return joint_rnnt_loss(
-            enc, pred, weight, bias, targets, frames, labels, dropout=dropout, monotonic=self.monotonic
+            enc, pred, output.weight, output.bias, targets, frames, labels, dropout=dropout, monotonic=self.monotonic
         )
 
 
 class Transducer(nn.Module):
-    """`encoder` maps features (B, T, bins) and their lengths to (B, T', width) and theirs."""
+    """A whole transducer.
+
+    Args:
+        encoder: It maps features (B, T, bins) and their lengths to outputs (B, T', width) and their lengths.
+        width: The width of the encoder's output.
+        predictor: The prediction network.
+        joint: The joint network.
+        ctc_classes: The number of outputs of the CTC head. With 0, there is no such head.
+    """
 
     def __init__(self, encoder: nn.Module, width: int, predictor: Predictor, joint: Joint, ctc_classes: int) -> None:
         super().__init__()
-        self.encoder, self.to_joint = encoder, nn.Linear(width, joint.output.in_features)
-        self.predictor, self.joint = predictor, joint
+        self.encoder = encoder
+        self.to_joint = nn.Linear(width, joint.output.in_features)
+        self.predictor = predictor
+        self.joint = joint
         self.ctc_output = nn.Linear(width, ctc_classes) if ctc_classes else None
 
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The joint's input, its lengths and, in training, the CTC head's logits."""
+        """Return the joint network's input, its lengths and, in training only, the CTC head's logits."""
         x, frames = self.encoder(features, lengths)
-        return self.to_joint(x), frames, self.ctc_output(x) if self.ctc_output is not None and self.training else None
+        enc = self.to_joint(x)
+        ctc_logits = self.ctc_output(x) if self.ctc_output is not None and self.training else None
+        return enc, frames, ctc_logits
+
+    def list_blocks(self) -> list[nn.Module]:
+        """Return the submodules that may be sharded, compiled or recomputed one at a time."""
+        return blocks_of(self.encoder) + blocks_of(self.predictor)
 
     def semi_orthogonal_weights(self) -> list[Tensor]:
-        return list(getattr(self.encoder, "semi_orthogonal_weights", list)())
+        """Return the weight matrices that the optimizer keeps semi-orthogonal."""
+        of_encoder = getattr(self.encoder, "semi_orthogonal_weights", None)  # a TransducerSettings' may be any module
+        return [] if of_encoder is None else list(of_encoder())
 
 
 @dataclass(frozen=True)
-class TransducerSettings:
-    """What every stateless transducer has. A subclass adds an encoder."""
+class StatelessHeadSettings:
+    """The predictor and the joint network of a stateless transducer.
 
-    width: int = 256  # of the encoder's output
-    context: int = 2  # tokens that the predictor sees
+    Attributes:
+        context: The number of earlier tokens that the predictor reads.
+        embedding: The width of each token's embedding in the predictor.
+        predictor_dropout: The probability of dropout on those embeddings.
+        predictor_masking: The fraction of training utterances for which the predictor reads no tokens at all. On
+            little text, this keeps it from learning the transcripts by heart.
+        joint_width: The width of the joint network's hidden layer.
+        joint_dropout: The probability of dropout after the joint network's ReLU.
+        monotonic: Whether a frame emits at most one token, as in sherpa-onnx's search. If false, it may emit any
+            number, as in Graves's RNN-T. A stateless predictor must then tell a repeated word from the one just
+            emitted, which takes much data to learn.
+        blank_prior: The probability of blank before training, in the joint network and in the CTC head. If null, all
+            tokens start out about equally likely, and CTC can then settle on emitting at the utterance's edges.
+    """
+
+    context: int = 2
     embedding: int = 32
     predictor_dropout: float = 0.2
-    predictor_masking: float = 0.8  # share of training utterances for which it sees none
+    predictor_masking: float = 0.8
     joint_width: int = 128
     joint_dropout: float = 0.0
-    # A frame emits at most one token, as in sherpa-onnx's search. In Graves's lattice (false) a stateless
-    # predictor must tell a repeated word from the one just emitted, which takes a lot of data to learn.
     monotonic: bool = True
-    # Blank's probability before training. From an even start, CTC can settle on emitting at the utterance's edges.
     blank_prior: float | None = field(default=None, kw_only=True)
 
+    family: ClassVar[str] = "transducer"
+
     def __post_init__(self) -> None:
-        check_fields(self, "width context embedding joint_width", 1)
+        check_fields(self, "context embedding joint_width", 1)
         check_fields(self, "predictor_dropout predictor_masking joint_dropout", 0, 1, below=True)
         check_range("blank_prior", self.blank_prior, 0, 1, above=True, below=True)
 
-    def encoder(self, bins: int) -> nn.Module:
-        raise NotImplementedError
-
-    def build(self, bins: int, classes: int, ctc_classes: int) -> Transducer:
+    def _build_around(
+        self, make_encoder: Callable[[], tuple[nn.Module, int]], classes: int, ctc_classes: int
+    ) -> Transducer:
+        """Return a transducer around the encoder that `make_encoder` returns, together with its width."""
+        # A seed's initial weights depend on this order: the predictor, the encoder, the joint network.
         predictor = StatelessPredictor(
             classes, self.embedding, self.context, self.joint_width, self.predictor_dropout, self.predictor_masking
         )
-        model = Transducer(
-            self.encoder(bins),
-            self.width,
-            predictor,
-            Joint(self.joint_width, classes, self.joint_dropout, self.monotonic),
-            ctc_classes,
-        )
-        for output in model.joint.output, model.ctc_output:
+        encoder, width = make_encoder()
+        joint = Joint(self.joint_width, classes, self.joint_dropout, self.monotonic)
+        model = Transducer(encoder, width, predictor, joint, ctc_classes)
+        for output in joint.output, model.ctc_output:
             if self.blank_prior and output is not None:
                 odds = self.blank_prior / (1 - self.blank_prior)
                 nn.init.constant_(output.bias[BLANK], math.log(odds * (output.out_features - 1)))
@@ -152,25 +216,112 @@ class TransducerSettings:
 
 
 @dataclass(frozen=True)
-class TdnnfTransducer(TransducerSettings):
-    channels: int = 16  # of the two convolutions
-    bottleneck: int = 64
-    dilations: tuple[int, ...] = (1, 2, 2, 3, 3)  # one TDNN-F layer each
-    subsampling: int = 4  # sherpa-onnx's timestamps assume 4
-    dropout: float = 0.1
-    input_bins: int | None = None  # only the lowest mel bins: above a narrow band lies nothing but resampling residue
+class TransducerHead(StatelessHeadSettings):
+    """A stateless transducer over any encoder.
+
+    Attributes:
+        encoder: The run's `encoder` section supplies this.
+    """
+
+    encoder: EncoderSettings = field(kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fields(self, "channels bottleneck input_bins", 1)
-        check_range("dropout", self.dropout, 0, 0.5)
-        if self.subsampling not in (2, 4):
-            raise SettingError("subsampling", self.subsampling, "2 or 4")
-        if min(self.dilations, default=0) < 1:
-            raise SettingError("dilations", list(self.dilations), "a list of one or more numbers, each at least 1")
+        check_encoder_settings(self.encoder)
+
+    @property
+    def subsampling(self) -> int:
+        """The number of feature frames for each output frame."""
+        return self.encoder.subsampling
+
+    def build(self, bins: int, classes: int, ctc_classes: int) -> Transducer:
+        """Return a new model for features of `bins` values. With `ctc_classes` of 0, it has no CTC head."""
+
+        def make_encoder() -> tuple[nn.Module, int]:
+            encoder = build_encoder(self.encoder, bins)
+            return encoder, encoder.width
+
+        return self._build_around(make_encoder, classes, ctc_classes)
+
+
+@dataclass(frozen=True)
+class _OutputWidth:
+    """A base class of its own keeps `width` the first positional argument of `TransducerSettings`.
+
+    Attributes:
+        width: The width of the encoder's output.
+    """
+
+    width: int = 256
+
+
+@dataclass(frozen=True)
+class TransducerSettings(StatelessHeadSettings, _OutputWidth):
+    """A stateless transducer with a built-in encoder, which a subclass supplies by its method `encoder`.
+
+    Such an encoder serves this family only. One written as an `EncoderSettings` serves every family.
+    """
+
+    def __post_init__(self) -> None:
+        check_range("width", self.width, 1)
+        super().__post_init__()
 
     def encoder(self, bins: int) -> nn.Module:
-        bins = min(bins, self.input_bins or bins)
-        return TdnnfEncoder(
-            bins, self.channels, self.width, self.bottleneck, self.dilations, self.subsampling, self.dropout
+        """Return a module that maps features (B, T, bins) and their lengths to (B, T', width) and its lengths."""
+        raise NotImplementedError
+
+    @cached_property
+    def subsampling(self) -> int:
+        """The number of feature frames for each output frame. Unless a subclass states it, it is measured."""
+        bins = 80
+        frames = 960
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            encoder = self.encoder(bins).eval()
+            _, output_frames = encoder(torch.randn(1, frames, bins), torch.tensor([frames]))
+        return max(1, round(frames / int(output_frames)))
+
+    def build(self, bins: int, classes: int, ctc_classes: int) -> Transducer:
+        """Return a new model for features of `bins` values. With `ctc_classes` of 0, it has no CTC head."""
+        return self._build_around(lambda: (self.encoder(bins), self.width), classes, ctc_classes)
+
+
+@dataclass(frozen=True)
+class TdnnfTransducer(TransducerSettings):
+    """A stateless transducer with a built-in TDNN-F encoder.
+
+    Attributes:
+        channels: The number of channels of the two convolutions that lower the frame rate.
+        bottleneck: The number of channels between the two factors of each TDNN-F layer.
+        dilations: There is one TDNN-F layer for each entry, which is the distance between the frames that it reads.
+        subsampling: The number of feature frames for each output frame: 2 or 4. sherpa-onnx's timestamps assume 4.
+        dropout: In training, each utterance's channels are scaled by random factors within 1 ± 2 × dropout.
+        input_bins: The encoder reads only this many of the lowest mel bins, or all of them if null. Above the band
+            of narrow-band audio lies nothing but the residue of resampling.
+    """
+
+    channels: int = 16
+    bottleneck: int = 64
+    dilations: tuple[int, ...] = (1, 2, 2, 3, 3)
+    subsampling: int = 4
+    dropout: float = 0.1
+    input_bins: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.subsampling not in (2, 4):
+            raise SettingError("subsampling", self.subsampling, "2 or 4")
+        self._encoder_settings()  # checks the encoder's fields
+
+    def _encoder_settings(self) -> TdnnfEncoderSettings:
+        return TdnnfEncoderSettings(
+            width=self.width,
+            channels=self.channels,
+            bottleneck=self.bottleneck,
+            dilations=self.dilations,
+            subsampling=self.subsampling,
+            dropout=self.dropout,
+            input_bins=self.input_bins,
         )
+
+    def encoder(self, bins: int) -> nn.Module:
+        return self._encoder_settings().build(bins)
