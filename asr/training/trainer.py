@@ -230,12 +230,17 @@ class Trainer:
 
     def largest_op_calls(self) -> list[Call]:
         """Return the op calls of the largest micro-batches, as stock torch makes them. All ranks must call this."""
-        with use_kernels("torch"), recording_calls() as calls, torch.no_grad():
-            with memory.out_of_memory_as(self._too_large), memory.rehearsal(self.model, False, self.device):
-                for batch in self.dataset.load(self.loader.largest, self.device):
-                    self._latest_ids = batch.ids
-                    features = self.front_end(batch.inputs, 0)
-                    self._loss(replace(batch, inputs=features), self.position.step + 1, True)
+        with (
+            use_kernels("torch"),
+            recording_calls() as calls,
+            torch.no_grad(),
+            memory.out_of_memory_as(self._too_large),
+            memory.rehearsal(self.model, False, self.device),
+        ):
+            for batch in self.dataset.load(self.loader.largest, self.device):
+                self._latest_ids = batch.ids
+                features = self.front_end(batch.inputs, 0)
+                self._loss(replace(batch, inputs=features), self.position.step + 1, True)
         return calls
 
     def _loss(self, batch: Batch, step: int, last: bool) -> Loss:
