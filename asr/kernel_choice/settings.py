@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from asr.errors import check_choice
+from asr.errors import check_choice, check_range
 from asr.ops.kernels import AUTO, CHOICES, OPS
 
 
@@ -21,6 +21,8 @@ class KernelSettings:
         resample: The choice for the resampling that perturbs the speed of training audio.
         edit_distance: The choice for the edit distance behind WER and CER.
         optimizer: The choice for the step of Adam, LAMB and SGD with max-change.
+        trial_seconds: The time that `auto` allows one op's trial on a GPU, compiling included. After that, the fused
+            kernel counts as hanging, and stock torch computes the op.
     """
 
     default: str = AUTO
@@ -33,9 +35,11 @@ class KernelSettings:
     resample: str | None = None
     edit_distance: str | None = None
     optimizer: str | None = None
+    trial_seconds: float = 180.0
 
     def __post_init__(self) -> None:
         check_choice("default", self.default, *CHOICES)
+        check_range("trial_seconds", self.trial_seconds, 1, 86400)
         for op, choice in self.by_op().items():
             check_choice(op, choice, *CHOICES)
 

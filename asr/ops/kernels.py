@@ -131,8 +131,13 @@ def launch_obstacle(device: torch.device) -> str | None:
 
 
 @functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Say why the Triton kernels cannot run on this GPU in this process, or return None if they can."""
+    return known_obstacle(device) or launch_obstacle(device)
+
+
+@functools.cache  # so that the warning comes once
 def _triton_works(device: torch.device) -> bool:
-    obstacle = known_obstacle(device) or launch_obstacle(device)
-    if obstacle:
-        warn(f"stock torch computes every op on {device}, since {obstacle}")
-    return obstacle is None
+    if obstacle(device):
+        warn(f"stock torch computes every op on {device}, since {obstacle(device)}")
+    return obstacle(device) is None

@@ -7,6 +7,8 @@ from asr.ops import kernels
 from asr.ops.norm_block import stock
 from asr.ops.norm_block.settings import NormSettings
 
+__all__ = ["NormSettings", "norm_block"]
+
 
 def norm_block(
     x: Tensor, mask: Tensor, gain: Tensor | None, bypass: Tensor | None,
