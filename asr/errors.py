@@ -16,6 +16,10 @@ class UserError(ValueError):
     """The user's input is wrong. The command prints the message alone and exits with 2."""
 
 
+class TrainingDiverged(UserError):
+    """The model's gradients or outputs are no longer finite."""
+
+
 class SettingError(UserError):
     """One field is out of range. Whoever knows the field's section puts that in front of the name."""
 
