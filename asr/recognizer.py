@@ -17,8 +17,8 @@ from asr.inference.transcriber import Transcriber
 from asr.inference.transcript import Transcript, Word
 from asr.kernel_choice import choices_without_trial
 from asr.ops import use_kernels
+from asr.runs.kept import kept_lengths
 from asr.stages.families import family_of
-from asr.stages.families.kept import kept_lengths
 from asr.stages.trained_run import TrainedRun
 
 __all__ = ["Recognizer", "Transcript", "Word"]

@@ -1,25 +1,45 @@
-"""Checking plain values against a class: its constructor's arguments are the schema."""
+"""Checks plain values against a class. The arguments of its constructor are the schema."""
 
 import contextlib
 import importlib
 import inspect
+import re
 import types
 import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import yaml
+
 from asr.errors import UserError, suggestion
 
 REQUIRED = inspect.Parameter.empty
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+_UNIONS = (types.UnionType, typing.Union)
+# A Google-style section of a docstring, and one entry in it with its further, deeper lines.
+_DOCSTRING_SECTION = re.compile(r"^(?:Attributes|Args):\n((?:(?: +.*)?\n)+)", re.MULTILINE)
+_DOCSTRING_ENTRY = re.compile(r"^ {4}(\w+)(?: \(.*?\))?:(.*(?:\n {5,}.*)*)", re.MULTILINE)
 
 
 class Field(NamedTuple):
+    """One key of the settings. Its default is `REQUIRED` if it has none."""
+
     kind: Any
     default: Any
+    description: str = ""
+
+
+class UnknownKey(UserError):
+    """The settings hold a key that their class does not have."""
+
+    def __init__(self, key: str, hint: str, known: list[str]) -> None:
+        super().__init__(f"there is no setting '{key}'.{hint or ' The keys there are ' + ', '.join(known) + '.'}")
+        self.key = key
+        self.known = known
 
 
 def import_class(section: str, target: object) -> type:
+    """Import the class that a section's `_target_` names."""
     module, _, name = str(target).rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)
@@ -33,27 +53,40 @@ def import_class(section: str, target: object) -> type:
 
 
 def fields_of(cls: type) -> dict[str, Field]:
-    """The named arguments of the constructor and, where it takes **keywords, those of its parents'."""
+    """Return the named arguments of a class's constructor and, where it takes **keywords, those of its parents."""
+    descriptions = _descriptions(cls)
     fields: dict[str, Field] = {}
     for owner in cls.__mro__[:-1]:
-        if "__init__" not in vars(owner):
+        constructor = vars(owner).get("__init__")
+        if constructor is None:
             continue
-        _, *parameters = inspect.signature(vars(owner)["__init__"]).parameters.values()
+        _, *parameters = inspect.signature(constructor).parameters.values()
         try:
-            hints = typing.get_type_hints(owner if hasattr(owner, "__dataclass_fields__") else vars(owner)["__init__"])
-        except NameError:  # names imported for type checkers only; the defaults then give the types
+            hints = typing.get_type_hints(owner if hasattr(owner, "__dataclass_fields__") else constructor)
+        except NameError:  # the annotations use names that only type checkers import, so the defaults give the types
             hints = {}
         for parameter in parameters:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 implied = type(parameter.default) if type(parameter.default) in (bool, float, str) else Any
-                fields.setdefault(parameter.name, Field(hints.get(parameter.name, implied), parameter.default))
+                kind = hints.get(parameter.name, implied)
+                fields.setdefault(parameter.name, Field(kind, parameter.default, descriptions.get(parameter.name, "")))
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             break
     return fields
 
 
+def _descriptions(cls: type) -> dict[str, str]:
+    """Return the entries under `Attributes:` and `Args:` in the docstrings of a class and of its parents."""
+    found = {}
+    for owner in reversed(cls.__mro__):
+        for docstring in owner.__doc__, owner.__init__.__doc__:  # type: ignore[misc]
+            for section in _DOCSTRING_SECTION.findall(inspect.cleandoc(docstring or "") + "\n"):
+                found |= {name: " ".join(text.split()) for name, text in _DOCSTRING_ENTRY.findall(section)}
+    return found
+
+
 def checked(section: str, given: object, fields: Mapping[str, Field], fill: bool = True) -> dict[str, Any]:
-    """`given` with each value of the right type and, with `fill`, the defaults of the rest."""
+    """Return the given values, each converted to its field's type. With `fill`, missing keys get their defaults."""
     prefix = f"{section}." if section else ""
     if not isinstance(given, dict):
         raise UserError(f"{section}={given} is not allowed: {section} is a section, so set {prefix}KEY=VALUE")
@@ -65,34 +98,40 @@ def checked(section: str, given: object, fields: Mapping[str, Field], fill: bool
     for key, field in fields.items():
         if key not in given and not fill:
             continue
-        if (value := given.get(key, field.default)) is REQUIRED or value == "???":
+        value = given.get(key, field.default)
+        if value is REQUIRED or value == "???":
             raise UserError(f"{prefix}{key} has no value: add {prefix}{key}=VALUE")
         try:
-            values[key] = _convert(value, field.kind) if key in given else value
+            values[key] = _convert_or_reread(value, field.kind) if key in given else value
         except TypeError:
             raise UserError(f"{prefix}{key}={value} is not allowed: it must be {_describe(field.kind)}") from None
     return values
 
 
-class UnknownKey(UserError):
-    def __init__(self, key: str, hint: str, known: list[str]) -> None:
-        super().__init__(f"there is no setting '{key}'.{hint or ' The keys there are ' + ', '.join(known) + '.'}")
-        self.key, self.known = key, known
+def _convert_or_reread(value: Any, kind: Any) -> Any:
+    """Convert a value. Where the field takes no text, text is read as YAML, so that `no` means false there alone."""
+    try:
+        return _convert(value, kind)
+    except TypeError:
+        if isinstance(value, str):
+            with contextlib.suppress(yaml.YAMLError, ValueError):
+                return _convert(yaml.safe_load(value) if value.strip() else value, kind)
+        raise
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
+    """Return the value as the type `kind`. Raises `TypeError` if it is of another type."""
+    origin = typing.get_origin(kind) or kind
+    arguments = typing.get_args(kind)
+    if origin in _UNIONS:
         for option in arguments:
-            try:
+            with contextlib.suppress(TypeError):
                 return _convert(value, option)
-            except TypeError:
-                continue
     elif origin is tuple:
         if isinstance(value, list | tuple):
             kinds = arguments[:1] * len(value) if ... in arguments else arguments or (Any,) * len(value)
             if len(kinds) == len(value):
-                return tuple(map(_convert, value, kinds))
+                return tuple(map(_convert_or_reread, value, kinds))
     elif (kind is float and type(value) is int) or (kind in (int, float) and isinstance(value, str)):
         with contextlib.suppress(ValueError):  # YAML reads a bare inf, and any quoted number, as text
             return kind(value)
@@ -102,10 +141,11 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def _describe(kind: Any) -> str:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
+    origin = typing.get_origin(kind) or kind
+    arguments = typing.get_args(kind)
+    if origin in _UNIONS:
         return " or ".join(filter(None, map(_describe, arguments)))
     if origin is tuple and arguments:
         count = "" if ... in arguments else f" of length {len(arguments)}"
         return f"a list{count} in square brackets, each item {_describe(arguments[0])}"
-    return _NAMES.get(kind, "a section of keys" if origin is dict else "")
+    return _TYPE_NAMES.get(kind, "a section of keys" if origin is dict else "")

@@ -12,6 +12,7 @@ from asr.kernel_choice import choices_without_trial
 from asr.ops import k2_backend, use_kernels
 from asr.processes import interruptible
 from asr.progress import note
+from asr.runs.claim import claim
 from asr.settings import Settings, flatten
 from asr.stages import assembly, decode, download, features, lang, prepare, score, train
 from asr.stages.context import Context
@@ -42,9 +43,9 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
     ranks, folder = context.ranks, context.folder
     if settings.backend == "k2" and numbers[0] <= _number("train"):
         k2_backend.check_device(context.device)
-    with interruptible(), ranks.explaining_lost_contact(), ExitStack() as claim:
+    with interruptible(), ranks.explaining_lost_contact(), ExitStack() as stack:
         _check_same_settings(context)
-        ranks.on_rank_zero(lambda: claim.enter_context(folder.claim(settings, context.device)))
+        ranks.on_rank_zero(lambda: stack.enter_context(claim(folder, settings, context.device)))
         for number in numbers:
             note(f"== stage {number}: {STAGES[number]}")
             if (module := _MODULES[number]) is train:

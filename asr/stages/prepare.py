@@ -9,12 +9,15 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from asr.data.corpus import Parts, Remark
 from asr.data.manifests import check_cut, manifest_path, utterance_of, write_manifest
 from asr.data.utterance import SETS, Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
 from asr.errors import UserError, some, suggestion
 from asr.files import read_json, write_json, write_text
+from asr.inference.pieces import Lengths
 from asr.progress import bar, note, warn
 from asr.stages.cache import Entry, content_digests, fingerprint
 from asr.stages.context import Context, once
@@ -23,6 +26,8 @@ from asr.stages.download import corpus_root
 VERSION = 2
 NO_SET = "no set"
 _SET_ASIDE = "set_aside.json"
+_HEADROOM = 1.25  # a recording may be this much longer than the longest utterance before it is cut
+_LONGEST_PIECE_SECONDS = 120.0
 _WHERE_FROM = ("root", "url", "sha256", "content_sha256")
 
 
@@ -65,6 +70,15 @@ def utterances(context: Context, name: str) -> UtteranceTable:
     prepared = entry(context)
     prepared.result()
     return UtteranceTable(prepared.folder / name)
+
+
+def lengths(context: Context) -> Lengths:
+    """Return the typical and the longest length of the corpus's utterances, by which long recordings are cut."""
+    train, dev, test = (utterances(context, name).durations for name in SETS)
+    train = train.clip(max=context.settings.train.max_seconds)
+    longest = min(_HEADROOM * float(max(train.max(), dev.max(), test.max())), _LONGEST_PIECE_SECONDS)
+    typical = min(float(np.median(train)), longest)
+    return Lengths(round(typical, 3), round(longest, 3))
 
 
 def set_aside(context: Context) -> dict[str, list[list[str]]]:

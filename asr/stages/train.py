@@ -10,13 +10,13 @@ from asr.errors import UserError, some
 from asr.files import write_text
 from asr.ops import use_kernels
 from asr.progress import note, warn
+from asr.runs.provenance import provenance
 from asr.settings import flatten, training_values
 from asr.stages import kernels, launch, prepare
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
 from asr.stages.families import family_of
-from asr.stages.provenance import provenance
 from asr.training import checkpoints, dashboard, mlperf_log
 from asr.training.events import EventFile
 from asr.training.health import Diverged

@@ -13,6 +13,7 @@ from asr.devices import choose_device
 from asr.errors import UserError, some
 from asr.files import read_json
 from asr.progress import note
+from asr.runs.claim import reserve
 from asr.settings import Settings
 from asr.stages import STAGES
 from asr.stages import _number as stage_number
@@ -44,7 +45,7 @@ def sweep(recipe: str, overrides: Sequence[str], config_dirs: Sequence[str], fir
     for device in {runs[number].device for number in pending if in_turn}:
         choose_device(device)
     for number in pending:
-        folder_of(runs[number]).reserve(runs[number])
+        reserve(folder_of(runs[number]), runs[number])
     if in_turn:
         for number in pending:
             note(f"==== run {number + 1} of {len(runs)}: {runs[number].exp_dir}")

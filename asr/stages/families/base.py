@@ -12,9 +12,10 @@ from asr.criteria import Criterion
 from asr.data.batch import SpeechDataset
 from asr.data.utterance import Utterance
 from asr.inference.transcriber import FindWords
+from asr.runs.kept import keep_lengths
+from asr.stages import prepare
 from asr.stages.cache import Entry
 from asr.stages.context import Context
-from asr.stages.families.kept import keep_lengths
 
 Weights = tuple[int, float]  # an LM weight and an insertion penalty
 Hypotheses = dict[Weights | None, list[str]]  # one utterance's words, under None where nothing is swept
@@ -62,7 +63,7 @@ class Family(ABC):
 
     def store_for_transcribing(self, lang: Any) -> None:
         """The part of that which a later decoding may change."""
-        keep_lengths(self.context)
+        keep_lengths(self.context.folder, prepare.lengths(self.context))
         self.keep_lm(lang)
 
     @abstractmethod

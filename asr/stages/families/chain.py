@@ -20,10 +20,10 @@ from asr.inference.decoding import check_finite
 from asr.inference.graph_decoding import EVEN_WEIGHT, decode_with_graph
 from asr.models.chain import ChainModel
 from asr.progress import note, warn
+from asr.runs.kept import KeptLm
 from asr.stages.cache import Entry
 from asr.stages.families import chain_lang
 from asr.stages.families.base import Checked, Family, Hypotheses
-from asr.stages.families.kept import KeptLm
 from asr.text.ngrams import UNKNOWN_WORD, NgramModel
 
 _QUICK_MAX_ACTIVE = 1000  # in validation, where an untrained model would keep every state alive

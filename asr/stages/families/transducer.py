@@ -16,12 +16,12 @@ from asr.inference.decoding import decode_set
 from asr.inference.transducer_words import TransducerWords
 from asr.models.transducer import Transducer
 from asr.progress import bar, note, warn
+from asr.runs.kept import KeptLm
 from asr.search.fusion import Fusion
 from asr.stages import prepare
 from asr.stages.cache import Entry, content_digests
 from asr.stages.context import Context, once
 from asr.stages.families.base import Checked, Family, Hypotheses
-from asr.stages.families.kept import KeptLm
 from asr.text.lexicon import Lexicon
 from asr.text.ngrams import UNKNOWN_WORD, NgramModel
 from asr.text.transducer_lang import Lang

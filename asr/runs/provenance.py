@@ -1,4 +1,4 @@
-"""Which code, packages and hardware a run used."""
+"""Finds out which code, packages and hardware a run uses."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ def package_versions() -> dict[str, str]:
 
 
 def code_version() -> dict[str, Any]:
-    """The commit where it is known, and always a digest of the source."""
+    """Return the version of asr, a digest of its source and, where it is known, its commit."""
     package = Path(asr.__file__).parent
     # In a checkout, local/ lies beside the package; installed, inside it.
     files = {*package.rglob("*.py"), *Path(str(resources.files("asr.local"))).glob("*.py")}
@@ -28,7 +28,8 @@ def code_version() -> dict[str, Any]:
     source = hashlib.sha256(b"".join(contents)).hexdigest()[:16]
     commit = modified = None
     if (package.parent / ".git").exists():
-        commit, status = _git(package, "rev-parse", "HEAD"), _git(package, "status", "--porcelain", "-uno")
+        commit = _git(package, "rev-parse", "HEAD")
+        status = _git(package, "status", "--porcelain", "-uno")
         modified = None if status is None else bool(status)
     elif origin := next((found.read_text("direct_url.json") for found in metadata.distributions(name="asr")), None):
         commit = json.loads(origin).get("vcs_info", {}).get("commit_id")
@@ -36,6 +37,7 @@ def code_version() -> dict[str, Any]:
 
 
 def provenance(device: torch.device) -> dict[str, Any]:
+    """Return the entries of run.json that describe the code, the packages and the hardware."""
     hardware = {"device": device_name(device), "cpus": os.cpu_count(), "platform": platform.platform()}
     return {
         "code": code_version(),

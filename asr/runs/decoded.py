@@ -1,0 +1,68 @@
+"""The transcripts of one set in a run's folder, with the record of what they were decoded from."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from asr.files import read_json, write_json
+from asr.scoring import write_transcripts
+
+Weights = tuple[int, float]  # an LM weight and a word insertion penalty
+Transcripts = Mapping[str, list[str]]  # the words of each utterance
+
+
+def weights_label(weights: Weights) -> str:
+    """Return the weights as they stand in file names, as in Kaldi's wer_10_0.5."""
+    lm_weight, penalty = weights
+    return f"{lm_weight}_{penalty}"
+
+
+class DecodedSet:
+    """The files in a folder such as decode/dev."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.hypotheses = path / "hyp.txt"
+        self.references = path / "ref.txt"
+        self.speakers = path / "utt2spk"
+        self.scoring = path / "scoring_kaldi"
+        self._sweep = path / "sweep"
+        self._record = path / "done.json"
+
+    def is_complete(self) -> bool:
+        """Return whether a decoding has written all of its files."""
+        return all(path.exists() for path in (self._record, self.hypotheses, self.references, self.speakers))
+
+    def read_record(self) -> dict[str, Any]:
+        """Read what the transcripts were decoded from. The record is empty if the set has not been decoded."""
+        return dict(read_json(self._record)) if self._record.exists() else {}
+
+    def chosen_weights(self) -> Weights | None:
+        """Return the LM weight and insertion penalty of hyp.txt, if the decoding swept them."""
+        chosen = self.read_record().get("weights")
+        return (chosen[0], chosen[1]) if chosen else None
+
+    def swept_files(self) -> list[Path]:
+        """Return the transcript file of each pair of weights. Its stem is the `weights_label`."""
+        return sorted(self._sweep.glob("*.txt"))
+
+    def write(
+        self,
+        hypotheses: Mapping[Weights | None, Transcripts],
+        chosen: Weights | None,
+        references: Transcripts,
+        speakers: Mapping[str, str],
+        record: Mapping[str, Any],
+    ) -> None:
+        """Replace an earlier decoding and its scores. The record is written last, and marks the set as complete."""
+        self._record.unlink(missing_ok=True)
+        for outdated in self.scoring, self._sweep:
+            shutil.rmtree(outdated, ignore_errors=True)
+        for weights, transcripts in hypotheses.items():
+            if weights:
+                write_transcripts(self._sweep / f"{weights_label(weights)}.txt", transcripts)
+        write_transcripts(self.hypotheses, hypotheses[chosen])
+        write_transcripts(self.references, references)
+        write_transcripts(self.speakers, {name: [speaker] for name, speaker in speakers.items()})
+        write_json(self._record, {**record, "weights": chosen} if chosen else record)

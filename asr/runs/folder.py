@@ -1,0 +1,212 @@
+"""The folder of one run: where each of its files lies, and how the settings, records and weights are read."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import Tensor
+
+from asr.errors import UserError, some
+from asr.files import write_json, write_text
+from asr.progress import warn
+from asr.runs.decoded import DecodedSet
+from asr.runs.migrations import Record, current_format, read_record, upgrade, upgrade_config
+from asr.settings import ModelSettings, Settings
+from asr.training import checkpoints
+
+
+class RunFolder:
+    """The files of the run in `path`. Making this object reads and writes nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.info = path / "run.json"
+        self.results = path / "results.json"
+        self.lang = path / "lang"
+        self.checkpoints = path / "checkpoints"
+        self.model = self.checkpoints / "final.pt"
+        self.best_model = self.checkpoints / checkpoints.BEST
+        self.decodings = path / "decode"
+        self.tensorboard = path / "tensorboard"
+        self.data_report = path / "data_report.json"
+        self.failed_batch = path / "failed_batch.pt"
+        self.mlperf_log = path / "mlperf.log"
+        self.sweep_log = path / "sweep.log"
+
+    @classmethod
+    def of(cls, settings: Settings) -> "RunFolder":
+        """Return the folder that `exp_dir` names."""
+        return cls(Path(str(settings.exp_dir)).expanduser())
+
+    @property
+    def training_outputs(self) -> tuple[Path, ...]:
+        """The files and folders that exist only once training has started."""
+        return self.results, self.checkpoints, self.tensorboard, self.decodings, self.lang
+
+    def has_started(self) -> bool:
+        """Return whether training has started here. From then on, the folder belongs to its training settings."""
+        return any(path.exists() for path in self.training_outputs)
+
+    def can_resume(self) -> bool:
+        """Return whether training has left a checkpoint to go on from."""
+        return checkpoints.has_begun(self.checkpoints)
+
+    def read_config(self) -> Record:
+        """Read the stored settings as plain data, upgraded. This imports none of the classes that they name."""
+        try:
+            tree = yaml.safe_load(self.config.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"{self.config} cannot be read ({' '.join(str(error).split())}). Restore it.") from None
+        if not isinstance(tree, dict | None):
+            raise UserError(f"{self.config} must hold keys and values. Restore it.")
+        return upgrade_config(tree or {})
+
+    def read_settings(self) -> Settings:
+        """Read all stored settings. This needs every class that they name, that of the corpus too."""
+        return Settings.parse(self.read_config())
+
+    def read_model_settings(self) -> ModelSettings:
+        """Read the settings that the model is used with. This needs no class of a corpus, optimizer or schedule."""
+        return ModelSettings.parse(self.read_config())
+
+    def read_values(self) -> Record:
+        """Read the stored settings for a report, which must also show runs whose classes are not installed.
+
+        Where the classes can be imported, keys that the run lacks are filled in with their defaults.
+        A folder without config.yaml gives no settings.
+        """
+        tree = self.read_config() if self.config.exists() else {}
+        with contextlib.suppress(UserError):
+            return Settings.parse(tree).values
+        return tree
+
+    def write_config(self, settings: Settings) -> None:
+        write_text(self.config, yaml.safe_dump(settings.values, sort_keys=False, allow_unicode=True))
+
+    def read_info(self) -> Record:
+        """Read run.json: the run's provenance, size and progress. It is empty if the file is missing."""
+        return read_record("info", self.info)
+
+    def write_info(self, **entries: Any) -> None:
+        """Replace run.json by these entries."""
+        write_json(self.info, {"format": current_format("info")} | entries)
+
+    def update_info(self, **entries: Any) -> None:
+        """Add these entries to run.json, replacing those of the same names."""
+        self.write_info(**self.read_info() | entries)
+
+    def divergence(self) -> str | None:
+        """Return the message with which the run stopped, if it stopped because it diverged."""
+        failure = self.read_info().get("failure")
+        if isinstance(failure, dict) and failure.get("kind") == "diverged":
+            return str(failure.get("message") or "training diverged")
+        return None
+
+    def read_results(self) -> Record:
+        """Read results.json: the error rates of dev and test. It is empty if the run has not been scored."""
+        return read_record("results", self.results)
+
+    def write_results(self, results: Record) -> None:
+        write_json(self.results, {"format": current_format("results")} | results)
+
+    def read_data_report(self) -> Record:
+        """Read the figures of the data report. They are empty if there is no report."""
+        return read_record("data report", self.data_report)
+
+    def write_data_report(self, report: Record, lines: Iterable[str]) -> Path:
+        """Write the data report's figures for programs and its lines for people. Return the path of the lines."""
+        write_json(self.data_report, {"format": current_format("data report")} | report)
+        return self.write_listing(self.data_report.stem, lines)
+
+    def listing(self, name: str) -> Path:
+        """Return the path of a text file for people, such as the list of utterances that were set aside."""
+        return self.path / f"{name}.txt"
+
+    def write_listing(self, name: str, lines: Iterable[str]) -> Path:
+        """Write a text file for people, and return its path."""
+        write_text(self.listing(name), "".join(f"{line}\n" for line in lines))
+        return self.listing(name)
+
+    def decoded(self, name: str) -> DecodedSet:
+        """Return the transcripts and scores of the set `name`, such as "dev"."""
+        return DecodedSet(self.decodings / name)
+
+    def find_checkpoint(self, name: str, allow_unfinished: bool = False) -> Path:
+        """Return the path of the checkpoint that `decode.checkpoint` names.
+
+        With `allow_unfinished`, the best or the newest checkpoint stands in for a final one that is not there yet.
+        """
+        held = {path.stem: path for path in sorted(self.checkpoints.glob("[!.]*.pt"))}
+        if name in held:
+            return held[name]
+        if held and name != self.model.stem:
+            raise UserError(f"decode.checkpoint={name} is not in {self.checkpoints}. Choose from {some(list(held))}.")
+        if not held or not allow_unfinished:
+            raise UserError(f"{self.path} has no trained model yet. Run with --stage train.")
+        path = held.get(self.best_model.stem, max(held.values()))
+        warn(f"training has not finished in {self.path}, so its checkpoint {path.name} is used")
+        return path
+
+    def read_weights(self, checkpoint: Path, averaged: bool = True) -> dict[str, Tensor]:
+        """Read a checkpoint's weights onto the CPU: their moving average, or those of the last step."""
+        state = upgrade("checkpoint", checkpoints.load(checkpoint), checkpoint)
+        return state["average" if averaged else "model"]
+
+    def read_training_state(self) -> Record | None:
+        """Read the newest undamaged checkpoint that training can go on from, if there is one."""
+        state = checkpoints.CheckpointFolder(self.checkpoints, keep=1).newest()
+        return state and upgrade("checkpoint", state, self.checkpoints)
+
+    def has_final_model(self) -> bool:
+        """Return whether training has finished. A damaged final model does not count if training can make it again."""
+        if not self.model.exists():
+            return False
+        try:
+            checkpoints.load(self.model)
+        except checkpoints.DamagedCheckpoint:
+            if not any(self.checkpoints.glob("step-*.pt")):
+                raise
+            warn(f"{self.model} is damaged; going back to the checkpoint before it")
+            return False
+        return True
+
+
+def find_runs(folders: Sequence[Path]) -> list[Path]:
+    """Return the folders of all runs at or under `folders`, each once, whatever links lead to it."""
+    seen: set[Path] = set()
+    found: list[Path] = []
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. Give run folders, or folders above them.")
+        was_seen = folder.resolve() in seen
+        under = list(_walk(folder, seen))
+        if not under and not was_seen and not any(run.resolve().is_relative_to(folder.resolve()) for run in found):
+            raise UserError(
+                f"there is no run under {folder}: a run's folder holds config.yaml, run.json or results.json"
+            )
+        found += under
+    return found
+
+
+def _walk(top: Path, seen: set[Path]) -> Iterator[Path]:
+    for parent, children, _ in os.walk(top, followlinks=True):
+        folder = RunFolder(Path(parent))
+        if folder.path.resolve() in seen:
+            children.clear()
+            continue
+        seen.add(folder.path.resolve())
+        skipped = []
+        if _holds_a_run(folder):
+            yield folder.path
+            skipped = [path.name for path in folder.training_outputs]
+        children[:] = sorted(name for name in children if name not in skipped and not name.startswith("."))
+
+
+def _holds_a_run(folder: RunFolder) -> bool:
+    if folder.info.is_file() or folder.results.is_file():
+        return True
+    return folder.config.is_file() and b"recipe:" in folder.config.read_bytes()  # many programs have a config.yaml

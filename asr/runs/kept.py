@@ -1,0 +1,64 @@
+"""What a run's folder keeps beside its weights and its lang, so that it can transcribe without corpus or cache."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from asr.errors import UserError
+from asr.files import atomic, write_json
+from asr.inference.pieces import Lengths
+from asr.runs.folder import RunFolder
+from asr.runs.migrations import current_format, read_record
+
+_UNKNOWN_LENGTHS = Lengths(typical=4.0, longest=36.0)  # for a folder without lengths.json
+
+
+def _read(kind: str, path: Path, *keys: str) -> dict[str, Any]:
+    record = read_record(kind, path)
+    if record and not record.keys() >= set(keys):
+        raise UserError(f"{path} is damaged. Restore it, or remove it and run with --stage decode.")
+    return record
+
+
+def keep_lengths(folder: RunFolder, lengths: Lengths) -> None:
+    """Store the lengths of the corpus's utterances, by which long recordings are cut."""
+    write_json(folder.lang / "lengths.json", {"format": current_format("lengths")} | lengths._asdict())
+
+
+def kept_lengths(folder: RunFolder) -> Lengths:
+    """Read the lengths of the corpus's utterances, by which long recordings are cut."""
+    record = _read("lengths", folder.lang / "lengths.json", "typical", "longest")
+    return Lengths(record["typical"], record["longest"]) if record else _UNKNOWN_LENGTHS
+
+
+class KeptLm:
+    """A copy of the language model of the last decoding: a chain model's graph, or a transducer's ARPA file."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder.lang / "lm"
+        self._record = self.folder / "source.json"
+
+    def key(self) -> str | None:
+        """Return the fingerprint of the kept language model, or None if there is no complete copy."""
+        record = _read("language model", self._record, "key", "sizes")
+        for name, size in record.get("sizes", {}).items():
+            path = self.folder / name
+            if not path.is_file() or path.stat().st_size != size:
+                return None
+        return record.get("key")
+
+    def keep(self, key: str, files: Mapping[str, Path]) -> None:
+        """Copy these files into the run's folder under their new names, unless `key` is already kept."""
+        if self.key() == key:
+            return
+        self._record.unlink(missing_ok=True)
+        for name, source in files.items():
+            with atomic(self.folder / name) as scratch:
+                shutil.copyfile(source, scratch)
+        sizes = {name: (self.folder / name).stat().st_size for name in files}
+        write_json(self._record, {"format": current_format("language model"), "key": key, "sizes": sizes})
+
+    def discard(self) -> None:
+        """Mark the copy as unused. Its files stay: they may be the last copy, which a later call may name."""
+        self._record.unlink(missing_ok=True)

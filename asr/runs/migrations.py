@@ -1,0 +1,72 @@
+"""Upgrades what earlier versions of asr stored. Files are upgraded in memory, each time that they are read.
+
+One rule holds throughout: a run keeps the settings that it started with.
+
+- To add a key that affects training, list it in `ADDED_KEYS`, with the value that gives the earlier behaviour.
+- To change the default of a key, do nothing here: config.yaml holds the value of every key.
+- To change the format of a file, append a function to its entry in `UPGRADES`. That also raises its version.
+"""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from asr.errors import UserError
+from asr.files import read_json
+
+Record = dict[str, Any]
+
+# The keys that older runs lack, with the values that those runs behaved as having. A section with a `_target_` is
+# listed under that class's name, and any other under its own name.
+ADDED_KEYS: dict[str, Record] = {
+    "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
+}
+
+# For each kind of file, the functions that turn version 1 into version 2, version 2 into version 3, and so on.
+UPGRADES: dict[str, list[Callable[[Record], Record]]] = {
+    "info": [],
+    "results": [],
+    "checkpoint": [],
+    "lengths": [],
+    "language model": [],
+    "data report": [],
+}
+
+
+def current_format(kind: str) -> int:
+    """Return the version in which files of this kind are written."""
+    return len(UPGRADES[kind]) + 1
+
+
+def upgrade(kind: str, record: Record, path: Path) -> Record:
+    """Return the content of the file at `path` in the current format. Only a newer format is refused."""
+    current = current_format(kind)
+    version = record.get("format", 1)
+    if type(version) is not int or not 1 <= version <= current:
+        raise UserError(
+            f"{path} has format version {version}, and this asr reads up to version {current}. Upgrade asr."
+        )
+    for step in UPGRADES[kind][version - 1 :]:
+        record = step(record)
+    return record | {"format": current}
+
+
+def read_record(kind: str, path: Path) -> Record:
+    """Read a JSON file of a run in the current format. A missing file gives an empty record."""
+    if not path.exists():
+        return {}
+    record = read_json(path)
+    if not isinstance(record, dict):
+        raise UserError(f"{path} must hold a JSON object. Restore it.")
+    return upgrade(kind, record, path)
+
+
+def upgrade_config(tree: Record) -> Record:
+    """Return the content of a config.yaml with the keys that were added after it was written."""
+    tree = copy.deepcopy(tree)
+    for name, section in tree.items():
+        if isinstance(section, dict):
+            for key, value in ADDED_KEYS.get(str(section.get("_target_", name)), {}).items():
+                section.setdefault(key, value)
+    return tree

@@ -1,0 +1,129 @@
+"""Lists the sections of the settings, and builds the object of each from its plain values."""
+
+from typing import Any
+
+import torch
+
+from asr.errors import UserError
+from asr.features.augment import AugmentSettings
+from asr.features.fbank import FeatureSettings
+from asr.graphs.chain_lang import LangSettings
+from asr.graphs.hclg import LmSettings
+from asr.kernel_choice import KernelSettings
+from asr.optim import Pipeline
+from asr.parallel.settings import ParallelSettings
+from asr.search import DecodeSettings
+from asr.settings.schema import REQUIRED, Field, checked, fields_of, import_class
+from asr.text.units import UnitSettings
+from asr.training.optimizer_setup import OptimizerSettings
+from asr.training.settings import TrainSettings
+from asr.training.step_log import LogSettings
+
+TOP_FIELDS = {
+    "recipe": Field(str, REQUIRED, "The name of the recipe. It is the first word after `asr run`, not an override."),
+    "seed": Field(int, 1, "The seed of the initial weights, the order of the batches, augmentation and dropout."),
+    "device": Field(str, "auto", "Where to compute: `cpu`, `cuda`, or `auto` for a GPU if torch sees one."),
+    "backend": Field(str, "native", "Who computes the transducer and LF-MMI losses: `native` (asr itself) or `k2`."),
+    "exp_dir": Field(
+        str | None,
+        None,
+        "The run's folder. If unset, it is exp/RECIPE/NAME, where NAME lists the overrides that affect training.",
+    ),
+    "cache_dir": Field(str, "data", "The folder for the downloads, manifests, features and graphs that runs share."),
+}
+
+# Sections whose `_target_` names their class, each with an attribute that such a class must have.
+PLUGGABLE_SECTIONS = {"corpus": "prepare", "model": "build", "loss": "family", "optim": "step", "schedule": "rate"}
+
+# Sections that need no `_target_`, each with its class.
+FIXED_SECTIONS: dict[str, type] = {
+    "features": FeatureSettings,
+    "augment": AugmentSettings,
+    "units": UnitSettings,
+    "lang": LangSettings,
+    "lm": LmSettings,
+    "train": TrainSettings,
+    "decode": DecodeSettings,
+    "log": LogSettings,
+    "parallel": ParallelSettings,
+    "kernels": KernelSettings,
+}
+SECTIONS = (*PLUGGABLE_SECTIONS, *FIXED_SECTIONS)
+
+_TARGET_FIELD = Field(str, REQUIRED, "The class, as package.module.Class. Its arguments are the section's other keys.")
+
+# The keys that `optim` has under every optimizer, beside the arguments of its class.
+OPTIM_FIELDS = {
+    "loss_per": Field(
+        str,
+        "frame",
+        "What the batch's summed loss is divided by: its output frames (`frame`), its utterances (`utterance`), "
+        "or nothing (`sum`).",
+    ),
+    "groups": Field(
+        dict,
+        {},
+        "Parameter groups with settings of their own. `optim.groups.NAME.match` is a pattern of parameter names, such "
+        "as `*.bias`, and `optim.groups.NAME.KEY` replaces `optim.KEY` for the parameters that match it.",
+    ),
+}
+
+# This key is applied while the settings are put together, so no class has it.
+LR_SCALE_FIELD = Field(
+    float | None,
+    None,
+    "A factor on `optim.lr` and on the learning rate of every parameter group. Only the products are stored.",
+)
+
+
+def section_fields(name: str, target: object = None) -> dict[str, Field]:
+    """Return the keys of a section. `target` is the section's `_target_`, if it has one."""
+    if target is None:
+        return fields_of(FIXED_SECTIONS[name])
+    cls = import_class(name, target)
+    if not hasattr(cls, PLUGGABLE_SECTIONS[name]) or (name == "optim" and not issubclass(cls, torch.optim.Optimizer)):
+        raise UserError(f"{name}._target_={target} is not a class for {name}. See conf/{name} for some that are.")
+    fields = {"_target_": _TARGET_FIELD} | fields_of(cls)
+    if name == "optim":
+        for key, field in fields_of(Pipeline).items():
+            fields.setdefault(key, field)
+        del fields["params"], fields["defaults"]
+        fields |= OPTIM_FIELDS
+    return fields
+
+
+def section_values(name: str, given: object) -> dict[str, Any]:
+    """Check the keys and the types of a section, and return its values with the defaults filled in."""
+    if not isinstance(given, dict):
+        raise UserError(f"{name}={given} is not allowed: {name} is a section, so set {name}.KEY=VALUE")
+    if name in FIXED_SECTIONS:
+        return checked(name, given, section_fields(name))
+    if given.get("_target_") in (None, "???"):
+        raise UserError(f"{name}._target_ has no value: choose one with {name}=NAME, or name a class")
+    fields = section_fields(name, given["_target_"])
+    values = checked(name, given, fields)
+    if name == "optim":
+        values["groups"] = _group_values(values["groups"], fields)
+    return values
+
+
+def _group_values(groups: dict[str, Any], optim_fields: dict[str, Field]) -> dict[str, Any]:
+    shared_by_all_groups = ("_target_", "layers", *OPTIM_FIELDS)
+    fields = {key: field for key, field in optim_fields.items() if key not in shared_by_all_groups}
+    fields["match"] = Field(str, REQUIRED)
+    return {label: checked(f"optim.groups.{label}", group, fields, fill=False) for label, group in groups.items()}
+
+
+def build_section(name: str, values: dict[str, Any]) -> Any:
+    """Build a section's object from its `section_values`. The class itself checks their ranges."""
+    arguments = dict(values)
+    target = arguments.pop("_target_", None)
+    cls = import_class(name, target) if target else FIXED_SECTIONS[name]
+    try:
+        if name == "optim":
+            loss_per = arguments.pop("loss_per")
+            groups = arguments.pop("groups")
+            return OptimizerSettings(cls, arguments, loss_per, groups)
+        return cls(**arguments)
+    except ValueError as error:
+        raise UserError(f"{name}.{error}") from None
