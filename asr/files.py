@@ -1,73 +1,75 @@
 """Reading users' text files, and writing our own so that a crash leaves the old file whole."""
 
-import codecs
-import gzip
 import io
 import json
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from xopen import xopen
+
 from asr.errors import UserError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BYTE_ORDER_MARK = "\ufeff"
+_DOS_END_OF_FILE = "\x1a"
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """(line number, stripped line) of each line that is not blank.
+    """Yield the number and the stripped text of each line of a user's file that is not blank.
 
-    The file may be gzipped. It is UTF-8, or whatever a byte-order mark says.
+    The file may be gzipped. It is UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
     """
     for number, line in enumerate(all_lines(path), 1):
         if line := line.strip():
             yield number, line
 
 
-def all_lines(path: Path, most_bytes: int | None = None) -> list[str]:
-    """Every line of such a file as it stands, without its line end. `most_bytes` also holds after unpacking."""
-    raw = _read_bytes(path, most_bytes)
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
+def all_lines(path: Path, max_bytes: int | None = None) -> list[str]:
+    """Return every line of a user's text file, blank ones too, without the line ends.
+
+    A file that is larger than `max_bytes`, before or after decompression, is refused.
+    """
+    content = _read_decompressed(path, max_bytes)
     try:
-        text = raw.decode(encoding)
+        # Despite its home, this function is not about JSON: it names the Unicode encoding from the first four bytes.
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        number = len(_split(raw[: error.start].decode(encoding, "replace")))
-        raise UserError(f"{path}:{number}: not valid {encoding.upper()}. Save the file as UTF-8.") from None
-    if (place := text.find("\0")) >= 0:
-        number = len(_split(text[:place]))
+        valid_part = error.object[: error.start].decode(error.encoding, "replace")
+        number = len(_split_lines(valid_part))
+        raise UserError(f"{path}:{number}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
+    if "\0" in text:
+        number = len(_split_lines(text.partition("\0")[0]))
         raise UserError(f"{path}:{number}: holds a NUL byte, so it is not UTF-8 text. Save the file as UTF-8.")
-    # Ctrl-Z is DOS's end-of-file mark. Byte-order marks also turn up inside files joined with cat.
-    return [line.lstrip("\ufeff") for line in _split(text.removesuffix("\x1a"))]
+    # Files that were joined with cat have a byte-order mark at the start of each part.
+    return [line.lstrip(_BYTE_ORDER_MARK) for line in _split_lines(text.removesuffix(_DOS_END_OF_FILE))]
 
 
-def _split(text: str) -> list[str]:
+def _split_lines(text: str) -> list[str]:
+    # str.splitlines would also split at form feeds and Unicode's separators, which editors do not count as lines.
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
-def _read_bytes(path: Path, most: int | None) -> bytes:
-    def check(size: int) -> None:
-        if most is not None and size > most:
-            raise UserError(f"{path}: is over the limit of {most / 2**20:g} MiB for one such file. Split it.")
-
+def _read_decompressed(path: Path, max_bytes: int | None) -> bytes:
     try:
-        check(path.stat().st_size)
-        raw = path.read_bytes()
+        _check_size(path, path.stat().st_size, max_bytes)
+        stored = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    if raw.startswith(b"\x1f\x8b"):
-        try:
-            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(-1 if most is None else most + 1)
-        except (OSError, EOFError, zlib.error) as error:
-            raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
-        check(len(raw))
-    return raw
+    try:
+        # Given no name, xopen goes by the content, so a missing or wrong `.gz` makes no difference.
+        with xopen(io.BytesIO(stored), "rb", threads=0) as file:
+            content = file.read(-1 if max_bytes is None else max_bytes + 1)
+    except Exception as error:  # each of the decompressors that xopen may choose has its own class of error
+        raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
+    _check_size(path, len(content), max_bytes)
+    return content
+
+
+def _check_size(path: Path, size: int, max_bytes: int | None) -> None:
+    if max_bytes is not None and size > max_bytes:
+        raise UserError(f"{path}: is over the limit of {max_bytes / 2**20:g} MiB for one such file. Split it.")
 
 
 @contextmanager
@@ -85,15 +87,18 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file in one step, so that readers see either the old file or the new one."""
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write an indented JSON file in one step."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file that asr wrote. Raises `UserError` if it is damaged."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -101,11 +106,23 @@ def read_json(path: Path) -> Any:
 
 
 def check_format(path: Path, found: object, supported: int) -> None:
-    if found != supported:
-        raise UserError(f"{path} has format version {found}, and this asr reads version {supported}. Upgrade asr.")
+    """Refuse a stored file whose format version is newer than `supported`, or is not a version at all.
+
+    Versions count from 1. An older version passes, and the caller migrates it.
+    """
+    if not isinstance(found, int | float) or isinstance(found, bool) or found < 1 or found % 1:
+        raise UserError(
+            f"{path} has no readable format version (found {found!r}), so it is damaged or was not written by asr. "
+            "Restore it."
+        )
+    if found > supported:
+        raise UserError(
+            f"{path} has format version {found}, and this asr reads versions up to {supported}. Upgrade asr."
+        )
 
 
 def make_folder(path: Path, setting: str) -> None:
+    """Make a folder and its parents. If that fails, the error names the `setting` that chose the path."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
