@@ -1,12 +1,6 @@
 """Stage 0: fetch, check and unpack the corpus, unless it is on disk."""
 
 import hashlib
-import http.client
-import string
-import time
-import urllib.error
-import urllib.parse
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,22 +8,21 @@ from typing import Any
 
 import torch
 
+from asr.corpora.fetch import fetch
 from asr.corpora.probe_store import audio_store
 from asr.data.corpus import Corpus
 from asr.errors import UserError
 from asr.progress import bar, note, warn
-from asr.stages.archives import join, unpack
+from asr.stages.archives import check_python_can_unpack, join, unpack
 from asr.stages.cache import Entry, content_digests, file_digest, file_sha256
 from asr.stages.context import Context, once
 
 VERSION = 1
 _ARCHIVE = "archive.part"
-_TRIES = 3  # in a row that get no further
-_PAUSE_SECONDS = 1.0
 
 
 def _downloads(context: Context) -> list[Entry]:
-    """An entry for each archive, so that another choice of parts fetches only what is new."""
+    """Return a cache entry for each archive, so that another choice of parts fetches only what is new."""
     corpus = context.settings.corpus
     if corpus.url is None:
         raise UserError("this corpus has no address to download it from. Set corpus.root to a copy on disk.")
@@ -43,6 +36,7 @@ def _downloads(context: Context) -> list[Entry]:
 
 
 def _on_disk(corpus: Corpus) -> Path | None:
+    """Return the folder of a corpus that needs no download."""
     if corpus.root is None:
         return corpus.bundled
     root = Path(corpus.root).expanduser().resolve()
@@ -53,6 +47,7 @@ def _on_disk(corpus: Corpus) -> Path | None:
 
 @once
 def _as_distributed(context: Context) -> Path:
+    """Return the corpus's folder as it is published, before any archives inside it are unpacked."""
     corpus = context.settings.corpus
     if corpus.names_its_files:
         root = audio_store(context.cache_dir)
@@ -66,23 +61,27 @@ def _as_distributed(context: Context) -> Path:
 
 @once
 def _unpacking(context: Context) -> Entry | None:
-    """The entry for the archives inside the corpus, if it has any."""
+    """Return the cache entry for the archives inside the corpus, if it has any."""
     root = _as_distributed(context)
-    if not (packed := context.settings.corpus.packed(root)):
+    packed = context.settings.corpus.packed(root)
+    if not packed:
         return None
     digests = content_digests(context.cache_dir, root, packed)
-    by_place = {path.relative_to(root).as_posix(): digests[str(path)] for path in packed}
-    return Entry(context.cache_dir, "download", {"version": VERSION, "packed": by_place})
+    digests_by_name = {path.relative_to(root).as_posix(): digests[str(path)] for path in packed}
+    return Entry(context.cache_dir, "download", {"version": VERSION, "packed": digests_by_name})
 
 
 @once
 def corpus_root(context: Context) -> Path:
-    if not (entry := _unpacking(context)):
+    """Return the folder that the corpus's `inputs` and `prepare` read from."""
+    entry = _unpacking(context)
+    if entry is None:
         return _as_distributed(context)
     return join([_as_distributed(context), entry.folder / entry.result()["root"]], context.cache_dir / "download")
 
 
 def run(context: Context) -> None:
+    """Download and unpack whatever the corpus needs that is not yet in the cache."""
     if context.settings.corpus.names_its_files:
         note("there is nothing to download")
     elif root := _on_disk(context.settings.corpus):
@@ -94,21 +93,25 @@ def run(context: Context) -> None:
         entry.fill(partial(_unpack_inner, _as_distributed(context), list(entry.inputs["packed"])))
 
 
-def _unpack_inner(root: Path, places: list[str], folder: Path) -> dict[str, Any]:
-    def unpack_one(place: str) -> None:
+def _unpack_inner(root: Path, names: list[str], folder: Path) -> dict[str, Any]:
+    def unpack_one(name: str) -> None:
         try:
-            unpack(root / place, (folder / "files" / place).parent, progress.update)
+            unpack(root / name, (folder / "files" / name).parent, progress.update)
         except UserError as error:
-            raise UserError(f"{(root / place).resolve()}: {error} Restore it.") from None
+            raise UserError(f"{(root / name).resolve()}: {error} Restore it.") from None
 
-    size = sum((root / place).stat().st_size for place in places)
+    check_python_can_unpack()
+    size = sum((root / name).stat().st_size for name in names)
     with bar("unpack", size, "B", unit_scale=True) as progress, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(unpack_one, places))
+        list(pool.map(unpack_one, names))
     return {"root": "files"}
 
 
 def _download(source: dict[str, Any], folder: Path) -> dict[str, Any]:
-    archive, root, url = folder / _ARCHIVE, folder / "files", source["url"]
+    check_python_can_unpack()
+    archive = folder / _ARCHIVE
+    root = folder / "files"
+    url = source["url"]
     if not any(source.get(key) for key in ("md5", "sha256", "content_sha256")):
         warn(f"{url} is not checked: neither corpus.sha256 nor corpus.content_sha256 is set")
     note(f"fetching {url}")
@@ -119,9 +122,11 @@ def _download(source: dict[str, Any], folder: Path) -> dict[str, Any]:
                 _verify(file_digest(archive, algorithm), source[algorithm], origin)
         with bar("unpack", archive.stat().st_size, "B", unit_scale=True) as progress:
             unpack(archive, root, progress.update)
-        # A lone archive's top folder is the root; those of several are what they are joined by.
-        if "md5" not in source and len(top := list(root.iterdir())) == 1 and top[0].is_dir():
-            root = top[0]
+        # The top folder of a corpus's only archive is the root. Several archives keep theirs, and are merged by them.
+        is_only_archive = "md5" not in source
+        top_level = list(root.iterdir())
+        if is_only_archive and len(top_level) == 1 and top_level[0].is_dir():
+            root = top_level[0]
         if source.get("content_sha256"):
             _verify(content_sha256(root), source["content_sha256"], "corpus.content_sha256")
     except UserError as error:
@@ -137,51 +142,6 @@ def _verify(found: str, expected: str, origin: str) -> None:
 
 
 def content_sha256(root: Path) -> str:
-    """The SHA-256 of a `sha256sum` listing of all files, sorted by path."""
+    """Return the SHA-256 of a `sha256sum` listing of all files, sorted by path."""
     names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
     return hashlib.sha256("".join(f"{file_sha256(root / name)}  {name}\n" for name in names).encode()).hexdigest()
-
-
-def fetch(url: str, path: Path) -> None:
-    """Complete `path` from `url`, going on from the bytes that are there."""
-    path.touch()
-    failures, furthest = 0, path.stat().st_size
-    while True:
-        try:
-            _fetch_rest(url, path)
-            return
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-            size = path.stat().st_size
-            failures, furthest = 0 if size > furthest else failures + 1, max(size, furthest)
-            wrong_address = isinstance(error, urllib.error.HTTPError) and error.code < 500
-            if wrong_address or failures >= _TRIES:
-                raise (UserError if wrong_address else OSError)(
-                    f"cannot download {url} ({error}). Run again to resume, or set corpus.root to a copy on disk."
-                ) from None
-            warn(f"the download broke off after {size} bytes ({error}); trying again")
-            time.sleep(_PAUSE_SECONDS * failures)
-
-
-def _fetch_rest(url: str, path: Path) -> None:
-    have = path.stat().st_size
-    request = urllib.request.Request(
-        urllib.parse.quote(url, safe=string.punctuation), headers={"Range": f"bytes={have}-"} if have else {}
-    )
-    try:
-        response = urllib.request.urlopen(request, timeout=60)
-    except urllib.error.HTTPError as error:
-        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # nothing is left; the checks will tell if that is so
-        raise
-    if response.status != http.HTTPStatus.PARTIAL_CONTENT:  # the server cannot resume
-        have = 0
-    total = None if response.length is None else have + response.length
-    with (
-        response,
-        path.open("ab" if have else "wb") as file,
-        bar("download", total, "B", initial=have, unit_scale=True) as progress,
-    ):
-        while chunk := response.read1(2**20):
-            progress.update(file.write(chunk))
-    if total is not None and path.stat().st_size < total:
-        raise ConnectionError("the server closed the connection early")

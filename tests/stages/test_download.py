@@ -2,16 +2,29 @@ import hashlib
 import io
 import tarfile
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from support import write_tone_corpus
+
+from asr.corpora.fetch import fetch
+from asr.errors import UserError
+from asr.stages.archives import unpack
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, wanted = self.server, self.headers["Range"]
         server.requests.append(wanted)
+        if server.refusals:
+            status, retry_after = server.refusals.pop(0)
+            self.send_response(status)
+            if retry_after:
+                self.send_header("Retry-After", retry_after)
+            self.end_headers()
+            return
         start = int(wanted[6:-1]) if wanted and server.resumes else 0
         if self.path != "/an4.tar.gz" or start >= len(server.content):
             self.send_error(416 if start else 404)
@@ -27,12 +40,14 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr("asr.stages.download._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("asr.corpora.fetch._BACKOFF_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as tar:
         tar.add(write_tone_corpus(tmp_path / "source"), "an4-abc")
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         httpd.content, httpd.requests, httpd.breaks, httpd.resumes = packed.getvalue(), [], [], True
+        httpd.refusals = []
+        httpd.url = f"http://127.0.0.1:{httpd.server_port}/an4.tar.gz"
         threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
         yield httpd
         httpd.shutdown()
@@ -107,3 +122,51 @@ def test_nothing_is_unpacked_outside_the_cache(server, download, tmp_path):
     server.content = packed.getvalue()
     status, err = download()
     assert status == 2 and "not a plain file inside it" in err and not (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE])
+def test_only_plain_files_are_unpacked(tmp_path, kind):
+    member = tarfile.TarInfo("odd")
+    member.type = kind
+    member.linkname = "other"
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.addfile(member)
+    with pytest.raises(UserError, match="'odd' is not a plain file"):
+        unpack(tmp_path / "a.tar", tmp_path / "files", int)
+
+
+def test_a_python_without_the_data_filter_is_refused_before_the_download(server, download, monkeypatch):
+    monkeypatch.delattr(tarfile, "data_filter")
+    status, err = download()
+    assert status == 2 and "Python 3.11.4 or later" in err and not server.requests
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+def test_a_busy_server_is_asked_again_when_it_says(server, tmp_path, waits, status):
+    in_ten_minutes = formatdate(time.time() + 600, usegmt=True)
+    server.refusals = [(status, "7"), (status, in_ten_minutes), (status, "soon"), (status, None)]
+    (tmp_path / "archive").write_bytes(server.content[:100])
+    fetch(server.url, tmp_path / "archive")
+    assert (tmp_path / "archive").read_bytes() == server.content
+    assert server.requests == ["bytes=100-"] * 5
+    assert waits == [7, pytest.approx(600, abs=60)]
+
+
+@pytest.mark.parametrize(("status", "requests", "exit_status"), [(408, 5, 1), (429, 5, 1), (500, 5, 1), (403, 1, 2)])
+def test_only_a_lasting_refusal_counts_as_a_wrong_address(server, download, status, requests, exit_status):
+    server.refusals = [(status, None)] * 10
+    found, err = download()
+    assert (found, len(server.requests)) == (exit_status, requests) and str(status) in err
+
+
+def test_a_whole_file_is_left_as_it_is(server, tmp_path):
+    (tmp_path / "archive").write_bytes(server.content)
+    fetch(server.url, tmp_path / "archive")
+    assert (tmp_path / "archive").read_bytes() == server.content
