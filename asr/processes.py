@@ -12,23 +12,24 @@ from typing import Any, TypeVar
 
 from asr.progress import bar
 
-_STOPS = signal.SIGINT, signal.SIGTERM
-_ECHO_SECONDS = 1.0  # `timeout` signals a process and then its group, which is one request
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+# `timeout` signals a process and then its group. Signals this close together count as one request.
+_SAME_REQUEST_SECONDS = 1.0
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_WORTH_PROCESSES = 4000  # files
-_CHUNK = 250
+_WORTH_PROCESSES = 4000  # with fewer files than this, starting the processes takes longer than the work
+_CHUNK = 250  # files that a process is given at a time
 
 
 @contextmanager
-def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only it may have handlers
+def _stop_signals_handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Python lets only that thread set handlers
         yield
         return
-    # torchrun leaves handlers of its own for the last two.
-    before = {number: signal.getsignal(number) for number in (*_STOPS, signal.SIGHUP, signal.SIGQUIT)}
+    # SIGHUP and SIGQUIT are restored too, because torchrun leaves its own handlers on them.
+    before = {number: signal.getsignal(number) for number in (*_STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
     try:
-        for number in _STOPS:
+        for number in _STOP_SIGNALS:
             signal.signal(number, handler)
         yield
     finally:
@@ -39,27 +40,33 @@ def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """SIGTERM raises KeyboardInterrupt, as Ctrl-C does."""
-    with _handling(signal.default_int_handler):
+    """Make SIGTERM raise KeyboardInterrupt inside the block, as Ctrl-C does."""
+    with _stop_signals_handled_by(signal.default_int_handler):
         yield
 
 
 @contextmanager
 def deferred_stop() -> Iterator[Callable[[], bool]]:
-    """Yields a test of whether SIGTERM or Ctrl-C has come. A second Ctrl-C interrupts at once."""
+    """Hold back SIGTERM and Ctrl-C, and yield a function that tells whether one has arrived.
+
+    A second Ctrl-C interrupts at once.
+    """
     times: list[float] = []
 
     def remember(number: int, _: Any) -> None:
         times.append(time.monotonic())
-        if number == signal.SIGINT and times[-1] - times[0] > _ECHO_SECONDS:
+        if number == signal.SIGINT and times[-1] - times[0] > _SAME_REQUEST_SECONDS:
             raise KeyboardInterrupt
 
-    with _handling(remember):
+    with _stop_signals_handled_by(remember):
         yield lambda: bool(times)
 
 
 def _end_after(wait: Callable[[], object]) -> None:
-    """An orphan would keep the locks that it inherited, or write to a folder that is no longer locked."""
+    """End this process as soon as `wait`, which runs in a background thread, returns.
+
+    An orphaned process would keep the locks that it inherited, or write to a folder that is no longer locked.
+    """
 
     def watch() -> None:
         wait()
@@ -69,6 +76,8 @@ def _end_after(wait: Callable[[], object]) -> None:
 
 
 def end_with_parent(parent: int) -> None:
+    """End this process when the process with the id `parent`, which started it, has ended."""
+
     def wait() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
@@ -77,9 +86,13 @@ def end_with_parent(parent: int) -> None:
 
 
 def serve_parent(*_: object) -> None:
-    """For a worker of multiprocessing. A stop sent to all of a job's processes is left to the parent, which needs
-    the worker until it has saved. The parent's own SIGTERM still ends it."""
-    if (parent := multiprocessing.parent_process()) is None:
+    """Set up a multiprocessing worker so that it ends only when its parent ends or terminates it.
+
+    Schedulers send a stop signal to all processes of a job. The worker ignores it, because the parent needs the
+    worker until it has saved a checkpoint.
+    """
+    parent = multiprocessing.parent_process()
+    if parent is None:
         return
 
     def wait_for_termination() -> None:
@@ -95,8 +108,11 @@ def serve_parent(*_: object) -> None:
 
 
 def map_files(label: str, function: Callable[[_Item], _Result], files: Sequence[_Item]) -> list[_Result]:
-    """In processes, since threads would queue for the interpreter: most of the work on a file is Python's."""
-    import torch  # here, since commands that never need torch import this module
+    """Apply `function` to each file under a progress bar, and return the results in order.
+
+    Many files are spread over a process for each core. Threads would not help, since most of the work is Python's.
+    """
+    import torch  # imported late, because commands that never need torch import this module
 
     cores = torch.get_num_threads()
     if cores == 1 or len(files) < _WORTH_PROCESSES:

@@ -1,100 +1,131 @@
-"""What a corpus in local/ provides."""
+"""The base class of corpora. Each corpus in local/ is a subclass that turns its files into lhotse cuts."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
-
-from lhotse import MonoCut
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from asr.errors import SettingError
 from asr.text.lexicon import Lexicon
 
+if TYPE_CHECKING:  # the settings import this module, and reading them must not load lhotse
+    from lhotse import MonoCut
+
 
 class Archive(NamedTuple):
-    name: str  # its address below corpus.url
+    """One of several tar archives in which a corpus is published."""
+
+    name: str  # its address, relative to corpus.url
     md5: str
 
 
 class Remark(NamedTuple):
+    """A message about the corpus, which is printed whenever the prepare stage runs."""
+
     message: str
-    left_out: Sequence[str] = ()  # with these ids, which are listed in a file, it is a warning
+    left_out: Sequence[str] = ()  # ids of unused utterances; they are listed in a file, and make the message a warning
 
 
-class Parts(dict[str, list[MonoCut]]):
-    """What `prepare` may return in place of a plain dict, to say more."""
+class Parts(dict[str, list["MonoCut"]]):
+    """The cuts of each part, with a report on how they were chosen. `prepare` may return this in place of a dict.
+
+    Args:
+        cuts: The cuts of each part, by the part's name.
+        set_aside: For each set, the id of every utterance that is in no part, with the reason.
+        notes: Messages to print.
+        warnings: Messages to print as warnings.
+    """
 
     def __init__(
         self,
-        cuts: Mapping[str, list[MonoCut]],
-        set_aside: Mapping[str, Sequence[tuple[str, str]]],  # for each set: ids, and why they are in no part
+        cuts: Mapping[str, list["MonoCut"]],
+        set_aside: Mapping[str, Sequence[tuple[str, str]]],
         notes: Sequence[str] = (),
         warnings: Sequence[str] = (),
     ) -> None:
         super().__init__(cuts)
-        self.set_aside, self.notes, self.warnings = set_aside, notes, warnings
+        self.set_aside = set_aside
+        self.notes = notes
+        self.warnings = warnings
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """The fields of a subclass are its settings."""
+    """A speech corpus: where its files are, and how they become lhotse cuts. A subclass's fields are its settings.
 
-    root: str | None = None  # a copy on disk; without it, `url` is downloaded
-    train: str = "train"  # these three name parts of what `prepare` returns
+    Attributes:
+        root: The folder of a copy of the corpus on disk. If it is null, the corpus is downloaded from `url`.
+        train: The part of the corpus that the model is trained on.
+        dev: The part of the corpus that is used for validation.
+        test: The part of the corpus that is used only for the final scores.
+        url: The http or https address of the corpus's tar archive, or of the folder that holds its several archives.
+        sha256: The SHA-256 checksum that the downloaded archive must have.
+        content_sha256: The checksum that the unpacked files must have, for hosts that pack the archive anew for each
+            download. It is the SHA-256 of their `sha256sum` listing, sorted by path.
+    """
+
+    root: str | None = None
+    train: str = "train"
     dev: str = "dev"
     test: str = "test"
-    url: str | None = None  # a tar archive, or the address that `archives` lie below
-    sha256: str | None = None  # of the archive
-    content_sha256: str | None = None  # of the files in it, for hosts that pack an archive anew each time
+    url: str | None = None
+    sha256: str | None = None
+    content_sha256: str | None = None
 
-    synthetic: ClassVar[bool] = False
+    synthetic: ClassVar[bool] = False  # whether the speech is synthesised, which reports then point out
     version: ClassVar[int] = 1  # raise it when `prepare` gives other results for the same files
-    bundled: ClassVar[Path | None] = None  # the files, if they ship with the code
-    names_its_files: ClassVar[bool] = False  # in its settings; the methods' `root` is then a folder in the cache
+    bundled: ClassVar[Path | None] = None  # the folder of the files, if they ship with the code
+    # Whether the settings hold the paths of the files. The `root` that the methods get is then a folder in the cache.
+    names_its_files: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name in "sha256", "content_sha256":
-            if (value := getattr(self, name)) is not None and not re.fullmatch("[0-9a-f]{64}", value):
+            value = getattr(self, name)
+            if value is not None and not re.fullmatch("[0-9a-f]{64}", value):
                 raise SettingError(name, value, "64 lower-case hexadecimal digits, or null")
         if self.url is not None and not re.match("https?://.", self.url):
             raise SettingError("url", self.url, "an http or https address; for files on disk, set corpus.root")
 
     def archives(self) -> list[Archive]:
-        """What to download, if `url` is not itself the archive. The root is then all of them, unpacked together."""
+        """List the archives to download, if `url` is not itself one. They are unpacked into one root."""
         return []
 
     def part(self, name: str) -> str:
-        """The part that serves as the set train, dev or test."""
+        """Return the name of the part that serves as the set "train", "dev" or "test"."""
         return str(getattr(self, name))
 
     def normalise(self, text: str) -> str:
-        """What `prepare` does to a transcript. Other text, such as an LM's, gets the same."""
+        """Normalise text as `prepare` normalises transcripts. It is applied to a language model's text too."""
         return text
 
     def normalisation(self) -> dict[str, str]:
-        """The settings of `normalise`."""
+        """Return the settings on which `normalise` depends, for the cache keys."""
         return {}
 
     def home(self, root: Path) -> Path:
-        """The root that the methods below get, given the folder that the user named."""
+        """Turn the folder that the user named into the `root` that the other methods get."""
         return root
 
     def packed(self, root: Path) -> list[Path]:
-        """Tar archives inside the corpus. The methods below see their files beside them, though these are cached."""
+        """List the tar archives inside the corpus.
+
+        They are unpacked into the cache, and the other methods get a `root` in which the files appear beside them.
+        """
         return []
 
     def inputs(self, root: Path) -> list[Path]:
-        """Every file that `prepare`, `lexicon` or training reads. Their content keys the cache."""
+        """List every file that `prepare`, `lexicon` or training reads. A change in one invalidates the cache."""
         raise NotImplementedError
 
-    def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
-        """The cuts of each part, with one supervision each."""
+    def prepare(self, root: Path) -> dict[str, list["MonoCut"]]:
+        """Return the cuts of each part of the corpus. Each cut has exactly one supervision."""
         raise NotImplementedError
 
-    def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
-        """What the user should know about the `parts` that `prepare` returned."""
+    def remarks(self, root: Path, parts: dict[str, list["MonoCut"]]) -> list[Remark]:
+        """List what the user should know about the `parts` that `prepare` returned."""
         return []
 
     def lexicon(self, root: Path) -> Lexicon | None:
+        """Return the pronunciation lexicon that comes with the corpus, if there is one."""
         return None

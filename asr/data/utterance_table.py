@@ -1,4 +1,4 @@
-"""A set's utterances as columns in files, which open at once and cost a loader worker no memory of its own."""
+"""A set's utterances in memory-mapped files, which open at once and which all data loader workers share."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,12 +9,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from asr.data.utterance import Utterance
 
+# The strings of all utterances lie end to end in texts.npy. A row's "bounds" are where its own begin and end.
 _TEXTS = ("id", "text", "speaker", "audio")
 _ROW = np.dtype([("bounds", "<i8", len(_TEXTS) + 1), ("start", "<f8"), ("duration", "<f8"), ("channel", "<i8")])
+_ROWS_AT_A_TIME = 4096
 _CODEC = "utf-8", "surrogatepass"  # a file's name need not be valid UTF-8
 
 
 def write_table(folder: Path, utterances: Sequence[Utterance]) -> None:
+    """Store utterances in a new folder, which `UtteranceTable` opens."""
     texts = [getattr(utterance, name).encode(*_CODEC) for utterance in utterances for name in _TEXTS]
     ends = np.cumsum([0, *map(len, texts)])
     rows = np.zeros(len(utterances), _ROW)
@@ -27,16 +30,19 @@ def write_table(folder: Path, utterances: Sequence[Utterance]) -> None:
 
 
 class UtteranceTable(Sequence[Utterance]):
-    def __init__(self, folder: Path, places: NDArray | None = None) -> None:
-        self._folder, self._rows = folder, np.asarray(np.load(folder / "rows.npy", mmap_mode="r"))
+    """The utterances that `write_table` stored in `folder`, or only those whose rows are in `indices`."""
+
+    def __init__(self, folder: Path, indices: NDArray | None = None) -> None:
+        self._folder = folder
+        self._rows = np.asarray(np.load(folder / "rows.npy", mmap_mode="r"))
         self._texts = np.load(folder / "texts.npy", mmap_mode="r").data
-        self._places = np.arange(len(self._rows)) if places is None else places
+        self._indices = np.arange(len(self._rows)) if indices is None else indices
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UtteranceTable, (self._folder, self._places)
+        return UtteranceTable, (self._folder, self._indices)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._indices)
 
     @overload
     def __getitem__(self, index: int) -> Utterance: ...
@@ -46,21 +52,23 @@ class UtteranceTable(Sequence[Utterance]):
 
     def __getitem__(self, index: int | slice) -> "Utterance | UtteranceTable":
         if isinstance(index, slice):
-            return UtteranceTable(self._folder, self._places[index])
-        bounds, *numbers = self._rows.item(self._places[index])
+            return UtteranceTable(self._folder, self._indices[index])
+        bounds, *numbers = self._rows.item(self._indices[index])
         return self._utterance(bounds.tolist(), *numbers)
 
     def __iter__(self) -> Iterator[Utterance]:
-        for first in range(0, len(self), 4096):
-            rows = self._rows[self._places[first : first + 4096]]
+        for first in range(0, len(self), _ROWS_AT_A_TIME):
+            rows = self._rows[self._indices[first : first + _ROWS_AT_A_TIME]]
             yield from map(self._utterance, *(rows[name].tolist() for name in rows.dtype.names or ()))
 
     def select(self, indices: ArrayLike) -> "UtteranceTable":
-        return UtteranceTable(self._folder, self._places[np.asarray(indices, np.int64)])
+        """Return a table of the utterances at these positions, without copying them."""
+        return UtteranceTable(self._folder, self._indices[np.asarray(indices, np.int64)])
 
     @property
     def durations(self) -> NDArray:
-        return self._rows["duration"][self._places]
+        """The duration of each utterance, in seconds."""
+        return self._rows["duration"][self._indices]
 
     def _utterance(self, bounds: list[int], start: float, duration: float, channel: int) -> Utterance:
         name, text, speaker, audio = (str(self._texts[bounds[i] : bounds[i + 1]], *_CODEC) for i in range(len(_TEXTS)))
@@ -68,6 +76,7 @@ class UtteranceTable(Sequence[Utterance]):
 
 
 def durations_of(utterances: Sequence[Utterance]) -> NDArray:
+    """Return the duration of each utterance in seconds, without building the utterances of a table."""
     if isinstance(utterances, UtteranceTable):
         return utterances.durations
     return np.array([utterance.duration for utterance in utterances], np.float64)
