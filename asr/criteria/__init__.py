@@ -8,13 +8,24 @@ from asr.data.batch import Batch
 
 
 class Loss(NamedTuple):
-    total: Tensor  # summed over the batch
-    frames: int  # of the encoder's output
-    parts: dict[str, Tensor]  # the unweighted terms, for the log
-    unalignable: Tensor  # (B) whether a term left the utterance out for having too few frames
+    """The loss of one micro-batch.
+
+    Attributes:
+        total: The weighted sum of all terms, summed over the utterances.
+        frames: The number of the encoder's output frames in all utterances.
+        parts: Each term by its name, without its weight, for the log.
+        unalignable: For each utterance, whether a term left it out because its transcript does not fit its frames.
+    """
+
+    total: Tensor
+    frames: int
+    parts: dict[str, Tensor]
+    unalignable: Tensor
 
 
 class Criterion(Protocol):
+    """A training objective."""
+
     def __call__(self, model: Any, batch: Batch, progress: float) -> Loss:
-        """`progress` runs from 0 to 1 over training."""
+        """Run the model on a micro-batch and return its loss. `progress` runs from 0 to 1 over training."""
         ...

@@ -16,16 +16,26 @@ from asr.models.layers import frame_mask
 from asr.ops import k2_backend, lfmmi
 from asr.ops.lfmmi import Graph, GraphBatch, PathSum
 
-OUTPUT_LIMIT = 30.0  # outputs are clamped to ± this, and pay for the square of their excess
+OUTPUT_LIMIT = 30.0  # outputs are clamped to ± this, and the square of their excess is penalised
 _EXCESS_WEIGHT = 0.01
 
 
 @dataclass(frozen=True)
 class LfmmiLoss:
+    """Lattice-free MMI from a flat start, with Kaldi's leaky HMM, output penalty and cross-entropy regulariser.
+
+    Attributes:
+        leak: Kaldi's leaky-HMM coefficient: the weight with which a denominator path may jump to any state.
+        output_l2: The weight of half the sum of the squared outputs.
+        xent_weight: The weight of the cross-entropy between a second head and the numerator's posteriors. With 0,
+            the model has no such head.
+        k2_beam: With `backend=k2`, paths whose log-likelihood is this far below the best one's are left out.
+    """
+
     leak: float = 0.1
     output_l2: float = 5e-5
-    xent_weight: float = 0.1  # 0 removes the cross-entropy head
-    k2_beam: float = 20.0  # with backend=k2, paths this far below the best are left out
+    xent_weight: float = 0.1
+    k2_beam: float = 20.0
 
     family: ClassVar[str] = "chain"
 
@@ -35,6 +45,7 @@ class LfmmiLoss:
 
     @property
     def has_second_head(self) -> bool:
+        """Whether the model needs a cross-entropy head."""
         return self.xent_weight > 0
 
 
@@ -54,6 +65,13 @@ class _SumOfSquares(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class LfmmiCriterion:
+    """Computes the LF-MMI loss of a chain model.
+
+    Attributes:
+        settings: The weights of the regularisers.
+        denominator: The graph of all phone sequences, weighted by the phone LM.
+    """
+
     settings: LfmmiLoss
     denominator: Graph
 
@@ -63,23 +81,28 @@ class LfmmiCriterion:
     )
 
     def path_sums(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[PathSum, PathSum]:
+        """Return the sums over the paths of each transcript, and over all paths."""
         return (
             lfmmi.numerator(outputs, frames, numerators),
             lfmmi.denominator(outputs, frames, self.denominator, self.settings.leak),
         )
 
     def mmi_losses(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """Each utterance's loss, whether its transcript has a path (if not, the loss is 0), and the posteriors."""
+        """Return each utterance's loss, whether its transcript has a path, and the numerator's posteriors.
+
+        The loss of an utterance without a path is 0.
+        """
         clamped = F.hardtanh(outputs, -OUTPUT_LIMIT, OUTPUT_LIMIT)  # its backward pass is cheaper than clamp's
         numerator, denominator = self.path_sums(clamped, frames, numerators)
         fits = numerator.log_likelihood != -torch.inf
-        return torch.where(fits, denominator.log_likelihood - numerator.log_likelihood, 0), fits, numerator.posteriors
+        losses = torch.where(fits, denominator.log_likelihood - numerator.log_likelihood, 0)
+        return losses, fits, numerator.posteriors
 
     def __call__(self, model: ChainModel, batch: Batch, progress: float) -> Loss:
         outputs, frames, xent_logits = model(batch.inputs.values, batch.inputs.lengths, progress)
         outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         losses, fits, posteriors = self.mmi_losses(outputs, frames, batch.numerators)
-        counted = frame_mask(frames, outputs) * fits[:, None, None]
+        counted = frame_mask(frames, outputs).where(fits[:, None, None], 0)
         parts = {
             "lfmmi": losses.sum(),
             "output_l2": _SumOfSquares.apply(outputs, counted) / 2,
@@ -93,13 +116,17 @@ class LfmmiCriterion:
 
 
 class K2LfmmiCriterion(LfmmiCriterion):
+    """The same loss, with the sums over paths computed by k2."""
+
     @cached_property
     def _leaky_denominator(self) -> object:
         return self.denominator.with_leak(self.settings.leak).to_k2()
 
     def path_sums(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[PathSum, PathSum]:
-        def over(fsas: list[object]) -> PathSum:
+        def sum_over(fsas: list[object]) -> PathSum:
             found = k2_backend.load("graphs").path_sums(outputs, frames.clamp(min=1), fsas, self.settings.k2_beam)
             return lfmmi.path_sum(outputs, *found)
 
-        return over([graph.to_k2() for graph in numerators.graphs]), over([self._leaky_denominator])
+        numerator = sum_over([graph.to_k2() for graph in numerators.graphs])
+        denominator = sum_over([self._leaky_denominator])
+        return numerator, denominator

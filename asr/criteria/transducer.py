@@ -18,15 +18,25 @@ _ADDITIVE_WEIGHT = 0.5  # as in icefall
 
 @dataclass(frozen=True)
 class TransducerLoss:
+    """The transducer (RNN-T) loss, plus a CTC loss on the encoder's output.
+
+    Attributes:
+        ctc_weight: The weight of the CTC loss. With 0, the model has no CTC head.
+        ctc_units: What the CTC head predicts: the transducer's `tokens`, or `phones` from the corpus's lexicon.
+        ramp: The transducer loss's weight rises from 0 to 1 over this fraction of training, while CTC finds the
+            alignment. With 0, the weight is 1 from the start.
+        prune_range: With `backend=k2`, the loss is pruned to this many labels in each frame. If null, it is exact.
+    """
+
     ctc_weight: float = 1.0
-    ctc_units: str = "tokens"  # or "phones", from the corpus's lexicon
-    ramp: float = 0.0  # share of training over which the transducer's weight rises to 1, while CTC aligns
-    prune_range: int | None = None  # with backend=k2: the labels in each frame that its pruned loss keeps
+    ctc_units: str = "tokens"
+    ramp: float = 0.0
+    prune_range: int | None = None
 
     family: ClassVar[str] = "transducer"
     unalignable_reason: ClassVar[str] = (
         "had too few frames for their transcript, so a loss left them out. Use longer units or a lower "
-        "model.subsampling"
+        "model.subsampling (encoder.subsampling under model=transducer)"
     )
 
     def __post_init__(self) -> None:
@@ -37,47 +47,66 @@ class TransducerLoss:
 
     @property
     def has_second_head(self) -> bool:
+        """Whether the model needs a CTC head."""
         return self.ctc_weight > 0
 
     def _lattice_losses(
         self, model: Transducer, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor
     ) -> Tensor:
+        """Return each utterance's negative log-likelihood. Every transcript must fit its frames."""
         return model.joint(enc, pred, targets, frames, labels)
 
     def transducer_losses(
         self, model: Transducer, enc: Tensor, frames: Tensor, tokens: Padded
     ) -> tuple[Tensor, Tensor]:
-        """Each utterance's loss, and whether its transcript fits its frames; if not, the loss is 0."""
-        fits = frames >= (tokens.lengths.clamp(min=1) if model.joint.monotonic else 1)
+        """Return each utterance's loss, and whether its transcript fits its frames. If it does not, the loss is 0."""
+        monotonic = model.joint.monotonic
+        labels = tokens.lengths.where(_transcript_fits(frames, tokens.lengths, monotonic), 0)
         pred = model.predictor(model.predictor.contexts(tokens.values))
-        losses = self._lattice_losses(model, enc, pred, tokens.values, frames.clamp(min=1), tokens.lengths * fits)
-        fits = to_device(fits, enc.device)
-        return losses * fits, fits
+        losses = self._lattice_losses(model, enc, pred, tokens.values, frames.clamp(min=1), labels)
+        # The lengths are on the device already, so computing this again there saves a copy.
+        fits = _transcript_fits(to_device(frames, enc.device), to_device(tokens.lengths, enc.device), monotonic)
+        return losses.where(fits, 0), fits
 
     def __call__(self, model: Transducer, batch: Batch, progress: float) -> Loss:
         enc, frames, ctc_logits = model.encode(batch.inputs.values, batch.inputs.lengths)
         losses, fits = self.transducer_losses(model, enc, frames, batch.tokens)
         parts = {"transducer": losses.sum()}
-        total = parts["transducer"] * (min(1.0, progress / self.ramp) if self.ramp else 1.0)
+        transducer_weight = min(1.0, progress / self.ramp) if self.ramp else 1.0
+        total = parts["transducer"] * transducer_weight
         if ctc_logits is not None and batch.ctc_targets is not None:
             losses, ctc_fits = ctc_loss(ctc_logits, batch.ctc_targets.values, frames, batch.ctc_targets.lengths)
-            parts["ctc"], fits = losses.sum(), fits & ctc_fits
+            parts["ctc"] = losses.sum()
+            fits = fits & ctc_fits
             total = total + self.ctc_weight * parts["ctc"]
         return Loss(total, int(frames.sum()), parts, ~fits)
 
 
+def _transcript_fits(frames: Tensor, labels: Tensor, monotonic: bool) -> Tensor:
+    """Return whether each utterance has at least one frame and, if a frame emits one token at most, one for each."""
+    return frames >= (labels.clamp(min=1) if monotonic else 1)
+
+
 class AdditiveJoint(nn.Module):
-    """The cheap joint by which k2 decides what to prune. It serves training only."""
+    """The cheap joint network by which k2 decides what to prune. It serves training only.
+
+    Args:
+        width: The width of the encoder's and the predictor's outputs.
+        classes: The number of tokens, blank included.
+    """
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.from_encoder, self.from_predictor = nn.Linear(width, classes), nn.Linear(width, classes)
+        self.from_encoder = nn.Linear(width, classes)
+        self.from_predictor = nn.Linear(width, classes)
 
     def forward(self, enc: Tensor, pred: Tensor) -> tuple[Tensor, Tensor]:
         return self.from_encoder(enc), self.from_predictor(pred)
 
 
 class K2TransducerLoss(TransducerLoss):
+    """The same loss computed by k2, which can also prune it."""
+
     def _lattice_losses(
         self, model: Transducer, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor
     ) -> Tensor:
@@ -85,7 +114,7 @@ class K2TransducerLoss(TransducerLoss):
             return model.joint.output(F.dropout(summed.relu(), model.joint.dropout, model.training))
 
         adapter = k2_backend.load("transducer")
-        arguments = enc, pred, joint, targets, frames, labels, model.joint.monotonic
+        arguments = (enc, pred, joint, targets, frames, labels, model.joint.monotonic)
         if not self.prune_range:
             return adapter.full_loss(*arguments)
         logits = model.get_submodule("additive_joint")(enc, pred)

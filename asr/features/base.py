@@ -4,9 +4,30 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from asr.errors import UserError, check_choice, check_range
+
+
+class FrontEnd(nn.Module, ABC):
+    """Computes the features of a padded batch of audio, on any device. It is neither trained nor saved."""
+
+    @abstractmethod
+    def output_lengths(self, samples: Tensor) -> Tensor:
+        """Return the number of feature frames for each number of samples."""
+
+    @abstractmethod
+    def forward(self, audio: Tensor, samples: Tensor, seed: int | None = 0) -> tuple[Tensor, Tensor]:
+        """Compute the features of a batch. Padding must not change a real frame.
+
+        Args:
+            audio: The float32 samples, from -1 to 1, of shape (batch, samples).
+            samples: The number of real samples in each utterance, of shape (batch), on the CPU.
+            seed: The seed of any random draws, such as dither. None asks for no randomness at all.
+
+        Returns:
+            The float32 features, of shape (batch, frames, dimension), and `self.output_lengths(samples)`.
+        """
 
 
 @dataclass(frozen=True)
@@ -46,19 +67,8 @@ class FrontEndSettings(ABC):
             check_range(name, getattr(self, name), 0, above=True)
 
     @abstractmethod
-    def build(self) -> nn.Module:
-        """Return the module that computes the features. It is neither trained nor saved.
-
-        It is called as `module(audio, samples, seed)`:
-
-        - `audio` is a padded float32 batch (B, N) with values from -1 to 1, on the module's device.
-        - `samples` (B) holds each utterance's length, on the CPU.
-        - `seed` is for random draws such as dither. It must have a default, which is used outside training.
-          None asks for no randomness at all.
-
-        It returns float32 features (B, T, dimension), and each utterance's number of frames (B) on the CPU. Padding
-        must not change a real frame.
-        """
+    def build(self) -> FrontEnd:
+        """Return the module that computes the features."""
 
     def cache_identity(self) -> dict[str, Any]:
         """Return everything that decides the features' values. Cached features are reused while it stays the same."""

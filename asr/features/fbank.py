@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchaudio.compliance.kaldi import get_mel_banks
 from torchaudio.functional import melscale_fbanks
 
+from asr.devices import padded_length
 from asr.errors import SettingError, check_choice, check_range
-from asr.features.base import FrontEndSettings
+from asr.features.base import FrontEnd, FrontEndSettings
 from asr.ops.transfer import to_device
 
 FRAME_SHIFT = 0.010  # seconds
@@ -86,7 +87,7 @@ class FeatureSettings(FrontEndSettings):
             no_vtln = (100.0, -500.0, 1.0)
             return get_mel_banks(self.num_mel_bins, self.fft_size, self.sample_rate, *band, *no_vtln)[0]
 
-    def build(self) -> nn.Module:
+    def build(self) -> FrontEnd:
         if self.kind == "mlperf":
             from asr.features.mlperf_fbank import MlperfFbank  # that module imports this one
 
@@ -100,7 +101,7 @@ class FeatureSettings(FrontEndSettings):
         return identity
 
 
-class Fbank(nn.Module):
+class Fbank(FrontEnd):
     """Kaldi's log-mel filter bank, without dither and with `snip_edges=false`.
 
     Args:
@@ -119,19 +120,22 @@ class Fbank(nn.Module):
         self.register_buffer("window", povey_window, persistent=False)
         self.register_buffer("filters", settings.mel_filters().T.contiguous(), persistent=False)
 
+    def output_lengths(self, samples: Tensor) -> Tensor:
+        return (samples + self.shift // 2) // self.shift
+
     def forward(self, audio: Tensor, samples: Tensor, seed: int | None = 0) -> tuple[Tensor, Tensor]:
         """Return the features (B, T, bins) of audio (B, N), and their lengths. Nothing is random."""
-        frames = (samples + self.shift // 2) // self.shift
+        frames = self.output_lengths(samples)
         longest = int(frames.max())
         if longest == 0:
             return audio.new_zeros(len(audio), 0, self.filters.shape[1]), frames
-        x = self._windows(audio, samples, longest)
+        x = self._windows(audio, samples, padded_length(longest, audio.device))
         x = x - x.mean(2, keepdim=True)
         previous = torch.cat([x[..., :1], x[..., :-1]], 2)
         x = (x - PREEMPHASIS * previous) * self.window
         spectrum = torch.fft.rfft(x, self.fft_size)[..., :-1]
         energy = (spectrum.real.square() + spectrum.imag.square()) @ self.filters
-        return energy.clamp(min=torch.finfo(torch.float32).eps).log(), frames
+        return energy[:, :longest].clamp(min=torch.finfo(torch.float32).eps).log(), frames
 
     def _windows(self, audio: Tensor, samples: Tensor, frames: int) -> Tensor:
         """Return the samples (B, frames, length) of centred frames, with each utterance mirrored at its own ends."""

@@ -1,4 +1,6 @@
-"""From a training batch's audio or cached features to the augmented features that the model sees."""
+"""From a training batch's audio or cached features to the augmented features that the model reads."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +12,14 @@ from asr.data.utterance import Utterance
 from asr.devices import full_precision
 from asr.features.augment import (
     AugmentSettings,
+    FreeResampling,
+    FrequencyWarp,
+    SpecAugment,
+    SpeedChoices,
     SpeedPerturbation,
-    resample_freely,
-    spec_augment,
-    stretch_time,
-    warp_frequency,
+    TimeStretch,
 )
-from asr.features.base import FrontEndSettings
+from asr.features.base import FrontEnd, FrontEndSettings
 from asr.seeds import derive_seed
 
 
@@ -26,8 +29,16 @@ def read_input(utterance: Utterance, settings: FrontEndSettings, compact: bool =
     return trim_silence(audio, settings.trim_db) if settings.trim_db else audio
 
 
-def filter_bank(settings: FrontEndSettings) -> nn.Module:
+def filter_bank(settings: FrontEndSettings) -> FrontEnd:
     return settings.build()
+
+
+class Draws(NamedTuple):
+    """The random numbers that augment one micro-batch, all on the CPU."""
+
+    audio_speed: SpeedChoices | FreeResampling | None
+    feature_changes: list[TimeStretch | FrequencyWarp | SpecAugment]  # in the order in which they are applied
+    lengths: Tensor  # of the augmented features
 
 
 class TrainingFrontEnd(nn.Module):
@@ -44,6 +55,7 @@ class TrainingFrontEnd(nn.Module):
         self.augment = augment
         self.dither = dither
         self.frame_shift = features.frame_shift
+        self.dimension = features.dimension
         self.from_audio = features.train_from == "audio"
         self.fbank = features.build()
         self.speed = SpeedPerturbation(augment.speed)
@@ -53,27 +65,49 @@ class TrainingFrontEnd(nn.Module):
         """Return a front end that neither augments nor dithers."""
         return cls(features, AugmentSettings(), dither=False)
 
-    def forward(self, inputs: Padded, seed: int) -> Padded:
-        """Return the augmented features. They depend only on `inputs` and `seed`."""
+    def draw(self, lengths: Tensor, seed: int) -> Draws:
+        """Draw the augmentation of a micro-batch whose inputs have these lengths, without touching the device."""
+        # A run's results depend on the order of these draws.
         generator = torch.Generator().manual_seed(seed)
         augment = self.augment
+        audio_speed = None
+        changes: list[TimeStretch | FrequencyWarp | SpecAugment] = []
+        if self.from_audio:
+            audio_speed = self._draw_audio_speed(lengths, generator)
+            lengths = self.fbank.output_lengths(lengths if audio_speed is None else audio_speed.lengths)
+        elif augment.speed:
+            stretch = TimeStretch.draw(lengths, augment.speed, generator)
+            changes.append(stretch)
+            lengths = stretch.lengths
+        if augment.frequency_warp:
+            changes.append(FrequencyWarp.draw(len(lengths), augment.frequency_warp, generator))
+        if augment.frequency_masks or augment.time_masks:
+            changes.append(SpecAugment.draw(lengths, self.dimension, augment, generator))
+        return Draws(audio_speed, changes, lengths)
+
+    def _draw_audio_speed(self, samples: Tensor, generator: torch.Generator) -> SpeedChoices | FreeResampling | None:
+        if not self.augment.speed:
+            return None
+        if self.augment.any_speed:
+            return FreeResampling.draw(samples, self.augment.speed, generator)
+        return self.speed.draw(samples, generator)
+
+    def forward(self, inputs: Padded, seed: int, draws: Draws | None = None) -> Padded:
+        """Return the augmented features. `draws` is `self.draw(inputs.lengths, seed)`, if the caller has it already."""
+        if draws is None:
+            draws = self.draw(inputs.lengths, seed)
         # Resampling is a convolution, and in TF32 it would move log-mel values by up to 0.9.
         with full_precision():
-            if self.from_audio:
-                inputs = self._compute_features(inputs, seed, generator)
-            elif augment.speed:
-                inputs = stretch_time(inputs, augment.speed, generator)
-            if augment.frequency_warp:
-                inputs = warp_frequency(inputs, augment.frequency_warp, generator)
-            if augment.frequency_masks or augment.time_masks:
-                inputs = spec_augment(inputs, augment, generator)
-        return inputs
+            features = self._compute_features(inputs, seed, draws) if self.from_audio else inputs
+            for change in draws.feature_changes:
+                features = change.apply(features)
+        return features
 
-    def _compute_features(self, audio: Padded, seed: int, generator: torch.Generator) -> Padded:
+    def _compute_features(self, audio: Padded, seed: int, draws: Draws) -> Padded:
         audio = Padded(as_float(audio.values), audio.lengths)
-        if self.augment.speed and self.augment.any_speed:
-            audio = resample_freely(audio, self.augment.speed, generator)
-        elif self.augment.speed:
-            audio = self.speed(audio, generator)
+        if isinstance(draws.audio_speed, FreeResampling):
+            audio = draws.audio_speed.apply(audio)
+        elif draws.audio_speed is not None:
+            audio = self.speed(audio, draws.audio_speed)
         dither_seed = derive_seed(seed, "dither") if self.dither else None
         return Padded(*self.fbank(audio.values, audio.lengths, dither_seed))

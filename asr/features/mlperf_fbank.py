@@ -2,8 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from asr.devices import padded_length
+from asr.features.base import FrontEnd
 from asr.features.fbank import PREEMPHASIS, FeatureSettings
 from asr.ops.transfer import to_device
 
@@ -11,7 +13,7 @@ _DITHER = 1e-5
 _FLOOR = 1e-20
 
 
-class MlperfFbank(nn.Module):
+class MlperfFbank(FrontEnd):
     """MLPerf's log-mel filter bank, normalised to mean 0 and variance 1 in each utterance.
 
     Args:
@@ -34,7 +36,7 @@ class MlperfFbank(nn.Module):
 
     def forward(self, audio: Tensor, samples: Tensor, seed: int | None = 0) -> tuple[Tensor, Tensor]:
         """Return the features (B, T, bins) of audio (B, N), which are 0 on padding, and their lengths."""
-        frames = self._frame_counts(samples)
+        frames = self.output_lengths(samples)
         longest = int(frames.max())
         if longest == 0:
             return audio.new_zeros(len(audio), 0, self.filters.shape[1]), frames
@@ -42,20 +44,21 @@ class MlperfFbank(nn.Module):
         if self.dither and seed is not None:
             generator = torch.Generator("cuda" if audio.is_cuda else "cpu").manual_seed(seed)
             audio = torch.empty_like(audio).normal_(0, self.dither, generator=generator).add_(audio)
-        x = self._emphasise_and_mirror(audio, device_samples)
-        x = x.unfold(1, len(self.window), self.shift)[:, :longest]
+        computed = padded_length(longest, audio.device)
+        x = self._emphasise_and_mirror(audio, device_samples, spare=(computed - longest) * self.shift)
+        x = x.unfold(1, len(self.window), self.shift)[:, :computed]
         energy = torch.fft.rfft(x * self.window).abs().square_() @ self.filters
-        log_energy = energy.clamp_(min=_FLOOR).log_()
-        return _normalise(log_energy, self._frame_counts(device_samples)), frames
+        log_energy = energy[:, :longest].clamp_(min=_FLOOR).log_()
+        return _normalise(log_energy, self.output_lengths(device_samples)), frames
 
-    def _frame_counts(self, samples: Tensor) -> Tensor:
+    def output_lengths(self, samples: Tensor) -> Tensor:
         return (samples // self.shift + 1).masked_fill_(samples == 0, 0)
 
-    def _emphasise_and_mirror(self, audio: Tensor, samples: Tensor) -> Tensor:
-        """Return the audio after pre-emphasis, with half a window mirrored at each utterance's own ends."""
+    def _emphasise_and_mirror(self, audio: Tensor, samples: Tensor, spare: int) -> Tensor:
+        """Apply pre-emphasis, mirror half a window at each utterance's own ends, and append `spare` more zeros."""
         margin = self.length // 2
         batch, width = audio.shape
-        padded = audio.new_zeros(batch, width + len(self.window))
+        padded = audio.new_zeros(batch, width + len(self.window) + spare)
         body = padded[:, margin : margin + width]
         torch.sub(audio[:, 1:], audio[:, :-1], alpha=PREEMPHASIS, out=body[:, 1:])
         body[:, 0] = (1 - PREEMPHASIS) * audio[:, 0]

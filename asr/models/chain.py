@@ -78,6 +78,10 @@ class ChainModel(nn.Module, ABC):
         return log_likelihoods, frames, xent_logits
 
     @abstractmethod
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        """Return the number of output frames for each number of feature frames."""
+
+    @abstractmethod
     def list_blocks(self) -> list[nn.Module]:
         """Return the submodules that may be sharded, compiled or recomputed one at a time."""
 
@@ -134,6 +138,9 @@ class EncoderChainModel(ChainModel):
     def _encode(self, features: Tensor, lengths: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
         x, frames = self.encoder(features, lengths)
         return x, frames, frame_mask(frames, x)
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        return self.encoder.output_lengths(lengths)
 
     def list_blocks(self) -> list[nn.Module]:
         return [*self.encoder.list_blocks(), *self._heads()]
@@ -270,7 +277,10 @@ class TdnnfChainModel(ChainModel):
                 x = x[:, ::factor].contiguous()
                 mask = mask[:, ::factor].contiguous()
             x = layer(x, mask, dropout)
-        return x, (lengths + factor - 1) // factor, mask
+        return x, self.output_lengths(lengths), mask
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        return (lengths + self.settings.subsampling - 1) // self.settings.subsampling
 
     def list_blocks(self) -> list[nn.Module]:
         return [*self.layers, *self._heads()]

@@ -1,4 +1,7 @@
-"""Layers over padded batches (B, T, C). `mask` (B, T, 1) is 1 on real frames; padding never reaches a result."""
+"""Layers over padded batches of the shape (B, T, C): utterances, frames and channels.
+
+A `mask` (B, T, 1) is 1 on real frames and 0 on padding. Padding never changes the result for a real frame.
+"""
 
 from typing import Any
 
@@ -65,7 +68,13 @@ def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int) -> Tensor:
 
 
 class MaskedBatchNorm(nn.Module):
-    """Batch norm without scale or shift, as in Kaldi, over real frames only and always in at least float32."""
+    """Batch norm without scale or shift, as in Kaldi, over real frames only and always in at least float32.
+
+    Args:
+        width: The number of channels.
+        momentum: The weight of each batch in the running statistics.
+        eps: This is added to the variance.
+    """
 
     running_mean: Tensor
     running_var: Tensor
@@ -86,9 +95,7 @@ class MaskedBatchNorm(nn.Module):
         With `relu`, a ReLU comes first. `dropout` is Kaldi's: each utterance's channels are scaled by factors between
         1 - 2 × dropout and 1 + 2 × dropout that stay the same over time. A `bypass` is scaled and added last.
         """
-        gain = None
-        if dropout:
-            gain = self.running_mean.new_empty(len(x), 1, x.shape[2]).uniform_(1 - 2 * dropout, 1 + 2 * dropout)
+        gain = self._draw_gain(x, dropout) if dropout else None
         if self.training and not self.frozen:
             settings = NormSettings(relu, BYPASS_SCALE, self.momentum, self.eps)
             return norm_block(x, mask, gain, bypass, self.running_mean, self.running_var, settings)
@@ -97,3 +104,11 @@ class MaskedBatchNorm(nn.Module):
         if gain is not None:
             x = x * gain
         return x * mask if bypass is None else torch.addcmul(BYPASS_SCALE * bypass, x, mask)
+
+    def _draw_gain(self, x: Tensor, dropout: float) -> Tensor:
+        """Return the dropout's factor (B, 1, C) for each channel of each utterance."""
+        gain = self.running_mean.new_empty(len(x), 1, x.shape[2])
+        if torch.compiler.is_compiling():
+            # The bounds of `uniform_` are compiled in, so a dropout schedule would recompile at every step.
+            return 1 + 2 * dropout * (2 * torch.rand_like(gain) - 1)
+        return gain.uniform_(1 - 2 * dropout, 1 + 2 * dropout)

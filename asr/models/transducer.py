@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from asr.errors import SettingError, check_fields, check_range
 from asr.models.blocks import blocks_of
-from asr.models.encoders.base import EncoderSettings, build_encoder, check_encoder_settings
+from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings
 from asr.models.encoders.tdnnf import TdnnfEncoderSettings
 from asr.ops import joint_rnnt_loss
 from asr.text.units import BLANK
@@ -152,13 +152,17 @@ class Transducer(nn.Module):
         ctc_logits = self.ctc_output(x) if self.ctc_output is not None and self.training else None
         return enc, frames, ctc_logits
 
+    def output_lengths(self, lengths: Tensor) -> Tensor | None:
+        """Return the lengths that `encode` will return, or None if the encoder is a plain module that cannot say."""
+        return self.encoder.output_lengths(lengths) if isinstance(self.encoder, Encoder) else None
+
     def list_blocks(self) -> list[nn.Module]:
         """Return the submodules that may be sharded, compiled or recomputed one at a time."""
         return blocks_of(self.encoder) + blocks_of(self.predictor)
 
     def semi_orthogonal_weights(self) -> list[Tensor]:
         """Return the weight matrices that the optimizer keeps semi-orthogonal."""
-        of_encoder = getattr(self.encoder, "semi_orthogonal_weights", None)  # a TransducerSettings' may be any module
+        of_encoder = getattr(self.encoder, "semi_orthogonal_weights", None)  # the encoder may be a plain module
         return [] if of_encoder is None else list(of_encoder())
 
 

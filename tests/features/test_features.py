@@ -10,7 +10,7 @@ from asr.audio.segments import read_audio
 from asr.data.batch import Padded
 from asr.data.utterance import Utterance
 from asr.errors import UserError
-from asr.features.augment import AugmentSettings, SpeedPerturbation, spec_augment, stretch_time, warp_frequency
+from asr.features.augment import AugmentSettings, FrequencyWarp, SpecAugment, SpeedPerturbation, TimeStretch
 from asr.features.fbank import Fbank, FeatureSettings
 
 
@@ -46,7 +46,8 @@ def test_the_defaults_match_lhotses():
 
 def test_speed_perturbation_is_torchaudios_for_each_utterance():
     clips = [torch.randn(size) for size in range(1000, 3000, 50)]
-    out, speeds = SpeedPerturbation(0.15)(Padded.of(clips), generator()), set()
+    audio, perturbation, speeds = Padded.of(clips), SpeedPerturbation(0.15), set()
+    out = perturbation(audio, perturbation.draw(audio.lengths, generator()))
     for clip, row, size in zip(clips, out.values, out.lengths.tolist(), strict=True):
         speeds.add(percent := round(100 * len(clip) / size))
         torch.testing.assert_close(
@@ -57,7 +58,8 @@ def test_speed_perturbation_is_torchaudios_for_each_utterance():
 
 def test_stretching_is_linear_interpolation():
     clips = [torch.randn(size, 3) for size in (100, 100, 100, 40, 2, 1)]
-    out = stretch_time(Padded.of(clips), 0.15, generator())
+    features = Padded.of(clips)
+    out = TimeStretch.draw(features.lengths, 0.15, generator()).apply(features)
     assert len(set(out.lengths[:3].tolist())) > 1 and all(86 <= size <= 118 for size in out.lengths[:3])
     for clip, row, size in zip(clips, out.values, out.lengths.tolist(), strict=True):
         expected = torch.nn.functional.interpolate(clip.T[None], size, mode="linear", align_corners=True)[0].T
@@ -65,7 +67,7 @@ def test_stretching_is_linear_interpolation():
 
 
 def test_warping_scales_the_mel_axis():
-    ramps = warp_frequency(Padded.of([torch.arange(40.0).expand(5, 40)] * 50), 0.1, generator()).values
+    ramps = FrequencyWarp.draw(50, 0.1, generator()).apply(Padded.of([torch.arange(40.0).expand(5, 40)] * 50)).values
     slopes = ramps[:, :, 1:2]
     torch.testing.assert_close(ramps, (slopes * torch.arange(40)).clamp(max=39))
     assert 0.9 <= slopes.min() < 0.93 and 1.07 < slopes.max() <= 1.1
@@ -76,7 +78,7 @@ def test_masks_hold_the_mean_and_keep_to_their_limits():
     settings = AugmentSettings(
         frequency_masks=1, frequency_mask_share=0.2, time_masks=1, time_mask_share=0.1, time_mask_frames=12
     )
-    masked = spec_augment(features, settings, generator()).values
+    masked = SpecAugment.draw(features.lengths, 40, settings, generator()).apply(features).values
     changed = masked != features.values
     spans = changed.all(2).sum(1)
     assert set(changed.all(1).sum(1).tolist()) == set(range(9))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from asr.audio.silence import trim_silence
 from asr.compose import compose
 from asr.data.batch import Padded
-from asr.features.augment import resample_freely, spec_augment
+from asr.features.augment import FreeResampling, SpecAugment
 from asr.features.front_end import TrainingFrontEnd
 from asr.features.mlperf_fbank import MlperfFbank
 from asr.ops.resample import reference, resample
@@ -78,7 +78,8 @@ def test_a_long_tone_keeps_its_phase_at_any_speed():
     out, _ = resample(tone[None], torch.tensor([len(tone)]), torch.tensor([1.1234], dtype=torch.float64))
     expected = torch.sin(0.3 * torch.arange(out.shape[1], dtype=torch.float64) / 1.1234).float()
     torch.testing.assert_close(out[0, 20:-20], expected[20:-20], atol=1e-3, rtol=0)
-    lengths = resample_freely(Padded.of([tone[:1000]] * 300), 0.15, torch.Generator().manual_seed(0)).lengths
+    audio = Padded.of([tone[:1000]] * 300)
+    lengths = FreeResampling.draw(audio.lengths, 0.15, torch.Generator().manual_seed(0)).apply(audio).lengths
     assert 850 <= lengths.min() < 860 and 1140 < lengths.max() <= 1150 and len(lengths.unique()) > 150
 
 
@@ -98,7 +99,8 @@ def test_trimming_keeps_every_window_within_60_db_of_the_loudest(before, loud, a
 def test_the_masks_are_mlperfs():
     features = Padded.of([torch.randn(1090, 80)] * 400)
     one_each = replace(RECIPE.augment, frequency_masks=1, time_masks=1)
-    changed = spec_augment(features, one_each, torch.Generator().manual_seed(0)).values != features.values
+    masks = SpecAugment.draw(features.lengths, 80, one_each, torch.Generator().manual_seed(0))
+    changed = masks.apply(features).values != features.values
     assert set(changed.all(1).sum(1).tolist()) == set(range(21))
     assert set(changed.all(2).sum(1).tolist()) == set(range(34))  # 0.03 × 1,090 rounds up
 

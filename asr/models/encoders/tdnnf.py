@@ -8,7 +8,6 @@ from asr.errors import SettingError, check_fields, check_range
 from asr.models.encoders.base import Encoder, EncoderSettings
 from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean
 from asr.models.tdnnf import Subsampler, TdnnfLayer
-from asr.ops.transfer import to_device
 
 SHORTEST_INPUT = 7  # feature frames; outside training, a clip shorter than the convolutions' window gives no output
 
@@ -67,14 +66,14 @@ class TdnnfEncoder(Encoder):
         )
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        device_lengths = to_device(lengths, features.device)  # one copy serves both masks
-        features, mask = remove_mean(features[..., : self.bins], device_lengths)
+        features, mask = remove_mean(features[..., : self.bins], lengths)
         x = self.subsampler(self.input_norm(features, mask))
-        mask = frame_mask(self.output_lengths(device_lengths), x)
+        frames = self.output_lengths(lengths)
+        mask = frame_mask(frames, x)
         x = self.norm(x, mask, relu=True)
         for layer in self.layers:
             x = layer(x, mask)
-        return x, self.output_lengths(lengths)
+        return x, frames
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         frames = super().output_lengths(lengths)
