@@ -1,5 +1,6 @@
-"""asr compare"""
+"""`asr compare` tests which of several systems is better, and writes a report with plots."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +10,9 @@ from asr.files import make_folder, write_json, write_text
 from asr.progress import bar, note
 
 if TYPE_CHECKING:
+    from asr.studies.comparison import Comparison
     from asr.studies.groups import System
+    from asr.studies.report import Report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,37 +20,53 @@ def add_arguments(parser: ArgumentParser) -> None:
         "paths", nargs="+", metavar="DIR", help="run folders or folders above them; or files, with --ref"
     )
     parser.add_argument("--out", metavar="DIR", help="write report.html, report.md and report.json here")
-    metric = "what chooses rates and decides verdicts; by default cer if the runs have decode.choose_by=cer, else wer"
-    parser.add_argument("--metric", choices=["wer", "cer"], help=metric)
+    parser.add_argument(
+        "--metric",
+        choices=["wer", "cer"],
+        help="the error rate by which learning rates are chosen and systems are judged; by default cer if the runs "
+        "have decode.choose_by=cer, else wer",
+    )
     parser.add_argument("--ref", metavar="FILE", help="the references of hypothesis files, in Kaldi's text format")
     parser.add_argument("--utt2spk", metavar="FILE", help="the speakers of --ref; without it utterances are resampled")
 
 
 def main(options: Namespace) -> int:
     from asr.studies.comparison import Comparison
-    from asr.studies.page import for_browser
     from asr.studies.report import build_report
-    from asr.studies.sections import for_markdown, for_terminal
+    from asr.studies.sections import for_terminal
 
     comparison = Comparison(_systems(options), options.metric)
     report = build_report(comparison)
     if options.out:
-        make_folder(out := Path(options.out).expanduser(), "--out")
-        write_json(out / "report.json", report)
-        write_text(out / "report.md", for_markdown(report))
-        write_text(out / "report.html", for_browser(comparison, report))
+        out = Path(options.out).expanduser()
+        _write_reports(out, comparison, report)
     print(for_terminal(report))
     note(f"wrote {out / 'report.html'}, report.md and report.json" if options.out else "add --out DIR for the plots")
     return 0
 
 
+def _write_reports(out: Path, comparison: "Comparison", report: "Report") -> None:
+    # A notebook passes its own plotting back end to the commands that it runs. The report needs none, and matplotlib
+    # refuses to be imported if that one is not installed beside it.
+    os.environ.pop("MPLBACKEND", None)
+    from asr.studies.page import for_browser
+    from asr.studies.sections import for_markdown
+
+    make_folder(out, "--out")
+    write_json(out / "report.json", report)
+    write_text(out / "report.md", for_markdown(report))
+    write_text(out / "report.html", for_browser(comparison, report))
+
+
 def _systems(options: Namespace) -> "list[System]":
+    """Read the run folders and hypothesis files that the command names, as labelled systems."""
     from asr.studies.groups import Group, System, sort_into_systems
     from asr.studies.labels import label_systems
     from asr.studies.runs import Run, find_runs, read_run
     from asr.studies.scored_sets import References
 
-    paths, references = [Path(path).expanduser() for path in options.paths], References()
+    paths = [Path(path).expanduser() for path in options.paths]
+    references = References()
     files = [path for path in paths if path.exists() and not path.is_dir()]
     if files and not options.ref:
         raise UserError(f"{files[0]} is a file. Give folders of runs, or add --ref FILE to compare hypothesis files.")

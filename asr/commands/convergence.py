@@ -1,4 +1,4 @@
-"""asr convergence"""
+"""`asr convergence` records how many samples runs need to reach a WER, and checks later runs against that."""
 
 import math
 from argparse import ArgumentParser, Namespace
@@ -14,7 +14,11 @@ from asr.studies.text_tables import Table, as_text, printable
 if TYPE_CHECKING:
     from asr.studies.groups import Group
 
-_OPTIONS = {"record": "target_wer out", "check": "record epochs batch last_batch", "show": "record runs"}
+_OPTIONS = {  # that each action takes
+    "record": {"target_wer", "out"},
+    "check": {"record", "epochs", "batch", "last_batch"},
+    "show": {"record", "runs"},
+}
 _MEANING = {
     "too slow": "Too slow is a regression: something makes these runs learn less from each sample.",
     "too fast": "Too fast is suspicious: look for dev data in training, or for samples that are not counted.",
@@ -32,21 +36,33 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folders", nargs="*", metavar="DIR", help="run folders, or folders above them")
     parser.add_argument("--out", metavar="FILE", help="where to write the record")
     parser.add_argument(
-        "--target-wer", type=float, metavar="WER", help="in percent; by default the runs' train.stop_wer"
+        "--target-wer",
+        type=float,
+        metavar="WER",
+        help="the dev WER to reach, in percent; by default the runs' train.stop_wer",
     )
-    parser.add_argument("--record", help=f"a file, demo or {MLPERF}; by default that of the runs' recipe")
     parser.add_argument(
-        "--epochs", metavar="E,E,...", help="of runs made elsewhere; inf for one that missed the target"
+        "--record", help=f"a record's file, or demo or {MLPERF}; by default the record of the runs' recipe"
     )
-    parser.add_argument("--batch", type=float, metavar="B", help="their utterances in an update")
-    parser.add_argument("--last-batch", choices=POLICIES, help="what they did with a partial batch; by default keep")
     parser.add_argument(
-        "--runs", type=int, metavar="N", help="give the limits for N runs; by default half the record's"
+        "--epochs",
+        metavar="E,E,...",
+        help="the epochs that runs made elsewhere needed; inf for one that missed the target",
+    )
+    parser.add_argument("--batch", type=float, metavar="B", help="the batch size of those runs, in utterances")
+    parser.add_argument(
+        "--last-batch", choices=POLICIES, help="what those runs did with a partial last batch; by default keep"
+    )
+    parser.add_argument(
+        "--runs",
+        type=int,
+        metavar="N",
+        help="show the limits for N new runs; by default half as many as the record has",
     )
 
 
 def main(options: Namespace) -> int:
-    for name in sorted({*" ".join(_OPTIONS.values()).split()} - {*_OPTIONS[options.action].split()}):
+    for name in sorted(set().union(*_OPTIONS.values()) - _OPTIONS[options.action]):
         if getattr(options, name) is not None:
             raise UserError(f"`asr convergence {options.action}` does not take --{name.replace('_', '-')}")
     return {"record": _record, "check": _check, "show": _show}[options.action](options)
@@ -61,8 +77,9 @@ def _groups(options: Namespace) -> "list[Group]":
 def _record(options: Namespace) -> int:
     from asr.studies.measuring import make_record
 
-    if not options.folders or not options.out or (out := Path(options.out).expanduser()).is_dir():
-        raise UserError("write: asr convergence record DIR... --out FILE")
+    out = Path(options.out or ".").expanduser()
+    if not options.folders or out.is_dir():
+        raise UserError("name the run folders and the file to write: asr convergence record DIR... --out FILE")
     check_range("--target-wer", options.target_wer, 0)
     record = make_record(_groups(options), options.target_wer)
     make_folder(out.parent, "--out")
@@ -73,8 +90,9 @@ def _record(options: Namespace) -> int:
 
 
 def _show(options: Namespace) -> int:
-    if len(names := [*options.folders, *filter(None, [options.record])]) != 1:
-        raise UserError("write: asr convergence show --record RECORD")
+    names = [*options.folders, options.record] if options.record else options.folders
+    if len(names) != 1:
+        raise UserError("name one record: asr convergence show --record RECORD")
     check_range("--runs", options.runs, 1, 10**6)
     _print_record(load_record(names[0]), options.runs)
     return 0
@@ -83,45 +101,48 @@ def _show(options: Namespace) -> int:
 def _print_record(record: Record, runs: int | None) -> None:
     from asr.studies.convergence import Expectation, pruned
 
-    rows, kept = [], pruned(record.points)
+    rows = []
+    kept = pruned(record.points)
     for point in record.points:
-        expected, count = Expectation.of(point), runs or len(point.samples) // 2
+        expected = Expectation.of(point)
+        count = runs or len(point.samples) // 2
         epochs = [f"{samples / point.samples_per_epoch:.2f}" for samples in (expected.mean, *expected.accepted(count))]
         batch = f"{point.batch:g}" + (f" ({point.batch_seconds:g} s)" if point.batch_seconds else "")
         recorded = str(len(point.samples)) + (" (1 missed)" if math.inf in point.samples else "")
         sizes = f"{point.samples_per_epoch:,}", recorded, f"{expected.mean:,.0f}"
         rows.append([batch, point.last_batch, *sizes, *epochs, str(count), "" if point in kept else "pruned"])
-    header = ["Batch", "Last batch", "Samples an epoch", "Runs", "Mean samples", "Mean epochs", "Lowest accepted"]
+    header = ["Batch", "Last batch", "Samples per epoch", "Runs", "Mean samples", "Mean epochs", "Lowest accepted"]
     print(f"{printable(str(record.recipe))}, to a dev WER of {record.target_wer:g}%\n")
-    print(as_text(Table([*header, "Highest accepted", "For runs", ""], rows, 2, last_is_text=True)))
+    print(as_text(Table([*header, "Highest accepted", "For runs", ""], rows, text_columns=2, last_is_text=True)))
 
 
 def _check(options: Namespace) -> int:
     from asr.studies.convergence import NO_POINT, PASSES, check
 
     record, points = _from_runs(options) if options.folders else _from_epochs(options)
-    rows, verdicts = [], []
+    rows = []
+    verdicts = []
     for label, point in points.items():
         found = check(record, point)
         if found.verdict == NO_POINT:
             batches = ", ".join(f"{each.batch:g}" for each in record.points)
             raise UserError(f"the record has no point for a batch of {point.batch:g}, only for {batches}. Record one.")
-        each = " ".join(_figure(samples / point.samples_per_epoch, ".4g") for samples in point.samples)
+        each = " ".join(_format_number(samples / point.samples_per_epoch, ".4g") for samples in point.samples)
         limits = [
             samples and samples / point.samples_per_epoch for samples in (found.mean, found.lowest, found.highest)
         ]
-        figures = _figure(found.mean, ",.0f"), *(_figure(epochs, ".2f") for epochs in limits)
+        figures = _format_number(found.mean, ",.0f"), *(_format_number(epochs, ".2f") for epochs in limits)
         rows.append([label, each, f"{point.batch:g}", *figures, found.verdict])
         verdicts.append(found.verdict)
     header = ["Runs", "Epochs of each", "Batch", "Mean samples", "Mean epochs", "Lowest accepted", "Highest accepted"]
     print(f"To a dev WER of {record.target_wer:g}%, against the record of {printable(str(record.recipe))}\n")
-    print(as_text(Table([*header, "Verdict"], rows, 2, last_is_text=True)))
+    print(as_text(Table([*header, "Verdict"], rows, text_columns=2, last_is_text=True)))
     for verdict in _MEANING.keys() & verdicts:
         note(_MEANING[verdict])
     return 0 if set(verdicts) == {PASSES} else 1
 
 
-def _figure(value: float | None, form: str) -> str:
+def _format_number(value: float | None, form: str) -> str:
     return "none" if value is None else "never" if value == math.inf else format(value, form)
 
 
@@ -129,7 +150,7 @@ def _from_runs(options: Namespace) -> tuple[Record, dict[str, Point]]:
     from asr.studies.measuring import corpus_of, measure
 
     if options.epochs or options.batch or options.last_batch:
-        raise UserError("--epochs, --batch and --last-batch stand in for run folders. Give either.")
+        raise UserError("--epochs, --batch and --last-batch describe runs made elsewhere. Give them or run folders.")
     groups = _groups(options)
     recipe = str(groups[0].runs[0].settings.get("recipe"))
     record = load_record(options.record or (MLPERF if recipe.startswith("librispeech/rnnt") else recipe))
@@ -138,9 +159,14 @@ def _from_runs(options: Namespace) -> tuple[Record, dict[str, Point]]:
         if not record.corpus.items() <= corpus_of(group.runs[0]).items():
             needed = " ".join(f"{key}={value}" for key, value in record.corpus.items())
             raise UserError(f"{group.runs[0].path} has other data than the record, which is for {needed}")
-        points[group.label] = point = measure(group, record.target_wer)
-        then = record.nearest(point.batch).settings
-        changed = [f"{key}={now} (was {then[key]})" for key, now in point.settings.items() if then.get(key, now) != now]
+        point = measure(group, record.target_wer)
+        points[group.label] = point
+        recorded = record.nearest(point.batch).settings
+        changed = [
+            f"{key}={value} (was {recorded[key]})"
+            for key, value in point.settings.items()
+            if key in recorded and recorded[key] != value
+        ]
         if changed:
             note(printable(f"{group.label} differs from the record in {some(changed, 8)}"))
     return record, points
@@ -156,7 +182,8 @@ def _from_epochs(options: Namespace) -> tuple[Record, dict[str, Point]]:
         epochs = [math.nan]
     if not all(each > 0 for each in epochs):
         raise UserError(f"--epochs {options.epochs}: give a number above 0 for each run, such as 44,41,inf")
-    record, policy = load_record(options.record), options.last_batch or "keep"
+    record = load_record(options.record)
+    policy = options.last_batch or "keep"
     size = record.samples_per_epoch(options.batch, policy)
     interval = record.nearest(options.batch).validate_epochs
     return record, {"given": Point(options.batch, None, policy, size, interval, [size * each for each in epochs])}

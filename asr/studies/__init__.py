@@ -1,1 +1,1 @@
-"""From finished runs to comparisons and convergence points. The commands are public; these modules are not."""
+"""The code behind `asr compare` and `asr convergence`. The commands are public; these modules are not."""

@@ -1,4 +1,4 @@
-"""Which system is better, by how much, and what the reader should be wary of."""
+"""Decides which system is better and by how much, and finds what the reader should be warned of."""
 
 import itertools
 from collections import Counter
@@ -9,25 +9,28 @@ from numpy.typing import NDArray
 
 from asr.errors import some
 from asr.studies import intervals
-from asr.studies.groups import Group, System, choose_rate, code_of
+from asr.studies.groups import Group, System, choose_learning_rate, code_version
 from asr.studies.intervals import ALPHA, Estimate
-from asr.studies.labels import shown
+from asr.studies.labels import format_setting
 from asr.studies.runs import Run
 from asr.studies.scored_sets import METRICS, Reference
 
 NO_DIFFERENCE = "no detectable difference"
-_UTTERANCES = 10
+_CONTRASTED_UTTERANCES = 10  # for each pair
 
 
 @dataclass(eq=False)
 class Pair:
+    """Two groups, and the difference between their error rates: the first minus the second."""
+
     first: Group
     second: Group
-    obstacle: str = ""  # why the two are not compared
+    obstacle: str = ""  # why the two cannot be compared; empty if they can
     differences: dict[str, Estimate] = field(default_factory=dict)  # by metric
-    adjusted_p: dict[str, float] = field(default_factory=dict)
+    adjusted_p: dict[str, float] = field(default_factory=dict)  # by metric, after Holm's correction
 
     def better(self, metric: str) -> Group | None:
+        """Return the group with the lower error rate, or None if no difference is detectable."""
         if self.obstacle or self.adjusted_p[metric] >= ALPHA:
             return None
         return self.first if self.differences[metric].mean < 0 else self.second
@@ -35,7 +38,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Contrast:
-    """An utterance on which two groups differ: each one's mean errors, and the transcript of its most typical run."""
+    """An utterance on which two groups differ, with each group's mean errors and its most typical transcript."""
 
     id: str
     ref: list[str]
@@ -44,6 +47,11 @@ class Contrast:
 
 
 class Comparison:
+    """Chooses each system's learning rate on dev, and tests every pair of the chosen groups.
+
+    The pairs are tested on the test set, or on dev if no run has a test set. `set` names the one in use.
+    """
+
     def __init__(self, systems: list[System], metric: str | None = None) -> None:
         self.systems = systems
         self.groups = [group for system in systems for group in system.groups]
@@ -53,11 +61,15 @@ class Comparison:
         finished = [run for group in self.groups for run in group.finished]
         self.set = "dev" if finished and not any("test" in run.sets for run in finished) else "test"
         for system in systems:
-            choose_rate(system, self.metric)
-        self.compared = [g for system in systems for g in ([system.chosen] if system.chosen else system.groups)]
-        pairs = list(itertools.combinations(self.compared, 2))
-        if len(systems) == 1 and (best := systems[0].chosen):  # then the rates are all there is to compare
-            pairs, self.compared = [(best, group) for group in self.groups if group is not best], self.groups
+            choose_learning_rate(system, self.metric)
+        if len(systems) == 1 and systems[0].chosen:  # then the learning rates are all there is to compare
+            self.compared = self.groups
+            pairs = [(systems[0].chosen, group) for group in self.groups if group is not systems[0].chosen]
+        else:
+            self.compared = []
+            for system in systems:
+                self.compared += [system.chosen] if system.chosen else system.groups
+            pairs = list(itertools.combinations(self.compared, 2))
         self.pairs = [self._pair(*groups) for groups in pairs]
         self.tested = [pair for pair in self.pairs if not pair.obstacle]
         for each in METRICS:
@@ -66,7 +78,7 @@ class Comparison:
                 pair.adjusted_p[each] = p
 
     def name(self, group: Group) -> str:
-        """A system's chosen group goes by the system's name."""
+        """Return the name under which a group appears. A system's chosen group takes the name of the system."""
         system = self.system_of(group)
         return system.label if system.chosen is group and len(self.systems) > 1 else group.label
 
@@ -82,7 +94,9 @@ class Comparison:
             return Pair(first, second, "scored on different references")
         differences = {
             metric: intervals.difference(
-                _errors(first, self.set, metric), _errors(second, self.set, metric), _tokens(reference, metric)
+                _errors_by_speaker(first, self.set, metric),
+                _errors_by_speaker(second, self.set, metric),
+                _tokens_by_speaker(reference, metric),
             )
             for metric in METRICS
         }
@@ -91,80 +105,108 @@ class Comparison:
         return Pair(first, second, "", differences)
 
     def verdict(self, pair: Pair, metric: str) -> str:
+        """Put the outcome of a pair's test into words, with its caveats."""
         if pair.obstacle:
             return f"not compared: {pair.obstacle}"
-        if better := pair.better(metric):
+        better = pair.better(metric)
+        if better:
             verdict = f"{self.name(better)} is better"
+        elif pair.differences[metric].p < ALPHA:  # significant alone, but not after Holm's correction
+            verdict = f"{NO_DIFFERENCE}, allowing for {len(self.tested)} pairs"
         else:
-            alone = pair.differences[metric].p < ALPHA
-            verdict = NO_DIFFERENCE + (f", allowing for {len(self.tested)} pairs" if alone else "")
-        groups = pair.first, pair.second
-        caveats = ["seed noise unknown"] if all(len(group.scored(self.set)) == 1 for group in groups) else []
-        caveats += ["diverged runs aside"] if any(group.ended != group.finished for group in groups) else []
-        return verdict + (f" ({'; '.join(caveats)})" if caveats else "")
+            verdict = NO_DIFFERENCE
+        caveats = []
+        if len(pair.first.scored(self.set)) == 1 and len(pair.second.scored(self.set)) == 1:
+            caveats.append("seed noise unknown")
+        if pair.first.diverged or pair.second.diverged:
+            caveats.append("diverged runs aside")
+        return f"{verdict} ({'; '.join(caveats)})" if caveats else verdict
 
     def contrasts(self, pair: Pair) -> list[Contrast]:
-        if pair.obstacle or not (reference := pair.first.reference(self.set)):
+        """Return the utterances on which a pair's mean error counts differ most, the largest difference first."""
+        reference = pair.first.reference(self.set)
+        if pair.obstacle or not reference:
             return []
-        sets = [[run.sets[self.set] for run in group.scored(self.set)] for group in (pair.first, pair.second)]
-        errors = [np.array([each.errors[self.metric] for each in side]) for side in sets]
-        gaps, ids, found = np.abs(errors[0].mean(0) - errors[1].mean(0)), list(reference.words), []
-        for index in np.argsort(-gaps, kind="stable")[: min(_UTTERANCES, np.count_nonzero(gaps))]:
-            name, counts = ids[index], [side[:, index] for side in errors]
-            typical = [side[np.abs(own - own.mean()).argmin()] for side, own in zip(sets, counts, strict=True)]
-            means = [float(own.mean()) for own in counts]
-            found.append(Contrast(name, reference.words[name], means, [each.hyps[name] for each in typical]))
-        return found
+        sides = [[run.sets[self.set] for run in group.scored(self.set)] for group in (pair.first, pair.second)]
+        errors = [np.array([scored.errors[self.metric] for scored in side]) for side in sides]  # (runs, utterances)
+        gaps = np.abs(errors[0].mean(0) - errors[1].mean(0))
+        ids = list(reference.words)
+        contrasts = []
+        for index in np.argsort(-gaps, kind="stable")[: min(_CONTRASTED_UTTERANCES, np.count_nonzero(gaps))]:
+            contrast = Contrast(ids[index], reference.words[ids[index]], errors=[], hyps=[])
+            for side, side_errors in zip(sides, errors, strict=True):
+                counts = side_errors[:, index]
+                most_typical = side[np.abs(counts - counts.mean()).argmin()]
+                contrast.errors.append(float(counts.mean()))
+                contrast.hyps.append(most_typical.hyps[contrast.id])
+            contrasts.append(contrast)
+        return contrasts
 
     def warnings(self) -> list[str]:
+        """List what could make the comparison misleading."""
         found = []
-        if single := [self.name(group) for group in self.compared if len(group.finished) == 1]:
+        with_one_run = [self.name(group) for group in self.compared if len(group.finished) == 1]
+        if with_one_run:
             found.append(
-                f"Only one run of {some(single, 8)}: how far another seed would move it is unknown, so intervals may "
-                "be too narrow. Run three seeds or more."
+                f"Only one run of {some(with_one_run, 8)}: how far another seed would move it is unknown, so intervals "
+                "may be too narrow. Run three seeds or more."
             )
         for system in self.systems:
             if system.chosen is None:
-                found.append(f"{system.label} has no dev results to choose a rate by, so each rate is compared.")
+                found.append(f"{system.label} has no dev results to choose a learning rate by, so each is compared.")
             elif system.edge:
                 found.append(
-                    f"The best rate of {system.label}, {shown(system.chosen.rate)}, is at the edge of the sweep: it is "
-                    f"the {system.edge} that was tried. Try a {system.edge.replace('est', 'er')} one."
+                    f"The best learning rate of {system.label}, {format_setting(system.chosen.learning_rate)}, is at "
+                    f"the edge of the sweep: it is the {system.edge} that was tried. "
+                    f"Try a {'lower' if system.edge == 'lowest' else 'higher'} one."
                 )
         for group in self.groups:
             if len(group.finished) < len(group.runs):
-                found.append(f"{group.label}: {describe_runs(group.runs)}. Error rates are of finished runs only.")
-        if len(references := self.references()) > 1:
-            names = [some([self.name(g) for g in self.compared if g.reference(self.set) is r]) for r in references]
+                found.append(f"{group.label}: {_count_statuses(group.runs)}. Error rates are of finished runs only.")
+        references = self.references()
+        if len(references) > 1:
+            names = [
+                some([self.name(group) for group in self.compared if group.reference(self.set) is reference])
+                for reference in references
+            ]
             found.append(f"Runs scored on different references are not compared. These share one: {'; '.join(names)}.")
         if any(reference.speakers is None for reference in references):
             found.append(
                 "Speakers are unknown, or there is only one, so utterances are resampled. The intervals then hold "
                 "for these speakers, and are too narrow for new ones."
             )
-        if mixed := [self.name(g) for g in self.compared if len({code_of(run) for run in g.finished} - {None}) > 1]:
-            found.append(f"The runs of {some(mixed)} were trained by different versions of the code.")
+        mixed = [group for group in self.compared if len({code_version(run) for run in group.finished} - {None}) > 1]
+        if mixed:
+            names = [self.name(group) for group in mixed]
+            found.append(f"The runs of {some(names)} were trained by different versions of the code.")
         if any(run.info.get("synthetic") for run in self.runs):
-            found.append("The speech is synthetic, so these figures say little about people's.")
+            found.append("The speech is synthetic, so these figures say little about real speech.")
         return found
 
     def references(self) -> list[Reference]:
-        return list(dict.fromkeys(found for group in self.compared if (found := group.reference(self.set))))
+        """Return the distinct references on which the compared groups were scored."""
+        references = [group.reference(self.set) for group in self.compared]
+        return list(dict.fromkeys(reference for reference in references if reference))
 
 
 def error_rate(group: Group, name: str, metric: str) -> Estimate | None:
+    """Estimate a group's error rate on the set called `name`. Return None if no run was scored on it."""
     reference = group.reference(name)
-    return intervals.error_rate(_errors(group, name, metric), _tokens(reference, metric)) if reference else None
+    return (
+        intervals.error_rate(_errors_by_speaker(group, name, metric), _tokens_by_speaker(reference, metric))
+        if reference
+        else None
+    )
 
 
-def describe_runs(runs: list[Run]) -> str:
+def _count_statuses(runs: list[Run]) -> str:
     return ", ".join(f"{count} {status}" for status, count in Counter(run.status for run in runs).items())
 
 
-def _errors(group: Group, name: str, metric: str) -> NDArray:
+def _errors_by_speaker(group: Group, name: str, metric: str) -> NDArray:
     sets = [run.sets[name] for run in group.scored(name)]
-    return np.array([each.reference.by_unit(each.errors[metric]) for each in sets])
+    return np.array([each.reference.sum_by_speaker(each.errors[metric]) for each in sets])
 
 
-def _tokens(reference: Reference, metric: str) -> NDArray:
-    return reference.by_unit(reference.tokens[metric])
+def _tokens_by_speaker(reference: Reference, metric: str) -> NDArray:
+    return reference.sum_by_speaker(reference.tokens[metric])

@@ -1,4 +1,4 @@
-"""Checking runs against a record. "Too fast" is MLPerf's rule for its reference convergence points."""
+"""Checks runs against a convergence record. "Too fast" follows MLPerf's rule for reference convergence points."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,16 @@ from scipy import special
 
 from asr.studies.records import Point, Record
 
-PASSES, TOO_FAST, TOO_SLOW, NO_POINT = "passes", "too fast", "too slow", "no point for this batch size"
+PASSES = "passes"
+TOO_FAST = "too fast"
+TOO_SLOW = "too slow"
+NO_POINT = "no point for this batch size"
 _CONFIDENCE = 0.95  # on each side
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """In samples."""
+    """The mean and standard deviation of the samples that a record's runs needed to reach the target."""
 
     mean: float
     deviation: float
@@ -24,12 +27,13 @@ class Expectation:
 
     @classmethod
     def of(cls, point: Point) -> "Expectation":
-        counted = _olympic(point.samples) if len(point.samples) > 3 else point.samples  # a t-test needs two
+        # Three runs are all kept, since the t-test needs at least two.
+        counted = _without_extremes(point.samples) if len(point.samples) > 3 else point.samples
         return cls(fmean(counted), pstdev(point.reached), len(counted))
 
     def accepted(self, runs: int) -> tuple[float, float]:
-        """The range of the mean of so many new runs: a one-sided t-test at each end."""
-        counted = len(_olympic(range(runs)))
+        """Return the range in which the mean of `runs` new runs passes. Each end is a one-sided t-test."""
+        counted = len(_without_extremes(range(runs)))
         factor = special.stdtrit(self.runs + counted - 2, _CONFIDENCE) * math.sqrt(1 / self.runs + 1 / counted)
         return self.mean - factor * self.deviation, self.mean + factor * self.deviation
 
@@ -42,12 +46,13 @@ class Check:
     highest: float | None
 
 
-def _olympic(values: Sequence[float]) -> list[float]:
+def _without_extremes(values: Sequence[float]) -> list[float]:
+    """Drop the smallest and the largest value, if there are at least three. MLPerf calls this olympic scoring."""
     return sorted(values)[1:-1] if len(values) > 2 else list(values)
 
 
 def _expectation(points: Sequence[Point], batch: float) -> Expectation | None:
-    """Between two batch sizes it is interpolated; outside them there is none."""
+    """Return the expectation at a batch size, interpolated between points. Outside their range, return None."""
     for point in points:
         if math.isclose(point.batch, batch, rel_tol=1e-6):
             return Expectation.of(point)
@@ -55,7 +60,8 @@ def _expectation(points: Sequence[Point], batch: float) -> Expectation | None:
         return None
     above = next(index for index, point in enumerate(points) if point.batch > batch)
     ends = points[above - 1 : above + 1]
-    batches, known = [point.batch for point in ends], [Expectation.of(point) for point in ends]
+    batches = [point.batch for point in ends]
+    known = [Expectation.of(point) for point in ends]
     return Expectation(
         float(np.interp(batch, batches, [each.mean for each in known])),
         float(np.interp(batch, batches, [each.deviation for each in known])),
@@ -64,29 +70,43 @@ def _expectation(points: Sequence[Point], batch: float) -> Expectation | None:
 
 
 def pruned(points: Sequence[Point]) -> list[Point]:
-    """Without batches below the fastest, and points above the line between their neighbours: those were ill tuned."""
+    """Drop the points that MLPerf regards as badly tuned.
+
+    Those are the points at batch sizes below that of the fastest point, and those that lie above the straight line
+    between their neighbours.
+    """
     fastest = int(np.argmin([Expectation.of(point).mean for point in points]))
-    kept, rest = [points[fastest]], points[fastest + 1 :]
+    kept = [points[fastest]]
+    rest = points[fastest + 1 :]
     for point, following in zip(rest, [*rest[1:], None], strict=False):
-        line = following and _expectation([kept[-1], following], point.batch)
-        if not line or Expectation.of(point).mean <= line.mean:
+        interpolated = following and _expectation([kept[-1], following], point.batch)
+        if not interpolated or Expectation.of(point).mean <= interpolated.mean:
             kept.append(point)
     return kept
 
 
 def check(record: Record, new: Point) -> Check:
-    """Pruning only eases "too fast". "Too slow" goes by all points, or a pruned one's runs would fail."""
-    mean, runs, fast_points = fmean(_olympic(new.samples)), len(new.samples), pruned(record.points)
+    """Judge whether new runs needed about as many samples to reach the target as the record's runs did.
+
+    The limit for "too fast" comes from the pruned points, as in MLPerf. The limit for "too slow" comes from all
+    points, because otherwise the very runs of a pruned point would fail.
+    """
+    mean = fmean(_without_extremes(new.samples))
+    runs = len(new.samples)
+    fast_points = pruned(record.points)
     fast = _expectation(fast_points, max(new.batch, fast_points[0].batch))
     slow = _expectation(record.points, new.batch)
-    # The target is seen to be reached at the next validation, so whichever side validates less often seems slower.
+    # Reaching the target shows only at the next validation, so whichever side validates less often seems slower.
     lag = (new.validate_epochs - record.nearest(new.batch).validate_epochs) * new.samples_per_epoch
     lowest = fast.accepted(runs)[0] + min(lag, 0) if fast else None
     highest = slow.accepted(runs)[1] + max(lag, 0) if slow else None
-    if lowest is None or (mean < lowest and new.batch < fast_points[0].batch and not slow):
+    below_smallest_batch = new.batch < fast_points[0].batch and not slow
+    if lowest is None or (mean < lowest and below_smallest_batch):
         verdict = NO_POINT
     elif mean < lowest:
         verdict = TOO_FAST
+    elif mean == math.inf or (highest is not None and mean > highest):
+        verdict = TOO_SLOW
     else:
-        verdict = TOO_SLOW if mean == math.inf or (highest is not None and mean > highest) else PASSES
+        verdict = PASSES
     return Check(verdict, mean, lowest, highest)

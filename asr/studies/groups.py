@@ -1,37 +1,38 @@
-"""Sorting runs into systems, which differ in more than seed and rate, and each system into a group for each rate."""
+"""Sorts runs into systems, and each system's runs into one group for each learning rate."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
 
 from asr.studies.runs import SETS, Run, hashable
 from asr.studies.scored_sets import Reference
 
-_RATE = re.compile(r"optim(\.groups\.\w+)?\.lr")
-# These leave the result as it is, so they tell runs apart only where one seed was run twice.
+_LEARNING_RATE = re.compile(r"optim(\.groups\.\w+)?\.lr")
+# These settings do not change the result, so they tell runs apart only where one seed was run twice.
 _INCIDENTAL = re.compile(
     r"device|log\..*|decode\.batch_seconds|train\.(workers|validate_epochs|checkpoint_steps|keep_checkpoints)"
     r"|train\.max_skipped_steps|parallel\.timeout|corpus\.(root|url|\w*sha256)"
 )
-_NEVER = ("seed", "exp_dir", "cache_dir")
+_IGNORED = ("seed", "exp_dir", "cache_dir")
 
 _Item = TypeVar("_Item")
 
 
 @dataclass(eq=False)
 class Group:
-    """Runs that differ only in their seed."""
+    """A group is the runs that differ only in their seed."""
 
     runs: list[Run]
     label: str = ""
-    choice_dev: float | None = None  # the dev error rate by which the system's rate was chosen
+    dev_error_rate: float | None = None  # as it counted in the choice of the system's learning rate
 
     @property
-    def rate(self) -> float | None:
-        return self.runs[0].rate
+    def learning_rate(self) -> float | None:
+        return self.runs[0].learning_rate
 
     @property
     def finished(self) -> list[Run]:
@@ -41,7 +42,12 @@ class Group:
     def ended(self) -> list[Run]:
         return [run for run in self.runs if run.status in ("finished", "diverged")]
 
+    @property
+    def diverged(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "diverged"]
+
     def scored(self, name: str) -> list[Run]:
+        """Return the finished runs that were scored on the set called `name`."""
         return [run for run in self.finished if name in run.sets]
 
     def reference(self, name: str) -> Reference | None:
@@ -50,22 +56,27 @@ class Group:
 
 @dataclass(eq=False)
 class System:
+    """A system is the runs that differ only in their seed and learning rate."""
+
     settings: dict[str, Any]
     runs: list[Run]
     label: str = ""
-    groups: list[Group] = field(default_factory=list)  # by rising rate
-    chosen: Group | None = None  # None if there are several rates, and no dev set to choose by
-    choice_seeds: list[Any] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)  # by rising learning rate
+    chosen: Group | None = None  # None if there are several learning rates, and no dev set to choose by
+    choice_seeds: list[Any] = field(default_factory=list)  # the seeds on which the choice was made
 
     @property
     def edge(self) -> str | None:
-        """'lowest' or 'highest', if the chosen rate is that of the sweep."""
+        """This is "lowest" or "highest" if the chosen learning rate is at that end of the sweep, and else None."""
         if len(self.groups) < 2 or not self.chosen or not self.chosen.finished:
             return None
-        return "lowest" if self.chosen is self.groups[0] else "highest" if self.chosen is self.groups[-1] else None
+        if self.chosen is self.groups[0]:
+            return "lowest"
+        return "highest" if self.chosen is self.groups[-1] else None
 
 
 def partition(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, list[_Item]]:
+    """Collect the items that have the same key, in the order in which the keys first appear."""
     parts = defaultdict(list)
     for item in items:
         parts[key(item)].append(item)
@@ -73,6 +84,7 @@ def partition(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, 
 
 
 def sort_into_systems(runs: list[Run]) -> list[System]:
+    """Sort runs by their settings. Runs with other training data or other references are also kept apart."""
     systems = [System(dict(key), members) for key, members in partition(runs, _identity).items()]
     facts: dict[str, Callable[[Run], Any]] = {"training_data": _training_data}
     facts |= {f"{name}_references": _reference_number(name) for name in SETS}
@@ -80,10 +92,9 @@ def sort_into_systems(runs: list[Run]) -> list[System]:
         systems = [part for system in systems for part in _split(system, name, fact)]
     systems = [part for system in systems for part in _separate_repeats(system)]
     for system in systems:
-        by_rate = partition(system.runs, lambda run: run.rate)
-        system.groups = [
-            Group(sorted(by_rate[rate], key=_seed_order)) for rate in sorted(by_rate, key=lambda r: r or 0)
-        ]
+        by_learning_rate = partition(system.runs, lambda run: run.learning_rate)
+        groups = [Group(sorted(members, key=_seed_order)) for members in by_learning_rate.values()]
+        system.groups = sorted(groups, key=lambda group: group.learning_rate or 0)
     return systems
 
 
@@ -92,14 +103,18 @@ def _seed_order(run: Run) -> int:
 
 
 def _identity(run: Run) -> frozenset[tuple[str, Any]]:
-    if not run.settings:  # nothing says that it is like any other
+    """Return the settings that runs must share to belong to one system."""
+    if not run.settings:  # nothing says that it is like any other run
         return frozenset({("folder", str(run.path))})
-    own = {key: value for key, value in run.settings.items() if key not in _NEVER and not _INCIDENTAL.fullmatch(key)}
-    for key in filter(_RATE.fullmatch, list(own)):
-        if run.rate and isinstance(own[key], int | float):  # parameter groups' rates are swept along with optim.lr
-            share = float(f"{own.pop(key) / run.rate:.6g}")
-            own |= {f"{key}_share": share} if key != "optim.lr" else {}
-    return frozenset(own.items())
+    identity = {}
+    for key, value in run.settings.items():
+        if key in _IGNORED or _INCIDENTAL.fullmatch(key):
+            continue
+        if not (_LEARNING_RATE.fullmatch(key) and run.learning_rate and isinstance(value, int | float)):
+            identity[key] = value
+        elif key != "optim.lr":  # a parameter group's learning rate is swept along with it, so their ratio counts
+            identity[f"{key}_share"] = float(f"{value / run.learning_rate:.6g}")
+    return frozenset(identity.items())
 
 
 def _training_data(run: Run) -> Any:
@@ -111,14 +126,15 @@ def _reference_number(name: str) -> Callable[[Run], int | None]:
     return lambda run: run.sets[name].reference.number if name in run.sets else None
 
 
-def code_of(run: Run) -> str | None:
+def code_version(run: Run) -> str | None:
+    """Return a short hash of the source code that trained a run, if the run recorded one."""
     code = run.info.get("code")
     return str(code.get("source_sha256"))[:8] if isinstance(code, dict) else None
 
 
 def _split(system: System, name: str, fact: Callable[[Run], Any]) -> list[System]:
-    """A run of which the fact is unknown goes with the first."""
-    known = list(dict.fromkeys(value for run in system.runs if (value := fact(run)) is not None))
+    """Split a system by the values of `fact`. A run whose value is unknown joins the first part."""
+    known = list(dict.fromkeys(value for value in map(fact, system.runs) if value is not None))
     if len(known) < 2:
         return [system]
     parts = partition(system.runs, lambda run: known[0] if fact(run) is None else fact(run))
@@ -126,18 +142,24 @@ def _split(system: System, name: str, fact: Callable[[Run], Any]) -> list[System
 
 
 def _repeats(runs: list[Run]) -> list[list[Run]]:
+    """Find the sets of runs that have both the same learning rate and the same seed."""
     seeded = [run for run in runs if run.seed is not None and run.status in ("finished", "diverged")]
-    return [same for same in partition(seeded, lambda run: (run.rate, run.seed)).values() if len(same) > 1]
+    return [same for same in partition(seeded, lambda run: (run.learning_rate, run.seed)).values() if len(same) > 1]
 
 
 def _separate_repeats(system: System) -> list[System]:
-    """One seed twice is no second sample. It is another version of the experiment, or else a duplicate."""
-    if not (repeats := _repeats(system.runs)):
+    """Deal with a seed that was run twice, which must not count as two independent runs.
+
+    If the code, an incidental setting or the folder separates the repeats, they are two versions of the experiment and
+    become two systems. Otherwise the later runs are marked as duplicates.
+    """
+    repeats = _repeats(system.runs)
+    if not repeats:
         return [system]
     keys = dict.fromkeys(key for run in system.runs for key in run.settings if _INCIDENTAL.fullmatch(key))
-    facts: dict[str, Callable[[Run], Any]] = {"code": code_of}
-    facts |= {key: (lambda run, key=key: run.settings.get(key)) for key in keys}  # type: ignore[misc]
-    one_seed = len({(run.rate, run.seed) for run in system.runs}) == 1
+    facts: dict[str, Callable[[Run], Any]] = {"code": code_version}
+    facts |= {key: partial(_setting, key) for key in keys}
+    one_seed = len({(run.learning_rate, run.seed) for run in system.runs}) == 1
     if one_seed or not all(_same_transcripts(same[0], run) for same in repeats for run in same):
         facts["folder"] = lambda run: str(run.path if one_seed else run.path.parent)
     for name, fact in facts.items():
@@ -146,18 +168,24 @@ def _separate_repeats(system: System) -> list[System]:
             return parts
     for first, *others in repeats:
         for run in others:
-            run.status, run.reason = "duplicate", f"the same settings and seed as {first.path}, which counts"
+            run.status = "duplicate"
+            run.reason = f"the same settings and seed as {first.path}, which counts"
     return [system]
+
+
+def _setting(key: str, run: Run) -> Any:
+    return run.settings.get(key)
 
 
 def _same_transcripts(one: Run, other: Run) -> bool:
     return [each.hyps for each in one.sets.values()] == [each.hyps for each in other.sets.values()]
 
 
-def choose_rate(system: System, metric: str) -> None:
-    """The fewest diverged runs, then the best dev error rate. Test is not looked at.
+def choose_learning_rate(system: System, metric: str) -> None:
+    """Set `system.chosen` to the group with the fewest diverged runs, and among those the best dev error rate.
 
-    Only the seeds that every rate has are used, so that more seeds at the best rate do not change the choice.
+    Only the seeds that were run at every learning rate count, so that adding seeds to the best one does not change the
+    choice. The test set is not looked at.
     """
     tried = [group for group in system.groups if group.ended]
     if len(system.groups) == 1 or not any(group.finished for group in tried):
@@ -166,11 +194,13 @@ def choose_rate(system: System, metric: str) -> None:
     if any(len(group.scored("dev")) < len(group.finished) for group in tried):
         return
     counts = Counter(seed for group in tried for seed in dict.fromkeys(run.seed for run in group.ended))
-    shared = [seed for seed, count in counts.items() if count == len(tried) and seed is not None]
-    ranks = {}
+    shared_seeds = [seed for seed, count in counts.items() if count == len(tried) and seed is not None]
+    sort_keys = {}
     for group in tried:
-        runs = [run for run in group.ended if run.seed in shared or not shared]
-        rates = [run.sets["dev"].rate(metric) for run in runs if run.status == "finished"]
-        group.choice_dev = fmean(rates) if rates else None
-        ranks[group] = (1 - len(rates) / len(runs), not group.finished, group.choice_dev or 0)
-    system.chosen, system.choice_seeds = min(ranks, key=ranks.__getitem__), shared
+        runs = [run for run in group.ended if run.seed in shared_seeds or not shared_seeds]
+        error_rates = [run.sets["dev"].error_rate(metric) for run in runs if run.status == "finished"]
+        group.dev_error_rate = fmean(error_rates) if error_rates else None
+        diverged_fraction = 1 - len(error_rates) / len(runs)
+        sort_keys[group] = (diverged_fraction, not group.finished, group.dev_error_rate or 0)
+    system.chosen = min(tried, key=lambda group: sort_keys[group])
+    system.choice_seeds = shared_seeds

@@ -1,4 +1,4 @@
-"""From runs to convergence points."""
+"""Measures how many samples runs needed to reach a target WER, and makes a convergence record of that."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ from asr.progress import warn
 from asr.settings import affects_training
 from asr.studies.curves import SAMPLES, Curve, read_curves
 from asr.studies.groups import Group, sort_into_systems
-from asr.studies.labels import label_systems, shown
+from asr.studies.labels import format_setting, label_systems
 from asr.studies.records import FEWEST_RUNS, Point, Record
 from asr.studies.runs import Run, find_runs, read_run
 
-_CORPUS = ("corpus._target_", "corpus.train", "corpus.dev")
+_CORPUS_KEYS = ("corpus._target_", "corpus.train", "corpus.dev")
 
 
 def read_groups(folders: Sequence[Path]) -> list[Group]:
+    """Read the runs at or under `folders`, as groups that differ only in their seed. Duplicates are left out."""
     runs = [read_run(path) for path in find_runs(folders)]
     for run in runs:
         if run.status == "unreadable":
@@ -38,29 +39,32 @@ def read_groups(folders: Sequence[Path]) -> list[Group]:
 
 
 def corpus_of(run: Run) -> dict[str, str]:
-    return {key: shown(run.settings[key]) for key in _CORPUS if key in run.settings}
+    """Return the settings that name a run's training and dev sets."""
+    return {key: format_setting(run.settings[key]) for key in _CORPUS_KEYS if key in run.settings}
 
 
 def measure(group: Group, target_wer: float) -> Point:
+    """Make the convergence point of one group."""
     curves = [read_curves(run.path, ["dev/wer"]) for run in group.runs]
     samples = [_samples_to_target(run, own, target_wer) for run, own in zip(group.runs, curves, strict=True)]
     settings = group.runs[0].settings
-    run, own = max(zip(group.runs, curves, strict=True), key=lambda each: "dev/wer" in each[1])
-    if not own:
+    # Any run can tell the length of an epoch, but older ones only if they got as far as a validation.
+    run, run_curves = max(zip(group.runs, curves, strict=True), key=lambda each: "dev/wer" in each[1])
+    if not run_curves:
         raise UserError(f"{run.path} has no TensorBoard files, which hold its dev WER. Restore them.")
-    per_epoch = _samples_per_epoch(run, own)
-    # Batches that are filled up to a duration vary in size, but every epoch has as many.
-    steps_per_epoch = float(np.interp(per_epoch, own[SAMPLES].values, own[SAMPLES].steps))
+    per_epoch = _samples_per_epoch(run, run_curves)
+    # Batches that are filled up to a duration vary in size, but every epoch has the same number of them.
+    steps_per_epoch = float(np.interp(per_epoch, run_curves[SAMPLES].values, run_curves[SAMPLES].steps))
     batch = settings.get("train.global_batch")
     return Point(
-        batch=batch or round(min(per_epoch, own[SAMPLES].values[-1]) / steps_per_epoch, 2),
+        batch=batch or round(min(per_epoch, run_curves[SAMPLES].values[-1]) / steps_per_epoch, 2),
         batch_seconds=None if batch else settings.get("train.batch_seconds"),
         last_batch=settings.get("train.last_batch", "keep"),
         samples_per_epoch=per_epoch,
         validate_epochs=max(_validate_epochs(own, per_epoch) for own in curves),
         samples=samples,
         seeds=[run.seed for run in group.runs],
-        settings={key: shown(value) for key, value in settings.items() if _is_recorded(key)},
+        settings={key: format_setting(value) for key, value in settings.items() if _is_recorded(key)},
     )
 
 
@@ -69,9 +73,11 @@ def _is_recorded(key: str) -> bool:
 
 
 def _samples_to_target(run: Run, curves: dict[str, Curve], target_wer: float) -> float:
+    """Count the samples up to the first validation that reached the target, or return infinity if none did."""
     if "dev/wer" in curves:
         wer = curves["dev/wer"]
-        if (reached := wer.steps[wer.values <= np.float32(target_wer)]).size:  # TensorBoard keeps float32
+        reached = wer.steps[wer.values <= np.float32(target_wer)]  # TensorBoard stores float32
+        if reached.size:
             return round(float(curves[SAMPLES].at(reached[0])))
     elif run.status == "finished":
         raise UserError(f"{run.path} has no dev WER in its TensorBoard files. Restore them.")
@@ -84,17 +90,17 @@ def _samples_to_target(run: Run, curves: dict[str, Curve], target_wer: float) ->
 
 
 def _samples_per_epoch(run: Run, curves: dict[str, Curve]) -> int:
-    if known := run.info.get("samples_per_epoch"):
-        return int(known)
-    # Older folders do not say. Validations come after whole epochs, unless train.max_steps comes first.
+    if run.info.get("samples_per_epoch"):
+        return int(run.info["samples_per_epoch"])
+    # Older runs did not record it. Validations come after whole epochs, unless train.max_steps comes first.
     if "dev/wer" not in curves or curves["dev/wer"].steps[0] == run.settings.get("train.max_steps"):
-        raise UserError(f"{run.path} does not tell how many samples an epoch has. Train it again.")
+        raise UserError(f"{run.path} does not record how many samples an epoch has. Train it again.")
     epochs = min(run.settings.get("train.validate_epochs", 1), run.settings["train.epochs"])
     return round(float(curves[SAMPLES].at(curves["dev/wer"].steps[0])) / epochs)
 
 
 def _validate_epochs(curves: dict[str, Curve], samples_per_epoch: int) -> int:
-    """As it happened: the setting may have changed between two starts."""
+    """Measure the epochs between validations from the curves, since the setting may have changed at a restart."""
     if "dev/wer" not in curves:
         return 1
     gaps = np.diff(curves[SAMPLES].at(curves["dev/wer"].steps), prepend=0)
@@ -102,9 +108,11 @@ def _validate_epochs(curves: dict[str, Curve], samples_per_epoch: int) -> int:
 
 
 def make_record(groups: Sequence[Group], target_wer: float | None) -> Record:
+    """Make a record with one point for each group. Without `target_wer`, the runs' train.stop_wer is the target."""
     runs = [run for group in groups for run in group.runs]
     if target_wer is None:
-        if len(targets := {run.settings.get("train.stop_wer") for run in runs}) > 1 or None in targets:
+        targets = {run.settings.get("train.stop_wer") for run in runs}
+        if len(targets) > 1 or None in targets:
             raise UserError("these runs share no train.stop_wer, so name the target with --target-wer")
         target_wer = float(runs[0].settings["train.stop_wer"])
     if any(corpus_of(run) != corpus_of(runs[0]) for run in runs):
@@ -114,18 +122,23 @@ def make_record(groups: Sequence[Group], target_wer: float | None) -> Record:
         if len(group.runs) < FEWEST_RUNS:
             raise UserError(f"a point needs {FEWEST_RUNS} seeds or more, and {group.label} has {len(group.runs)}")
         point = measure(group, target_wer)
-        if missed := [run.path for run, count in zip(group.runs, point.samples, strict=True) if count == math.inf]:
+        missed = [run.path for run, count in zip(group.runs, point.samples, strict=True) if count == math.inf]
+        if missed:
             problem = f"{some(missed, 3)} never reached {target_wer:g}"
             if not point.can_be_recorded:
                 raise UserError(f"{problem}. Train longer, or raise --target-wer.")
             warn(f"{problem}. It is recorded as a miss, and is the slowest run, which the mean drops.")
-        if points.setdefault(point.batch, point) is not point:
+        if point.batch in points:
             raise UserError(
                 f"a record has one point for a batch size, and {group.label} is a second setting at {point.batch:g}. "
-                "Name the runs of one."
+                "Give the folders of only one of them."
             )
+        points[point.batch] = point
         if len(set(point.reached)) == 1:
-            warn(f"all runs of {group.label} took as long, so any other length will fail. Validate more often.")
+            warn(
+                f"all runs of {group.label} needed the same number of samples, so any other number will fail the "
+                "check. Validate more often."
+            )
     ordered = [points[batch] for batch in sorted(points)]
     kept = next((point.samples_per_epoch for point in ordered if point.last_batch == "keep"), None)
     utterances = runs[0].info.get("train_utterances", kept)

@@ -1,4 +1,4 @@
-"""A record of convergence points: the samples that several seeds needed to reach a WER, for each batch size."""
+"""Convergence records: for each batch size, the samples that several seeds needed to reach a target WER."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -13,22 +13,28 @@ FORMAT = 1
 FEWEST_RUNS = 3
 POLICIES = ("keep", "pad", "drop")
 MLPERF = "mlperf"
-_MLPERF_UTTERANCES = 278_500  # about: LibriSpeech without its utterances of over 16.7 s
+_MLPERF_UTTERANCES = 278_500  # roughly, LibriSpeech without its utterances of over 16.7 s
 
 
 def epoch_samples(utterances: int, batch: int, last_batch: str) -> int:
-    """The samples in an epoch, if its partial batch is kept, padded with repeats or dropped."""
-    return utterances + {"keep": 0, "pad": -utterances % batch, "drop": -(utterances % batch)}[last_batch]
+    """Count the samples in an epoch whose partial last batch is kept, padded with repeats or dropped."""
+    if last_batch == "pad":
+        return math.ceil(utterances / batch) * batch
+    if last_batch == "drop":
+        return utterances // batch * batch
+    return utterances
 
 
 @dataclass(frozen=True)
 class Point:
+    """The runs of one batch size, and the samples that each needed to reach the target WER."""
+
     batch: float  # utterances in an update; their mean, where batches are filled up to `batch_seconds`
     batch_seconds: float | None
     last_batch: str
     samples_per_epoch: int
     validate_epochs: int
-    samples: list[float]  # of each run; infinite if it missed the target, and then null in the file
+    samples: list[float]  # for each run; infinite if it missed the target, which the file stores as null
     seeds: list[int] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)  # those that affect training
 
@@ -42,7 +48,11 @@ class Point:
 
     @property
     def can_be_recorded(self) -> bool:
-        """The mean drops the slowest run, so one may miss the target. Leaving it out would hide that seeds can fail."""
+        """This tells whether enough runs reached the target.
+
+        One run may miss it, since the mean drops the slowest run. The miss is recorded, so as not to hide that a seed
+        can fail.
+        """
         return len(self.reached) >= max(FEWEST_RUNS, len(self.samples) - 1)
 
 
@@ -68,18 +78,21 @@ class Record:
             if point.last_batch == last_batch and math.isclose(point.batch, batch, rel_tol=1e-6):
                 return point.samples_per_epoch
         if self.utterances is None or (batch % 1 and last_batch != "keep"):
-            raise UserError(f"this record does not tell an epoch's samples at batch {batch:g} with '{last_batch}'")
-        if not (samples := epoch_samples(self.utterances, math.ceil(batch), last_batch)):
+            raise UserError(f"this record lacks the length of an epoch at batch size {batch:g} with '{last_batch}'")
+        samples = epoch_samples(self.utterances, math.ceil(batch), last_batch)
+        if not samples:
             raise UserError(f"the {self.utterances} training utterances do not fill one batch of {batch:g}")
         return samples
 
 
 def load_record(name: str) -> Record:
-    """A file, a recipe whose record ships with the code, or MLPERF."""
-    path, shipped = Path(name).expanduser(), Path(str(resources.files("asr.recipes")), f"{name}.convergence.json")
-    if not path.is_file() and name == MLPERF:
-        return _mlperf()
-    if not path.is_file() and not (path := shipped).is_file():
+    """Load a record by its path, by the name of a recipe that ships with one, or by the name "mlperf"."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name == MLPERF:
+            return _mlperf()
+        path = Path(str(resources.files("asr.recipes")), f"{name}.convergence.json")
+    if not path.is_file():
         raise UserError(
             f"there is no record '{name}'. Give --record a file from `asr convergence record`, demo or {MLPERF}."
         )
@@ -104,7 +117,7 @@ def _checked(record: Record) -> Record:
     check_range("target_wer", float(record.target_wer), 0)
     check_range("utterances", record.utterances, 1)
     if not record.points or len({point.batch for point in record.points}) < len(record.points):
-        raise ValueError("it must have points, each of another batch size")
+        raise ValueError("it must have points, each for a different batch size")
     for point in record.points:
         if not point.can_be_recorded:
             raise ValueError(f"a point needs {FEWEST_RUNS} runs that reached the target, and at most one that did not")

@@ -1,4 +1,4 @@
-"""A comparison as plain data: report.json, from which every table is made."""
+"""Turns a comparison into the plain data of report.json, from which every table is made."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from typing import Any
 from asr.studies.comparison import Comparison, Pair, error_rate
 from asr.studies.groups import Group
 from asr.studies.intervals import Estimate
-from asr.studies.labels import differing_keys, shown
+from asr.studies.labels import differing_keys, format_setting
 from asr.studies.runs import SETS, Run
 from asr.studies.scored_sets import METRICS
 
@@ -19,7 +19,7 @@ Report = dict[str, Any]
 
 
 def build_report(comparison: Comparison) -> Report:
-    keys = differing_keys(comparison.systems)
+    differing = differing_keys(comparison.systems)
     return {
         "format": FORMAT,
         "set": comparison.set,
@@ -33,12 +33,13 @@ def build_report(comparison: Comparison) -> Report:
             for reference in comparison.references()
         ],
         "warnings": comparison.warnings(),
-        "groups": [_group(comparison, group, keys) for group in comparison.groups],
+        "groups": [_group(comparison, group, differing) for group in comparison.groups],
         "pairs": [_pair(comparison, pair) for pair in comparison.pairs],
     }
 
 
 def _number(value: Any) -> float | None:
+    """Round a number for JSON, which has no NaN or infinity."""
     return round(float(value), 4) if math.isfinite(value) else None
 
 
@@ -54,21 +55,27 @@ def _mean(values: Iterable[Any]) -> float | None:
     return _number(fmean(known)) if known else None
 
 
-def _group(comparison: Comparison, group: Group, keys: list[str]) -> dict[str, Any]:
-    system, counted = comparison.system_of(group), group.finished or group.runs
-    swept = len(system.groups) > 1
-    sweep = {"chosen": system.chosen is group, "dev": group.choice_dev, "seeds": system.choice_seeds}
+def _group(comparison: Comparison, group: Group, differing: list[str]) -> dict[str, Any]:
+    system = comparison.system_of(group)
+    counted = group.finished or group.runs
+    chosen = system.chosen is group
+    sweep = {
+        "chosen": chosen,
+        "dev": group.dev_error_rate,
+        "seeds": system.choice_seeds,
+        "edge": system.edge if chosen else None,
+    }
     return {
         "label": group.label,
         "name": comparison.name(group),
         "system": system.label,
-        "settings": {key: shown(system.settings[key]) for key in keys if key in system.settings},
-        "lr": group.rate if group.rate is not None and math.isfinite(group.rate) else None,
-        "rate_sweep": sweep | {"edge": system.edge if system.chosen is group else None} if swept else None,
+        "settings": {key: format_setting(system.settings[key]) for key in differing if key in system.settings},
+        "lr": group.learning_rate if group.learning_rate is not None and math.isfinite(group.learning_rate) else None,
+        "rate_sweep": sweep if len(system.groups) > 1 else None,
         "compared": group in comparison.compared,
         "runs": [str(run.path) for run in group.runs],
         "finished": len(group.finished),
-        **{name: {metric: _interval(error_rate(group, name, metric), 0) for metric in METRICS} for name in SETS},
+        **{name: {metric: _interval(error_rate(group, name, metric), floor=0) for metric in METRICS} for name in SETS},
         "train_seconds": _mean(run.info.get("train_seconds") for run in counted),
         "samples": _mean(run.info.get("samples") for run in counted),
         "bounds": _bounds(group.finished),
@@ -77,15 +84,17 @@ def _group(comparison: Comparison, group: Group, keys: list[str]) -> dict[str, A
 
 
 def _bounds(runs: list[Run]) -> dict[str, float] | None:
-    """For each bound in force, the share of steps on which it acted; and of those skipped, if any were."""
+    """Return the fraction of steps on which each clip or cap acted, and the fraction that was skipped, if any."""
     tallies = [run.info["bounds"] for run in runs if isinstance(run.info.get("bounds"), dict)]
-    if not (steps := sum(tally.get("steps", 0) for tally in tallies)):
+    steps = sum(tally.get("steps", 0) for tally in tallies)
+    if not steps:
         return None
     counts: dict[str, int] = {}
     for tally in tallies:
         for name, acted in tally.get("acted", {}).items():
             counts[name] = counts.get(name, 0) + acted["steps"]
-    if skipped := sum(tally.get("skipped", 0) for tally in tallies):
+    skipped = sum(tally.get("skipped", 0) for tally in tallies)
+    if skipped:
         counts["skipped"] = skipped
     return {name: count / steps for name, count in counts.items()}
 
@@ -96,14 +105,14 @@ def _run(run: Run) -> dict[str, Any]:
         "seed": run.seed,
         "status": run.status,
         "reason": run.reason,
-        **{name: {metric: _number(each.rate(metric)) for metric in METRICS} for name, each in run.sets.items()},
+        **{name: {metric: _number(each.error_rate(metric)) for metric in METRICS} for name, each in run.sets.items()},
         "train_seconds": _mean([run.info.get("train_seconds")]),
         "samples": _mean([run.info.get("samples")]),
     }
 
 
 def _pair(comparison: Comparison, pair: Pair) -> dict[str, Any]:
-    def of(metric: str) -> dict[str, Any]:
+    def outcome(metric: str) -> dict[str, Any]:
         better = pair.better(metric)
         return _interval(pair.differences.get(metric)) | {
             "adjusted_p": pair.adjusted_p.get(metric),
@@ -117,6 +126,6 @@ def _pair(comparison: Comparison, pair: Pair) -> dict[str, Any]:
         "compared": not pair.obstacle,
         "different": None if pair.obstacle else pair.better(comparison.metric) is not None,
         "verdict": comparison.verdict(pair, comparison.metric),
-        **{metric: of(metric) for metric in METRICS},
+        **{metric: outcome(metric) for metric in METRICS},
         "utterances": [asdict(contrast) for contrast in comparison.contrasts(pair)],
     }

@@ -34,7 +34,7 @@ class Run:
         return self.settings.get("seed")
 
     @property
-    def rate(self) -> float | None:
+    def learning_rate(self) -> float | None:
         rate = self.settings.get("optim.lr")
         return float(rate) if isinstance(rate, int | float) else None
 

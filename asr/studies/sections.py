@@ -6,12 +6,13 @@ from typing import Any
 
 from asr.errors import some
 from asr.studies.groups import partition
-from asr.studies.labels import shown
+from asr.studies.labels import format_setting
 from asr.studies.report import Report
-from asr.studies.text_tables import Table, as_markdown, as_text, markdown, printable
+from asr.studies.text_tables import Table, as_markdown, as_text, escape_markdown, printable
 
-MOST_CONTRASTED_PAIRS = 45  # those of ten systems; report.json has all
+_MOST_CONTRASTED_PAIRS = 45  # ten systems make this many pairs; report.json always has all of them
 _NONE = "n/a"
+_BOUNDS_HEADER = "Steps on which a clip or cap acted"
 
 
 @dataclass(frozen=True)
@@ -21,29 +22,35 @@ class Section:
     table: Table
 
 
-def _figure(value: float | None, form: str = ".2f") -> str:
+def _number(value: float | None, form: str = ".2f") -> str:
     return _NONE if value is None else format(value, form)
 
 
-def interval(entry: dict[str, Any], form: str = ".2f") -> str:
+def _interval(entry: dict[str, Any], form: str = ".2f") -> str:
     if entry["low"] is None:
-        return _figure(entry["mean"], form)
+        return _number(entry["mean"], form)
     return f"{entry['mean']:{form}} [{entry['low']:{form}}, {entry['high']:{form}}]"
 
 
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return _NONE
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 180
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 180:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
-def _count(group: dict[str, Any]) -> str:
+def _p_value(p: float | None) -> str:
+    return "<0.001" if p is not None and p < 0.001 else _number(p, ".3f")
+
+
+def _status(run: dict[str, Any]) -> str:
+    return f"{run['status']}: {run['reason']}".removesuffix(": ")
+
+
+def _run_counts(group: dict[str, Any]) -> str:
     others = Counter(run["status"] for run in group["run_details"] if run["status"] != "finished")
     return ", ".join([str(group["finished"]), *(f"{count} {status}" for status, count in others.items())])
 
@@ -51,11 +58,15 @@ def _count(group: dict[str, Any]) -> str:
 def _bounds(group: dict[str, Any]) -> str:
     if group["bounds"] is None:
         return _NONE
-    shares = {name: "<0.1%" if 0 < share < 0.001 else f"{share:.1%}" for name, share in group["bounds"].items()}
-    return ", ".join(f"{name} {share}" for name, share in shares.items()) or "none in force"
+    parts = [
+        f"{name} <0.1%" if 0 < fraction < 0.001 else f"{name} {fraction:.1%}"
+        for name, fraction in group["bounds"].items()
+    ]
+    return ", ".join(parts) or "none in force"
 
 
 def scope(report: Report) -> str:
+    """Say how many runs and groups were found, and how large the scored set is."""
     runs = sum(len(group["runs"]) for group in report["groups"])
     sets = "; ".join(
         f"{each['utterances']:,} utterances, {each['words']:,} words"
@@ -67,82 +78,104 @@ def scope(report: Report) -> str:
 
 
 def headline(report: Report) -> str:
-    """Where the system with the lowest mean stands."""
-    name, metric = report["set"], report["metric"]
+    """Say which system has the lowest error rate and which others it beats. Without a comparison, return ""."""
+    name = report["set"]
+    metric = report["metric"]
     scored = [group for group in report["groups"] if group["compared"] and group[name][metric]["mean"] is not None]
     if len(report["references"]) != 1 or len(scored) < 2:
         return ""
     best = min(scored, key=lambda group: group[name][metric]["mean"])
     sentences = [f"{best['name']} has the lowest mean {name} {metric.upper()}, {best[name][metric]['mean']:.2f}%."]
-    own = [pair for pair in report["pairs"] if pair["compared"] and best["name"] in (pair["first"], pair["second"])]
-    for different, start in (True, "It is better than"), (False, "There is no detectable difference from"):
-        rivals = [p["second" if p["first"] == best["name"] else "first"] for p in own if p["different"] == different]
-        sentences += [f"{start} {some(rivals, 8)}."] if rivals else []
+    pairs = [pair for pair in report["pairs"] if pair["compared"] and best["name"] in (pair["first"], pair["second"])]
+    for different, opening in (True, "It is better than"), (False, "There is no detectable difference from"):
+        rivals = [
+            pair["second"] if pair["first"] == best["name"] else pair["first"]
+            for pair in pairs
+            if pair["different"] == different
+        ]
+        if rivals:
+            sentences.append(f"{opening} {some(rivals, 8)}.")
     for group in scored:
-        if diverged := sum(run["status"] == "diverged" for run in group["run_details"]):
+        diverged = [run for run in group["run_details"] if run["status"] == "diverged"]
+        if diverged:
             sentences.append(
-                f"That leaves out the {diverged} of {len(group['runs'])} runs of {group['name']} that diverged."
+                f"That leaves out the {len(diverged)} of {len(group['runs'])} runs of {group['name']} that diverged."
             )
-    if single := [group["name"] for group in scored if group["finished"] == 1]:
-        sentences.append(f"The seed noise of {some(single, 8)} is unknown.")
+    with_one_run = [group["name"] for group in scored if group["finished"] == 1]
+    if with_one_run:
+        sentences.append(f"The seed noise of {some(with_one_run, 8)} is unknown.")
     return " ".join(sentences)
 
 
 def results(report: Report) -> Section:
-    name, metric = report["set"], report["metric"]
+    name = report["set"]
+    metric = report["metric"]
     groups = [group for group in report["groups"] if group["compared"]]
     columns = {
         "System": [group["name"] for group in groups],
-        "Runs": [_count(group) for group in groups],
-        "Rate": [_figure(group["lr"], ".4g") for group in groups],
-        f"Dev {metric.upper()}": [_figure(group["dev"][metric]["mean"]) for group in groups],
-        f"{name.capitalize()} WER": [interval(group[name]["wer"]) for group in groups],
-        f"{name.capitalize()} CER": [interval(group[name]["cer"]) for group in groups],
+        "Runs": [_run_counts(group) for group in groups],
+        "Learning rate": [_number(group["lr"], ".4g") for group in groups],
+        f"Dev {metric.upper()}": [_number(group["dev"][metric]["mean"]) for group in groups],
+        f"{name.capitalize()} WER": [_interval(group[name]["wer"]) for group in groups],
+        f"{name.capitalize()} CER": [_interval(group[name]["cer"]) for group in groups],
         "Time": [_duration(group["train_seconds"]) for group in groups],
-        "Samples": [_figure(group["samples"], ",.0f") for group in groups],
-        "Steps on which a bound acted": [_bounds(group) for group in groups],
+        "Samples": [_number(group["samples"], ",.0f") for group in groups],
+        _BOUNDS_HEADER: [_bounds(group) for group in groups],
     }
     known = {title: cells for title, cells in columns.items() if set(cells) != {_NONE}}
-    table = Table(list(known), list(zip(*known.values(), strict=True)), 2, "Steps on which a bound acted" in known)
-    explanation = "Means over seeds; error rates in percent. Brackets hold 95% intervals for seed and test-set noise."
+    rows = list(zip(*known.values(), strict=True))
+    table = Table(list(known), rows, text_columns=2, last_is_text=_BOUNDS_HEADER in known)
+    explanation = (
+        "Each figure is a mean over seeds, and error rates are in percent. Brackets hold 95% confidence intervals, "
+        "which cover the noise of both the seeds and the test set."
+    )
     return Section("Results", explanation, table)
 
 
 def differences(report: Report) -> Section:
-    metric, pairs = report["metric"], report["pairs"]
-    other = "cer" if metric == "wer" else "wer"
-
-    def p_value(p: float | None) -> str:
-        return "<0.001" if p is not None and p < 0.001 else _figure(p, ".3f")
-
+    metric = report["metric"]
+    other_metric = "cer" if metric == "wer" else "wer"
     rows = [
         [
-            *(pair["first"], pair["second"]),
-            *(interval(pair[each], "+.2f") for each in (other, metric)),
-            *(p_value(pair[metric]["adjusted_p"]), pair["verdict"]),
+            pair["first"],
+            pair["second"],
+            _interval(pair[other_metric], "+.2f"),
+            _interval(pair[metric], "+.2f"),
+            _p_value(pair[metric]["adjusted_p"]),
+            pair["verdict"],
         ]
-        for pair in pairs
+        for pair in report["pairs"]
     ]
-    header = ["A", "B", f"{other.upper()} of A less B", f"{metric.upper()} of A less B", "p", "Verdict"]
+    header = ["A", "B", f"{other_metric.upper()} of A minus B", f"{metric.upper()} of A minus B", "p", "Verdict"]
+    tested = [pair for pair in report["pairs"] if pair["compared"]]
     explanation = (
-        f"On {report['set']}, in points, with paired 95% intervals; below 0, A is better. The verdict is on "
-        f"{metric.upper()}. It and p allow for the number of pairs, {sum(pair['compared'] for pair in pairs)}, by "
-        "Holm's method. Where no difference is detectable, the interval says how large one could still be."
+        f"Differences on {report['set']} are in percentage points, with paired 95% confidence intervals; below 0, A is "
+        f"better. The verdict is on {metric.upper()}. The verdict and p are corrected for the number of pairs, "
+        f"{len(tested)}, by Holm's method. Where no difference is detectable, the interval says how large one could "
+        "still be."
     )
-    return Section("Differences", explanation, Table(header, rows, 2, last_is_text=True))
+    return Section("Differences", explanation, Table(header, rows, text_columns=2, last_is_text=True))
 
 
-def rates(report: Report) -> Section:
-    rows, swept = [], [group for group in report["groups"] if group["rate_sweep"]]
-    for group in swept:
+def learning_rates(report: Report) -> Section:
+    rows = []
+    for group in report["groups"]:
         sweep = group["rate_sweep"]
-        choice = ("chosen, at the edge" if sweep["edge"] else "chosen") if sweep["chosen"] else ""
-        seeds = ", ".join(map(shown, sweep["seeds"])) or "all"
-        figures = _figure(group["lr"], ".4g"), _figure(sweep["dev"])
-        rows.append([group["system"], _count(group), seeds, choice, *figures, _bounds(group)])
-    header = ["System", "Runs", "Seeds used", "Choice", "Rate", f"Dev {report['metric'].upper()}"]
-    explanation = "Each system's rate is chosen on dev, by the seeds that all its rates have. Test plays no part."
-    return Section("Learning rates", explanation, Table([*header, "Steps on which a bound acted"], rows, 4, True))
+        if not sweep:
+            continue
+        choice = ""
+        if sweep["chosen"]:
+            choice = "chosen, at the edge" if sweep["edge"] else "chosen"
+        seeds = ", ".join(map(format_setting, sweep["seeds"])) or "all"
+        numbers = [_number(group["lr"], ".4g"), _number(sweep["dev"]), _bounds(group)]
+        rows.append([group["system"], _run_counts(group), seeds, choice, *numbers])
+    dev_header = f"Dev {report['metric'].upper()}"
+    header = ["System", "Runs", "Seeds used", "Choice", "Learning rate", dev_header, _BOUNDS_HEADER]
+    explanation = (
+        "Each system's learning rate is chosen on dev, using only the seeds that were run at all of its learning "
+        "rates. The test set plays no part in the choice."
+    )
+    return Section("Learning rates", explanation, Table(header, rows, text_columns=4, last_is_text=True))
 
 
 def settings(report: Report) -> Section:
@@ -150,32 +183,39 @@ def settings(report: Report) -> Section:
     systems = {label: groups[0]["settings"] for label, groups in by_system.items()}
     keys = sorted({key for own in systems.values() for key in own})
     rows = [[key, *(own.get(key, "") for own in systems.values())] for key in keys]
-    explanation = "All that differs between the systems, seed and rate aside."
-    return Section("Settings", explanation, Table(["Setting", *systems], rows, len(systems) + 1))
+    explanation = "These are all the settings that differ between the systems, apart from seed and learning rate."
+    return Section("Settings", explanation, Table(["Setting", *systems], rows, text_columns=len(systems) + 1))
 
 
-def runs(report: Report, all_of_them: bool = True) -> Section:
+def runs(report: Report) -> Section:
     metric = report["metric"]
     rows = [
         [
-            *(run["folder"], group["label"], f"{run['status']}: {run['reason']}".removesuffix(": ")),
-            _NONE if run["seed"] is None else shown(run["seed"]),
-            *(_figure(run.get(name, {}).get(metric)) for name in ("dev", "test")),
+            run["folder"],
+            group["label"],
+            _status(run),
+            _NONE if run["seed"] is None else format_setting(run["seed"]),
+            _number(run.get("dev", {}).get(metric)),
+            _number(run.get("test", {}).get(metric)),
             _duration(run["train_seconds"]),
         ]
         for group in report["groups"]
         for run in group["run_details"]
-        if all_of_them or run["status"] != "finished"
     ]
     header = ["Run", "Group", "Status", "Seed", f"Dev {metric.upper()}", f"Test {metric.upper()}", "Time"]
-    if all_of_them:
-        return Section("Runs", "Every run that was found.", Table(header, rows, 3))
-    rows = [[row[0], row[2]] for row in rows]
-    return Section("Runs without a result", "These are in no mean.", Table(["Run", "Status"], rows, 2))
+    return Section("Runs", "This lists every run that was found.", Table(header, rows, text_columns=3))
+
+
+def _runs_without_result(report: Report) -> Section:
+    all_runs = [run for group in report["groups"] for run in group["run_details"]]
+    rows = [[run["folder"], _status(run)] for run in all_runs if run["status"] != "finished"]
+    table = Table(["Run", "Status"], rows, text_columns=2)
+    return Section("Runs without a result", "These are left out of every mean.", table)
 
 
 def contrasted_pairs(report: Report) -> list[dict[str, Any]]:
-    return [pair for pair in report["pairs"] if pair["utterances"]][:MOST_CONTRASTED_PAIRS]
+    """Return the pairs for which the report shows the utterances on which the two systems differ most."""
+    return [pair for pair in report["pairs"] if pair["utterances"]][:_MOST_CONTRASTED_PAIRS]
 
 
 def utterances(pair: dict[str, Any]) -> Section:
@@ -184,26 +224,28 @@ def utterances(pair: dict[str, Any]) -> Section:
         for each in pair["utterances"]
     ]
     header = ["Utterance", "Reference", "A", "B", "Errors of A", "Errors of B"]
-    explanation = "Errors are means over seeds. Each transcript is that of the run nearest to the mean."
+    explanation = "Error counts are means over seeds. Each transcript comes from the run that is nearest to the mean."
     title = f"Utterances that differ most: {pair['first']} (A) and {pair['second']} (B)"
-    return Section(title, explanation, Table(header, rows, 4))
+    return Section(title, explanation, Table(header, rows, text_columns=4))
 
 
 def for_terminal(report: Report) -> str:
-    sections = results(report), differences(report), rates(report), runs(report, all_of_them=False)
+    """Return what `asr compare` prints."""
+    sections = results(report), differences(report), learning_rates(report), _runs_without_result(report)
     parts = [f"{each.title}. {each.explanation}\n\n{as_text(each.table)}" for each in sections if each.table.rows]
     warnings = "\n".join(f"warning: {printable(warning)}" for warning in report["warnings"])
     return "\n\n".join(filter(None, [scope(report), *parts, printable(headline(report)), warnings]))
 
 
 def for_markdown(report: Report) -> str:
-    sections = [results(report), differences(report), rates(report), settings(report), runs(report)]
+    """Return the text of report.md."""
+    sections = [results(report), differences(report), learning_rates(report), settings(report), runs(report)]
     sections += map(utterances, contrasted_pairs(report))
     parts = [
-        f"## {markdown(each.title)}\n\n{each.explanation}\n\n{as_markdown(each.table)}"
+        f"## {escape_markdown(each.title)}\n\n{each.explanation}\n\n{as_markdown(each.table)}"
         for each in sections
         if each.table.rows
     ]
-    warnings = "\n".join(f"- **Warning.** {markdown(warning)}" for warning in report["warnings"])
-    opening = "# Comparison of runs", f"{scope(report)} {markdown(headline(report))}".strip(), warnings
+    warnings = "\n".join(f"- **Warning.** {escape_markdown(warning)}" for warning in report["warnings"])
+    opening = "# Comparison of runs", f"{scope(report)} {escape_markdown(headline(report))}".strip(), warnings
     return "\n\n".join(filter(None, [*opening, *parts])) + "\n"

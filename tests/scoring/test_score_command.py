@@ -78,7 +78,7 @@ def test_the_way_a_file_was_saved_changes_nothing(run_score, saved):
         (REF, HYP + "\nu2 c\n", r"hyp:6: the id 'u2' is already on line 2"),
         (REF, HYP + "\nu9\xa0c\n", r"hyp:6: the id .* holds an unusual space"),
         (REF.encode("latin-1"), HYP, r"ref:3: not valid UTF-8"),
-        (REF, "u1 a\n".encode("utf-16-le"), r"hyp:1: holds a NUL"),
+        (REF, b"u1 a\0\n", r"hyp:1: holds a NUL"),
         (REF, "u1 a\nu4\n", r"hyp: no hypothesis for 2 of 4 utterances: u2, u3.*--mode all"),
         ("", HYP, r"ref has no words"),
     ],

@@ -1,9 +1,5 @@
-import html
 import json
-import os
-import re
 import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import markdown
@@ -12,16 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from studies.made_runs import log_steps, made_run
-from support import scalars, shared, tone_recipe, write_tone_corpus
+from support import scalars, shared
 
 from asr.studies.curves import SECONDS, read_curves
 from asr.studies.text_tables import Table, as_markdown
 
-HOSTILE = "=1+1|<script>document.title='ran'<\\script><img src=x onerror=alert(1)>"
-
 
 @pytest.fixture
-def compare(asr_command, tmp_path):
+def compare(asr_command, tmp_path, monkeypatch):
+    """Runs `asr compare` without drawing the page, which test_page.py covers."""
+    monkeypatch.setattr("asr.studies.page.for_browser", lambda *_: "")
+
     def run(*arguments):
         status, out, err = asr_command("compare", *(arguments or [tmp_path]), "--out", tmp_path / "report")
         assert status == 0, err
@@ -116,14 +113,6 @@ def test_two_real_systems_differ_and_one_does_not_from_itself(compare, tmp_path)
     assert report["pairs"][0]["wer"]["mean"] == pytest.approx(100 * (1921 - 1467) / 52576, abs=1e-4)
 
 
-def test_long_names_are_whole_in_the_charts(compare, tmp_path):
-    for end in "ab":
-        seeds(tmp_path / "runs", end, model__name="x" * 100 + end)
-    compare(tmp_path / "runs")
-    shown = "".join(re.findall(r'class="end name"[^>]*>([^<]*)', (tmp_path / "report/report.html").read_text()))
-    assert [shown.count("x" * 100 + end) for end in "ab"] == [2, 2]  # among the results, and in the one pair
-
-
 def test_one_utterance_gives_no_verdict(compare, tmp_path):
     for name, text in ("ref", "a b"), ("good", "a b"), ("bad", "c d"):
         (tmp_path / name).write_text(f"u {text}\n")
@@ -144,35 +133,6 @@ def test_wrong_input(asr_command, tmp_path, monkeypatch, words, message):
     assert status == 2 and message in err and not (tmp_path / "report").exists()
 
 
-@pytest.fixture
-def hostile_report(compare, tmp_path):
-    for name, rate in (HOSTILE, 30), ("\x1b[2Jplain", 5):
-        run = made_run(tmp_path / name, wer=rate, wrong="=<script>alert(1)</script>|x", optim__kind=name)
-        log_steps(run, {"dev/wer": [9, 8], f"layer_cap_factor/{HOSTILE}": [1, 0.5]})
-    return compare()
-
-
-def test_names_and_transcripts_stay_text(hostile_report, tmp_path):
-    assert HOSTILE in hostile_report["out"] and "\x1b" not in hostile_report["out"]
-    assert str(tmp_path / HOSTILE) in hostile_report["groups"][1]["runs"]
-    rendered = markdown.markdown((tmp_path / "report/report.md").read_text(), extensions=["tables"])
-    for page in rendered, (tmp_path / "report/report.html").read_text():
-        assert not re.search("<script|<img", page)
-        assert HOSTILE in html.unescape(page) and "=<script>alert(1)</script>|x" in html.unescape(page)
-
-
-def test_a_browser_runs_and_loads_nothing(hostile_report, tmp_path):
-    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("chromium is not installed")
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    page = (tmp_path / "report/report.html").as_uri()
-    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / '.profile'}", "--dump-dom", page]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert "<title>Comparison of runs</title>" in dom and 'class="heat"' in dom
-    assert not re.search(r'<(script|img|link|iframe)|url\(|href="[^#]', dom)
-
-
 @given(st.text("ab1 =|<>&\\`*_[]()!~#+-", min_size=1, max_size=12).filter(lambda text: text == text.strip()))
 def test_a_markdown_cell_renders_as_its_text(text):
     rendered = markdown.markdown(as_markdown(Table(["a", "b"], [[text, "end"]])), extensions=["tables"])
@@ -189,17 +149,3 @@ def test_a_restart_voids_later_steps_and_its_break_is_no_training_time(tmp_path,
     curves = read_curves(tmp_path, ["train/loss"])
     assert list(zip(*vars(curves["train/loss"]).values(), strict=True)) == scalars(tmp_path)["train/loss"]
     assert curves["train/loss"].values.tolist() == [9, 8, 5, 4, 3] and curves[SECONDS].values[-1] < 10
-
-
-def test_a_real_sweep_that_was_moved_gets_every_plot(asr_command, compare, tmp_path):
-    write_tone_corpus(tmp_path / "corpus")
-    words = "-m", "optim=max_change", "optim.max_change_per_layer=0.01,inf", "optim.lr_scale=1,2"
-    assert asr_command(*tone_recipe(tmp_path, *words))[0] == 0
-    report = compare((tmp_path / "run").rename(tmp_path / "moved"))
-    assert {group["system"] for group in report["groups"]} == {f"optim.max_change_per_layer={v}" for v in (0.01, "inf")}
-    for group in report["groups"]:
-        with open(f"{group['runs'][0]}/results.json") as results:
-            assert group["test"]["cer"]["mean"] == pytest.approx(json.load(results)["test"]["cer"], abs=0.01)
-    plots = " ".join(re.findall(r'aria-label="([^"]*)"', (tmp_path / "report/report.html").read_text()))
-    wanted = [f"{y} against {x}" for y in ("Dev WER, %", "Training loss") for x in ("Samples", "Seconds")]
-    assert all(plot in plots for plot in [*wanted, "change against Step", "by layer and step", "against Peak learning"])

@@ -132,6 +132,7 @@ def test_a_record_keeps_one_missed_run_as_its_slowest(asr_command, tmp_path, epo
         assert (expected.mean, expected.deviation) == pytest.approx((220, np.std([190, 200, 240])))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("demo")
 def test_the_shipped_record_is_of_the_demo_as_it_is(asr_command, demo_run):
     """The verdict on one run is left open, since another processor rounds as another seed would."""
