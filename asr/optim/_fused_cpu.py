@@ -18,6 +18,8 @@ _ELEMENTS_A_THREAD = 32 * cpu.BLOCK  # less work than this does not pay for waki
 
 
 class Engine:
+    """Takes the steps of one optimizer, whose rule keeps the state named by `moments`."""
+
     DTYPES = frozenset({torch.float32})
 
     def __init__(self, moments: tuple[str, ...]) -> None:
@@ -45,7 +47,7 @@ class Engine:
         step_sums = step.over_ranks(self._sums(cpu.advance, *settings))
         limits = _limits.limit(step, clip, gradient_sums, step_sums)
         shrinks = groups[self._tensors[:, t.GROUP], t.SHRINK_MOMENTUM]
-        factors = np.stack([limits.rates.numpy(), np.where(shrinks, limits.layer_factors.numpy(), 1)], 1)
+        factors = np.stack([limits.step_sizes.numpy(), np.where(shrinks, limits.layer_factors.numpy(), 1)], 1)
         self._run(cpu.apply, factors[self._blocks[:, 0]], *settings)
         cpu.count_step(self._tensors)
         return limits.report.float()
@@ -59,6 +61,7 @@ class Engine:
         return torch.from_numpy(by_tensor)
 
     def _run(self, kernel: Callable[..., None], by_block: NDArray, *arguments: Any) -> None:
+        """Run a kernel over all blocks, in as many threads as the work pays for."""
         elements = int(self._tensors[:, t.SIZE].sum())
         blocks_a_thread = len(self._blocks) * _ELEMENTS_A_THREAD // max(1, elements)
         parts = even_slices(len(self._blocks), blocks_a_thread)

@@ -43,8 +43,9 @@ class _Plan:
     def launch(
         self, kernel: Any, variant: object, programs: int, warps: int, stream: int | None, *arguments: Any
     ) -> None:
-        """Triton takes longer to find a compiled kernel than to launch it, and within a plan it finds the same."""
-        if launcher := self.launchers.get((id(kernel), variant)):
+        """Launch a kernel and remember its compiled form, which Triton takes longer to find than to launch."""
+        launcher = self.launchers.get((id(kernel), variant))
+        if launcher is not None:
             launcher(*arguments, stream=stream)
         else:
             compiled = kernel[programs,](*arguments, num_warps=warps)
@@ -53,6 +54,8 @@ class _Plan:
 
 
 class Engine:
+    """Takes the steps of one optimizer, whose rule keeps the state named by `moments`."""
+
     DTYPES = frozenset(_TRITON_TYPES)
 
     def __init__(self, moments: tuple[str, ...]) -> None:
@@ -65,29 +68,37 @@ class Engine:
         self._captured: list[object] = []  # a CUDA graph reads these for as long as it lives
 
     def run(self, step: Step) -> Tensor:
-        on_gpu, layers = step.skipped_steps.is_cuda, len(step.layout.layer_names)  # or in Triton's interpreter
+        """Take the step, and return the values of its report."""
+        on_gpu = step.skipped_steps.is_cuda  # if not, this is Triton's interpreter
         capturing = on_gpu and torch.cuda.is_current_stream_capturing()
         if on_gpu and not capturing and (self._staging is None or self._staging.numel() < _CAPTURE_BYTES):
             self._staging = torch.empty(_CAPTURE_BYTES, dtype=torch.uint8, pin_memory=True)
-        if (addresses := step.addresses(self._moments)) != self._addresses or step.layout is not self._layout:
+        addresses = step.addresses(self._moments)
+        if addresses != self._addresses or step.layout is not self._layout:
             self._prepare(step, addresses, capturing)
         groups = self._groups(step, capturing)
-        plan, tensors = self._plan, self._tensors
+        plan = self._plan
+        tensors = self._tensors
         grad_scale = plan.one if step.grad_scale is None else step.grad_scale.to(plan.one)
         stream = triton.runtime.driver.active.get_current_stream(tensors.get_device()) if on_gpu else None
-        adam, figures = len(self._moments) == 2, t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots)
+        is_adam = len(self._moments) == 2
+        layers = len(step.layout.layer_names)
+        figures = t.SCALARS + t.LAYER_ROWS * layers + len(step.layout.slots)
+        # Without a cap or a trust ratio, the step can be applied as soon as its direction is known.
         limited = any(
             group.trust or min(group.max_change, group.max_change_per_layer) < math.inf for group in step.groups
         )
 
         def over_blocks(which: tl.constexpr, sums: Tensor) -> Tensor:
+            """Run one phase of the step over all tensors, and return the sums that it has stored, over all ranks."""
             for dtype, first, count in plan.runs:
                 plan.launch(
                     gpu.over_blocks, (which.value, first), count, gpu.WARPS, stream,
                     plan.blocks, tensors, groups, grad_scale, plan.decisions, plan.corrections, plan.factors, sums,
-                    first, which.value, adam, dtype, gpu.BLOCK,
+                    first, which.value, is_adam, dtype, gpu.BLOCK,
                 )  # fmt: skip
-            if (sharding := step.layout.sharding) is None or which.value == gpu.APPLY.value:
+            sharding = step.layout.sharding
+            if sharding is None or which.value == gpu.APPLY.value:
                 return sums
             return sharding.total(sums, plan.block_slots, plan.tensor_slots)
 
@@ -115,43 +126,53 @@ class Engine:
         return report
 
     def _prepare(self, step: Step, addresses: list[list[int]], capturing: bool) -> None:
-        # Fresh gradients move at almost every step; what follows from the rest is kept.
+        """Send the table of the tensors' addresses, and make a new plan if more than the gradients has moved."""
+        # Fresh gradients have other addresses at almost every step, and the plan does not depend on those.
         shape = addresses[: t.GRADIENT], addresses[t.GRADIENT + 1 :]
         if shape != self._shape or step.layout is not self._layout:
             if capturing:
                 raise RuntimeError("take one step with the same parameters before capturing the optimizer in a graph")
             step.check_state(self._moments)
             self._order = sorted(range(len(step.active)), key=lambda row: str(step.active[row].param.dtype))
-            self._plan, self._shape, self._layout = _plan(step, self._order), shape, step.layout
+            self._plan = _plan(step, self._order)
+            self._shape = shape
+            self._layout = step.layout
         table = np.ascontiguousarray(np.array(addresses, dtype=np.int64).T[self._order])
-        self._tensors, self._addresses = self._send(table, step.skipped_steps.device, capturing), addresses
+        self._tensors = self._send(table, step.device, capturing)
+        self._addresses = addresses
 
     def _groups(self, step: Step, capturing: bool) -> Tensor:
+        """Return the table of the groups' settings on the device. It is sent only when it has changed."""
         held: dict[int, Any] = {row: group.lr for row, group in enumerate(step.groups) if isinstance(group.lr, Tensor)}
         rows = [group._replace(lr=0.0) if row in held else group for row, group in enumerate(step.groups)]
         if self._sent_groups and self._sent_groups[0] == rows and not capturing:
             groups = self._sent_groups[1]
         else:
-            groups = self._send(np.array(rows, dtype=np.float64), step.skipped_steps.device, capturing)
+            groups = self._send(np.array(rows, dtype=np.float64), step.device, capturing)
             self._sent_groups = None if capturing or held else (rows, groups)
         for row, lr in held.items():  # read on the device, so that a captured graph follows a schedule
             groups[row, t.LR].fill_(lr.reshape(()))
         return groups
 
     def _send(self, table: NDArray, device: torch.device, capturing: bool) -> Tensor:
+        """Copy a table to the device, in a way that a CUDA graph can replay if one is being captured."""
         host = torch.from_numpy(table)
         if not capturing:
             return to_device(host, device)
         # Pinned memory cannot be allocated during capture, and each replay copies from it again.
         if self._staging is None or self._staging.numel() < table.nbytes:
             raise RuntimeError("too many captures in a row: take one step outside a graph between them")
-        pinned, self._staging = self._staging[: table.nbytes], self._staging[table.nbytes :]
+        pinned = self._staging[: table.nbytes]
+        self._staging = self._staging[table.nbytes :]
         self._captured.append(pinned)
         return pinned.view(host.dtype).view(host.shape).copy_(host).to(device, non_blocking=True)
 
 
 def _plan(step: Step, order: list[int]) -> _Plan:
-    slots, layers, device = [step.active[row] for row in order], len(step.layout.layer_names), step.skipped_steps.device
+    """Make the plan for the active tensors, taken in an `order` that keeps those of one dtype together."""
+    slots = [step.active[row] for row in order]
+    layers = len(step.layout.layer_names)
+    device = step.device
     blocks = t.split_into_blocks([slot.param.numel() for slot in slots], gpu.BLOCK)
     block_starts = np.searchsorted(blocks[:, 0], np.arange(len(slots) + 1))
     layer, numbers = np.array([(slot.layer, slot.number) for slot in slots]).T
@@ -160,8 +181,12 @@ def _plan(step: Step, order: list[int]) -> _Plan:
     runs = []
     for dtype, triton_type in _TRITON_TYPES.items():
         rows = [row for row, slot in enumerate(slots) if slot.param.dtype == dtype]
-        if rows and (count := int(block_starts[rows[-1] + 1] - block_starts[rows[0]])):
-            runs.append((triton_type, int(block_starts[rows[0]]), count))
+        if not rows:
+            continue
+        first = int(block_starts[rows[0]])
+        count = int(block_starts[rows[-1] + 1]) - first
+        if count:
+            runs.append((triton_type, first, count))
 
     def scratch(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=device)

@@ -12,11 +12,14 @@ from asr.optim._sharding import Sharding
 
 
 def members(groups: Sequence[dict[str, Any]]) -> list[list[int]]:
+    """Return the ids of each group's parameters, by which a change to the groups is noticed."""
     return [list(map(id, group["params"])) for group in groups]
 
 
 @dataclass(frozen=True)
 class Slot:
+    """One parameter, with its own number and those of its parameter group and its layer."""
+
     param: Tensor
     number: int
     group: int
@@ -25,6 +28,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layout:
+    """All of an optimizer's parameters, each one once, with the names that the report gives them."""
+
     slots: tuple[Slot, ...]
     tensor_names: tuple[str, ...]
     layer_names: tuple[str, ...]
@@ -34,7 +39,8 @@ class Layout:
     @classmethod
     def of(cls, groups: Sequence[dict[str, Any]]) -> "Layout":
         slots: dict[int, Slot] = {}
-        names, seen = list[str](), Counter[str]()
+        names: list[str] = []
+        seen: Counter[str] = Counter()
         layers: dict[str, int] = {}
         for index, group in enumerate(groups):
             by_module = group["layers"] == "module"
@@ -46,11 +52,11 @@ class Layout:
                 given = group.get("param_names", ())
                 name = given[position] if position < len(given) else str(len(slots))
                 layer = (name.rpartition(".")[0] or "(root)") if by_module else name
-                if repeats := seen[name]:  # the same name in several models
-                    layer = f"{layer}#{repeats}"
+                suffix = f"#{seen[name]}" if seen[name] else ""  # several models may use the same name
                 seen[name] += 1
-                names.append(f"{name}#{repeats}" if repeats else name)
-                slots[id(param)] = Slot(param, len(slots), index, layers.setdefault(layer, len(layers)))
+                names.append(name + suffix)
+                layer_number = layers.setdefault(layer + suffix, len(layers))
+                slots[id(param)] = Slot(param, len(slots), index, layer_number)
         devices = {str(slot.param.device) for slot in slots.values()}
         if len(devices) > 1:
             raise UserError(f"the parameters lie on {sorted(devices)}: one optimizer serves one device")

@@ -15,13 +15,17 @@ from asr.optim._step import Step
 
 
 class Clip(NamedTuple):
+    """The outcome of measuring the gradient."""
+
     norm: Tensor  # of the whole model's gradient
     finite: Tensor  # if not, the step is skipped
-    factor: Tensor
+    factor: Tensor  # by which the gradient is multiplied
 
 
 class Limits(NamedTuple):
-    rates: Tensor  # for each active tensor: the learning rate times the trust ratio and both caps' factors
+    """The outcome of applying the caps."""
+
+    step_sizes: Tensor  # for each active tensor: the learning rate times the trust ratio and both caps' factors
     layer_factors: Tensor  # for each active tensor: the factor of its layer's cap alone
     report: Tensor
 
@@ -32,6 +36,7 @@ def _factor(size: Tensor, bound: Tensor | float) -> Tensor:
 
 
 def clip(gradient_sums: Tensor, max_grad_norm: float) -> Clip:
+    """Return the gradient's norm and its clipping factor, from each tensor's sum of squares in column 0."""
     norm = gradient_sums[:, 0].sum().sqrt()
     finite = norm.isfinite()
     return Clip(norm, finite, _factor(norm, max_grad_norm).where(finite, 1))
@@ -56,8 +61,8 @@ def limit(step: Step, clip: Clip, gradient_sums: Tensor, step_sums: Tensor) -> L
     direction_norm, weight_norm = step_sums.sqrt().T
     trusted = (settings[t.TRUST] != 0) & (direction_norm > 0) & (weight_norm > 0)
     ratio = (weight_norm / direction_norm).clamp(settings[t.RATIO_MIN], settings[t.RATIO_MAX]).where(trusted, 1)
-    rates = settings[t.LR] * ratio
-    proposed = layer_norms((rates * direction_norm).square())
+    step_sizes = settings[t.LR] * ratio
+    proposed = layer_norms((step_sizes * direction_norm).square())
     caps = torch.full_like(proposed, torch.inf).scatter_reduce_(0, layer, settings[t.MAX_CHANGE_PER_LAYER], "amin")
     layer_factor = _factor(proposed, caps)
     capped = proposed * layer_factor
@@ -86,4 +91,4 @@ def limit(step: Step, clip: Clip, gradient_sums: Tensor, step_sums: Tensor) -> L
         ratio.new_ones(len(step.layout.slots)).index_copy_(0, number, ratio),
     ]
     own_layer_factor = layer_factor.index_select(0, layer)
-    return Limits(rates * own_layer_factor * model_factor, own_layer_factor, torch.cat(report))
+    return Limits(step_sizes * own_layer_factor * model_factor, own_layer_factor, torch.cat(report))

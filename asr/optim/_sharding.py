@@ -14,13 +14,22 @@ from asr.parallel import shards
 
 @dataclass(frozen=True)
 class Sharding:
+    """How an optimizer's parameters are split over ranks.
+
+    Attributes:
+        group: The process group that holds the whole model between its ranks.
+        weights: For each tensor, one divided by the number of ranks that hold the same elements as this rank. The
+            shape is (tensors, 1).
+    """
+
     group: Any
-    shares: Tensor  # (tensors, 1): one over the number of ranks that hold the same elements as this one
+    weights: Tensor
 
     @classmethod
     def of(cls, params: Sequence[Any]) -> "Sharding | None":
-        """None without DTensors. A plain tensor beside them counts as being the same on every rank."""
-        if not (meshes := [param.device_mesh for param in params if shards.is_distributed(param)]):
+        """Return the parameters' sharding, or None without DTensors. A plain tensor counts as replicated."""
+        meshes = [param.device_mesh for param in params if shards.is_distributed(param)]
+        if not meshes:
             return None
         widest = max(meshes, key=lambda mesh: mesh.size())
         members = set(widest.mesh.flatten().tolist())
@@ -30,21 +39,25 @@ class Sharding:
             group = dist.group.WORLD
         else:
             raise UserError("a device mesh of several dimensions must span all ranks for the optimizer's norms")
-        shares = [[shards.pieces(param) / dist.get_world_size(group)] for param in params]
-        return cls(group, torch.tensor(shares, dtype=torch.float64, device=params[0].device))
+        weights = [[shards.pieces(param) / dist.get_world_size(group)] for param in params]
+        return cls(group, torch.tensor(weights, dtype=torch.float64, device=params[0].device))
 
     def total(self, sums: Tensor, owners: Tensor, wanted: Tensor) -> Tensor:
-        """Adds each row of `sums` to the tensor that `owners` names, over all ranks; gives the `wanted` tensors' rows.
+        """Add up the rows of `sums` by tensor and over all ranks, and return the totals of the `wanted` tensors.
 
-        One collective, in which each element of the model counts once.
+        `owners` holds the number of the tensor that each row belongs to. This takes one collective, in which each
+        element of the model counts once.
         """
-        table = sums.new_zeros(len(self.shares), sums.shape[1]).index_add_(0, owners, sums).mul_(self.shares)
+        table = sums.new_zeros(len(self.weights), sums.shape[1]).index_add_(0, owners, sums).mul_(self.weights)
         dist.all_reduce(table, group=self.group)
         return table.index_select(0, wanted)
 
 
 def check_elementwise(name: str, trial: Callable[[Tensor, Sequence[Tensor]], Tensor]) -> None:
-    """A rule that looks across elements would give other steps on shards. `trial` steps a weight on gradients."""
+    """Raise `UserError` unless a rule updates each element by itself, and so takes the same step on shards.
+
+    `trial` returns a weight after one step for each of some gradients. It is tried on a matrix and on a corner of it.
+    """
     weight, *gradients = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0))
     corner = trial(weight[:2, :2].clone(), [gradient[:2, :2].clone() for gradient in gradients])
     if not torch.allclose(trial(weight, gradients)[:2, :2], corner, rtol=1e-4, atol=1e-6):

@@ -1,7 +1,6 @@
-"""What an engine is given for one step."""
+"""The description of one step that the fused kernels and the stock-torch path both work from."""
 
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ from asr.optim._layout import Layout, Slot
 
 @dataclass(frozen=True)
 class Step:
+    """The tensors and settings of one optimizer step. A tensor is active if it has a gradient."""
+
     layout: Layout
     active: list[Slot]  # this rank's parts of the tensors that have a gradient; the next two lists match this one
     gradients: list[Tensor]
@@ -41,28 +42,32 @@ class Step:
         return self.layout.sharding.total(sums, numbers, numbers)
 
     def addresses(self, moments: tuple[str, ...]) -> list[list[int]]:
-        """The columns of the kernels' table of tensors."""
-        held = (map(itemgetter(key), self.states) for key in (moments[0], moments[-1], "step"))
-        tensors = map(attrgetter("param"), self.active), self.gradients, *held
+        """Return the columns of the kernels' table of tensors, in the order of `asr.ops.update.tables`."""
         return [
-            *(list(map(Tensor.data_ptr, column)) for column in tensors),
-            list(map(Tensor.numel, self.gradients)),
+            [slot.param.data_ptr() for slot in self.active],
+            [gradient.data_ptr() for gradient in self.gradients],
+            *([state[key].data_ptr() for state in self.states] for key in (moments[0], moments[-1], "step")),
+            [gradient.numel() for gradient in self.gradients],
             [slot.group for slot in self.active],
             [slot.number for slot in self.active],
         ]
 
     def check_state(self, moments: tuple[str, ...]) -> None:
-        """Kernels that go by address would read any mismatch as garbage."""
+        """Raise a ValueError for state that does not match its parameter, which the kernels would read as garbage."""
         for slot, state in zip(self.active, self.states, strict=True):
-            for key, shape in ("step", ()), *((moment, slot.param.shape) for moment in moments):
-                value, wanted = state[key], (shape, torch.float32, slot.param.device)
-                if (value.shape, value.dtype, value.device) != wanted or (shape and not _same_order(value, slot.param)):
+            param = slot.param
+            shapes = {"step": torch.Size()} | dict.fromkeys(moments, param.shape)
+            for key, shape in shapes.items():
+                value = state[key]
+                matches = value.shape == shape and value.dtype == torch.float32 and value.device == param.device
+                if not matches or (shape and not _same_order(value, param)):
                     name = self.layout.tensor_names[slot.number]
                     raise ValueError(
                         f"the optimizer's '{key}' of parameter '{name}' must be float32 {tuple(shape)} in its layout, "
-                        f"on {slot.param.device}. Build the optimizer after moving the model, from the same model."
+                        f"on {param.device}. Build the optimizer after moving the model, from the same model."
                     )
 
 
 def _same_order(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors of one shape lay out their elements alike in memory."""
     return a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())

@@ -57,8 +57,8 @@ def run(step: Step, directions_of: Directions) -> Tensor:
     step_sums = torch.stack([_squares(directions, step), _squares(weights, step)], 1)
     limits = _limits.limit(step, clip, gradient_sums, step.over_ranks(step_sums.where(clip.finite, 0)))
 
-    for weight, direction, rate in zip(weights, directions, limits.rates.where(clip.finite, 0), strict=True):
-        weight.addcmul_(direction, rate, value=-1)
+    for weight, direction, size in zip(weights, directions, limits.step_sizes.where(clip.finite, 0), strict=True):
+        weight.addcmul_(direction, size, value=-1)
     for row, slot in enumerate(step.active):
         if step.groups[slot.group].shrink_momentum:
             step.states[row]["momentum_buffer"].mul_(limits.layer_factors[row])
@@ -66,6 +66,7 @@ def run(step: Step, directions_of: Directions) -> Tensor:
 
 
 def _copy_gradients(step: Step) -> list[Alike]:
+    """Return unscaled copies of the gradients in at least float32, so that `.grad` stays as it is."""
     rows_by_kind = defaultdict(list)
     for row, (slot, gradient) in enumerate(zip(step.active, step.gradients, strict=True)):
         rows_by_kind[slot.group, gradient.dtype].append(row)

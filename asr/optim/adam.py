@@ -13,6 +13,8 @@ from asr.optim.pipeline import Pipeline
 
 
 class _Moments(Pipeline):
+    """The running means of the gradient and of its square, and the direction that Adam makes of them."""
+
     _moments = ("exp_avg", "exp_avg_sq")
 
     def check(self, group: dict[str, Any]) -> None:
@@ -32,7 +34,7 @@ class _Moments(Pipeline):
         beta1, beta2 = group["betas"]
         decay = group["weight_decay"]
         mode = group.get("weight_decay_mode", "decoupled")
-        one = weights[0].new_ones(())
+        one = weights[0].new_ones(())  # makes tensors of the factors, so that `finite` chooses them on the device
         if decay and mode == "l2":
             torch._foreach_add_(gradients, torch._foreach_mul(weights, (decay * one).where(finite, 0)))
         means = [state["exp_avg"] for state in states]
@@ -78,10 +80,19 @@ class _Moments(Pipeline):
 
 
 class Adam(_Moments):
-    """Adam. It also takes the bounds of `Pipeline`, all off by default.
+    """Adam, by default with AdamW's weight decay. All bounds are off by default.
 
-    `weight_decay_mode` is "decoupled" (torch's AdamW, ONNX Runtime's mode 0), "after_update" (ONNX
-    Runtime's mode 1, which also adds `eps` before the bias correction) or "l2" (torch's Adam).
+    Args:
+        params: The parameters, named parameters or parameter groups, as for any torch optimizer.
+        lr: The learning rate. In a recipe, this is the schedule's peak.
+        betas: The decay of the running means of the gradient and of its square.
+        eps: This is added to the root of the mean square, so that it can be divided by.
+        weight_decay: The strength of weight decay.
+        bias_correction: Whether both running means are corrected for having started at 0.
+        weight_decay_mode: How weight decay is applied. `decoupled` is torch's AdamW and ONNX Runtime's mode 0. `l2` is
+            torch's Adam, which adds it to the gradient. `after_update` is ONNX Runtime's mode 1, which decays the
+            updated weights, and also adds `eps` before the bias correction.
+        **bounds: The bounds of `Pipeline`.
     """
 
     def __init__(
@@ -104,23 +115,39 @@ class Adam(_Moments):
 
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         mode = group["weight_decay_mode"]
-        rule["gradient_decay" if mode == "l2" else "direction_decay"] = group["weight_decay"]
+        decay_column = "gradient_decay" if mode == "l2" else "direction_decay"
+        rule[decay_column] = group["weight_decay"]
         return super()._describe(group, after_update=mode == "after_update", **rule)
 
     def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
         group = dict(super()._adopt(saved_group))
         if "decoupled_weight_decay" in group:  # saved by torch's Adam or AdamW
-            group.update(weight_decay_mode="decoupled" if group.pop("decoupled_weight_decay") else "l2")
-            group.update(bias_correction=True)
+            is_decoupled = group.pop("decoupled_weight_decay")
+            group["weight_decay_mode"] = "decoupled" if is_decoupled else "l2"
+            group["bias_correction"] = True
         return group
 
 
 class Lamb(_Moments):
-    """LAMB: Adam's direction, scaled for each tensor by the norm of its weights over the norm of that direction.
+    """LAMB: Adam's direction, scaled for each tensor by a trust ratio. By default it **clips the gradient at 1**.
 
-    It also takes the bounds of `Pipeline`, and **clips the gradient's norm at 1** by default, as apex does.
-    apex applies the ratio only to groups with weight decay; `trust_without_decay=True` is ONNX Runtime's
-    rule, which always applies it. Where either norm is 0, the ratio is 1 whatever its bounds.
+    The trust ratio is the norm of the tensor's weights divided by the norm of its direction. Where either norm is 0,
+    the ratio is 1, whatever its bounds.
+
+    Args:
+        params: The parameters, named parameters or parameter groups, as for any torch optimizer.
+        lr: The learning rate. In a recipe, this is the schedule's peak.
+        betas: The decay of the running means of the gradient and of its square.
+        eps: This is added to the root of the mean square, so that it can be divided by.
+        weight_decay: This times the weights is added to the direction, before the trust ratio is computed.
+        bias_correction: Whether both running means are corrected for having started at 0.
+        ratio_min: The trust ratio is raised to at least this.
+        ratio_max: The trust ratio is lowered to at most this. `inf` turns this off.
+        trust_without_decay: Whether groups without weight decay get a trust ratio too, as in ONNX Runtime. If false,
+            they get none, as in apex.
+        max_grad_norm: The gradient is scaled down so that its norm over all groups is at most this. The default is
+            apex's. `inf` turns this off.
+        **bounds: The other bounds of `Pipeline`.
     """
 
     def __init__(

@@ -27,19 +27,25 @@ _WHOLE_MODEL = ("max_grad_norm", "max_change")
 
 
 class Pipeline(torch.optim.Optimizer):
-    """Measure, clip, direction, limit, apply, constrain. A rule gives `init` and `direction`; the rest are settings.
+    """The base of every optimizer here, which gives any update rule the same clipping, caps and report.
+
+    A step measures the gradient, clips it, computes the rule's direction, limits the change, applies it, and applies
+    any constraints. A subclass supplies the rule by `init` and `direction`. Afterwards, `report` says what was done.
+    Parameters may be DTensors, also beside plain tensors. Every norm is then that of the whole model, on every rank.
 
     Args:
+        params: The parameters, named parameters or parameter groups, as for any torch optimizer.
         defaults: The rule's own settings, `lr` among them.
-        max_grad_value: Clamps each element of the gradient, before its norm is measured.
-        max_grad_norm: Bounds the norm of the gradient, over all groups.
-        max_change_per_layer: Bounds the norm of each layer's step, learning rate included. A group may have its own.
-        max_change: Bounds the norm of the whole model's step, after the per-layer caps.
-        layers: "tensor", or "module" to make a weight and its bias one layer, which needs named parameters.
-
-    `inf` turns a bound off. After `step()`, `report` says what the step did.
-
-    Parameters may be DTensors, also beside plain ones. Every norm is then that of the whole model, on every rank.
+        max_grad_value: Each element of the gradient is clamped to ± this, before the gradient's norm is measured.
+            `inf` turns this off.
+        max_grad_norm: The gradient is scaled down so that its norm over all groups is at most this. `inf` turns this
+            off.
+        max_change_per_layer: Each layer's step, learning rate included, is scaled down so that its norm is at most
+            this. A parameter group may have its own value. `inf` turns this off.
+        max_change: After the per-layer caps, the whole model's step is scaled down so that its norm is at most this.
+            `inf` turns this off.
+        layers: What the per-layer cap and the report count as one layer. With `tensor`, it is each tensor. With
+            `module`, it is a weight together with its bias, which needs named parameters.
     """
 
     report: StepReport
@@ -62,7 +68,7 @@ class Pipeline(torch.optim.Optimizer):
         self.check(defaults)
         self._constraints: list[tuple[list[Tensor], Callable[[Tensor], Tensor]]] = []
         self._engine: Any = None
-        self._tried_on_shards = False
+        self._checked_for_shards = False
         super().__init__(params, defaults)
         if not self._layout.slots:
             raise UserError("the optimizer got no parameters")
@@ -74,13 +80,14 @@ class Pipeline(torch.optim.Optimizer):
             cls._moments = ()  # a changed rule must not run its parent's kernels
 
     def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        """The rule's state for one tensor. `weight` is at least float32, so `zeros_like` is too."""
+        """Return the rule's initial state for one tensor. `weight` is at least float32, so `zeros_like` is too."""
         return {}
 
     def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-        """What `lr` multiplies and the weight then loses. Update `state` in place; leave `weight` alone.
+        """Return the direction of one tensor's step. Within the caps, `lr` times this is subtracted from the weight.
 
-        `gradient` is a clipped copy. `state["step"]` counts this tensor's updates, this one included.
+        Update `state` in place, and do not change `weight`. `gradient` is a clipped copy of the gradient.
+        `state["step"]` counts this tensor's updates, this one included.
         """
         finite = torch.ones((), dtype=torch.bool, device=weight.device)
         return self._many_directions([weight], [gradient.clone()], [state], group, finite)[0]
@@ -94,7 +101,7 @@ class Pipeline(torch.optim.Optimizer):
                 raise SettingError(name, group[name], "above 0; inf turns it off")
 
     def constrain(self, weights: Iterable[Tensor], constraint: Callable[[Tensor], Tensor] = semi_orthogonal) -> None:
-        """After each step, replace `weights` by what `constraint` makes of a stack of those with one shape."""
+        """Apply `constraint` to `weights` after each step. It maps a stack of equally shaped weights to new ones."""
         by_shape = defaultdict(list)
         for weight in weights:
             by_shape[weight.shape, weight.dtype].append(weight)
@@ -102,10 +109,12 @@ class Pipeline(torch.optim.Optimizer):
 
     @property
     def layer_names(self) -> tuple[str, ...]:
+        """The name of each layer, in the order of the report's per-layer figures."""
         return self._layout.layer_names
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
+        """The name of each tensor, in the order of the report's trust ratios."""
         return self._layout.tensor_names
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -114,17 +123,23 @@ class Pipeline(torch.optim.Optimizer):
         _check_whole_model([*self.param_groups[:1], group])
         super().add_param_group({**{name: group[name] for name in _WHOLE_MODEL}, **param_group})
         try:
-            self._layout = Layout.of(self.param_groups)
+            layout = Layout.of(self.param_groups)
+            self._check_parameters(layout)
         except UserError:
             self.param_groups.pop()
             raise
+        self._layout = layout
+
+    def _check_parameters(self, layout: Layout) -> None:
+        """Raise `UserError` if the rule cannot update one of the parameters."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        step = self._gather()
-        if engine := self._fused_engine(step):
+        step = self._describe_step()
+        engine = self._fused_engine(step)
+        if engine is not None:
             values = engine.run(step)
             torch.autograd.graph.increment_version([slot.param for slot in step.active])
         else:
@@ -134,21 +149,29 @@ class Pipeline(torch.optim.Optimizer):
             self._apply_constraints()
         return loss
 
-    def _gather(self) -> Step:
+    def _describe_step(self) -> Step:
+        """Collect the tensors that have a gradient, with their gradients and states."""
         _check_whole_model(self.param_groups)
         if members(self.param_groups) != self._layout.members:  # the user has edited a group's list
             self._layout = Layout.of(self.param_groups)
-        if (sharded := self._layout.sharding is not None) and not self._tried_on_shards:
-            check_elementwise(self._rule_name(), self._trial)
-            self._tried_on_shards = True
-        active, gradients, states, dtypes = [], [], [], set[torch.dtype | None]()
+        sharded = self._layout.sharding is not None
+        if sharded and not self._checked_for_shards:
+            check_elementwise(self._rule_name(), self._trial_steps)
+            self._checked_for_shards = True
+        active = []
+        gradients = []
+        states = []
+        dtypes: set[torch.dtype | None] = set()
         for slot in self._layout.slots:  # on a GPU, this loop is a good part of a small model's step
             param = slot.param
-            if (gradient := param.grad) is None:
+            gradient = param.grad
+            if gradient is None:
                 continue
-            state, dtype = self.state[param], param.dtype
+            state = self.state[param]
+            dtype = param.dtype
             if sharded:
-                gradient, param = shards.local(shards.placed_like(gradient, param)), shards.local(param)
+                gradient = shards.local(shards.placed_like(gradient, param))
+                param = shards.local(param)
                 slot = replace(slot, param=param)
             if gradient.layout is not torch.strided or dtype.is_complex:
                 raise UserError(
@@ -165,14 +188,17 @@ class Pipeline(torch.optim.Optimizer):
             active.append(slot)
             gradients.append(gradient)
             states.append(state)
-        if self.skipped_steps.device != (device := self._layout.slots[0].param.device):
-            self.skipped_steps, self._engine = self.skipped_steps.to(device), None
+        device = self._layout.slots[0].param.device
+        if self.skipped_steps.device != device:  # the model has been moved
+            self.skipped_steps = self.skipped_steps.to(device)
+            self._engine = None
         groups = [self._describe(group) for group in self.param_groups]
         return Step(self._layout, active, gradients, states, groups, self._grad_scale(), self.skipped_steps, dtypes)
 
     def _grad_scale(self) -> Tensor | None:
-        """A GradScaler's factor; NaN if it saw an overflow, which the user's own clamp may since have hidden."""
-        scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        """Return a GradScaler's factor, or NaN if it saw an overflow, which a user's clamp may since have hidden."""
+        scale = getattr(self, "grad_scale", None)
+        overflowed = getattr(self, "found_inf", None)
         if not isinstance(overflowed, Tensor):
             return scale
         return torch.where(overflowed > 0, torch.nan, 1.0 if scale is None else scale).float().reshape(())
@@ -184,9 +210,11 @@ class Pipeline(torch.optim.Optimizer):
         }
 
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
+        """Return a parameter group's settings as the kernels read them. `rule` holds those of the rule."""
         return tables.Group(group["lr"], *(group[name] for name in BOUNDS), **rule)
 
     def _stock_directions(self, step: Step, batches: list[_stock.Alike], finite: Tensor) -> list[Tensor]:
+        """Return the direction of each active tensor, computed in stock torch."""
         if not self._moments:
             gradients = _stock.in_step_order(batches, [batch.gradients for batch in batches])
             return self._directions(step, gradients) if finite else gradients
@@ -210,20 +238,21 @@ class Pipeline(torch.optim.Optimizer):
         raise NotImplementedError(f"{type(self).__name__} must define `direction`")
 
     def _directions(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
+        """Return the directions of a rule that has no kernels, one tensor at a time."""
         directions = []
         for slot, gradient, state in zip(step.active, gradients, step.states, strict=True):
             state["step"] += 1
-            directions.append(
-                self.direction(_stock.widened(slot.param), gradient, state, self.param_groups[slot.group])
-            )
+            weight = _stock.widened(slot.param)
+            directions.append(self.direction(weight, gradient, state, self.param_groups[slot.group]))
         return directions
 
     def _rule_name(self) -> str:
         return type(self).__name__
 
-    def _trial(self, weight: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-        """What the rule alone makes of `weight`."""
-        state = self._new_state(weight, group := self.param_groups[0] | {"lr": 0.1})
+    def _trial_steps(self, weight: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+        """Return `weight` after a step for each of `gradients` by the rule alone, without any bound."""
+        group = self.param_groups[0] | {"lr": 0.1}
+        state = self._new_state(weight, group)
         for gradient in gradients:
             state["step"] += 1
             weight = weight - self.direction(weight, gradient, state, group)
@@ -238,44 +267,54 @@ class Pipeline(torch.optim.Optimizer):
             return None
         if self._engine is None:
             self._engine = importlib.import_module(f"asr.optim._fused_{body}").Engine(self._moments)
-        if others := set(map(type, step.gradients)) - {Tensor}:
-            raise UserError(f"the optimizer cannot take the norm of a {others.pop().__name__}: pass plain tensors")
+        subclasses = set(map(type, step.gradients)) - {Tensor}
+        if subclasses:
+            raise UserError(f"the optimizer cannot take the norm of a {subclasses.pop().__name__}: pass plain tensors")
         return self._engine if step.dtypes <= self._engine.DTYPES else None
 
     def _apply_constraints(self) -> None:
-        moves, skipped = [], self.report.skipped
-        for weights, constraint in self._constraints:
-            if weights := [weight for weight in weights if weight.grad is not None]:
-                before = _stock.widened(torch.stack(list(map(shards.whole, weights))))
-                with torch.autocast(before.device.type, enabled=False):
-                    after = torch.where(skipped, before, constraint(before))
-                torch._foreach_copy_(list(map(shards.local, weights)), list(map(shards.own_part, after, weights)))
-                moves.append(torch.linalg.vector_norm(after - before))
-        if moves:
-            self.report.constraint_change.copy_(torch.linalg.vector_norm(torch.stack(moves)))
+        skipped = self.report.skipped
+        changes = []
+        for constrained, constraint in self._constraints:
+            weights = [weight for weight in constrained if weight.grad is not None]
+            if not weights:
+                continue
+            before = _stock.widened(torch.stack([shards.whole(weight) for weight in weights]))
+            with torch.autocast(before.device.type, enabled=False):
+                after = torch.where(skipped, before, constraint(before))
+            own_parts = [shards.own_part(new, weight) for new, weight in zip(after, weights, strict=True)]
+            torch._foreach_copy_([shards.local(weight) for weight in weights], own_parts)
+            changes.append(torch.linalg.vector_norm(after - before))
+        if changes:
+            self.report.constraint_change.copy_(torch.linalg.vector_norm(torch.stack(changes)))
 
     def state_dict(self) -> dict[str, Any]:
-        """What the rule keeps for each element of a DTensor is a DTensor here, as in torch's optimizers."""
+        """Return the state. The per-element state of a DTensor is a DTensor, as in torch's optimizers."""
         saved = super().state_dict()
         if self._layout.sharding is not None:
-            for key, param in self._by_key(saved):
-                if key in saved["state"]:
-                    saved["state"][key] = {name: _spread(value, param) for name, value in saved["state"][key].items()}
+            states = saved["state"]
+            for key, param in self._params_by_key(saved):
+                if key in states:
+                    states[key] = {name: _distributed_like(value, param) for name, value in states[key].items()}
         return {**saved, "skipped_steps": self.skipped_steps.clone()}
 
-    def _by_key(self, saved: dict[str, Any]) -> list[tuple[Any, Tensor]]:
-        groups = zip(saved["param_groups"], self.param_groups, strict=True)
-        return [pair for theirs, mine in groups for pair in zip(theirs["params"], mine["params"], strict=True)]
+    def _params_by_key(self, saved: dict[str, Any]) -> list[tuple[Any, Tensor]]:
+        """Pair the key that each parameter has in a state dict with that parameter."""
+        pairs: list[tuple[Any, Tensor]] = []
+        for saved_group, group in zip(saved["param_groups"], self.param_groups, strict=True):
+            pairs += zip(saved_group["params"], group["params"], strict=True)
+        return pairs
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of the matching torch.optim class; bounds that it lacks stay as they are.
+        """Load a state of this class, or of the matching torch.optim class. Bounds that it lacks stay as they are.
 
-        The state of a DTensor may be given whole.
+        The state of a DTensor may be given as a whole, plain tensor.
         """
         loaded: dict[str, Any] = {}
 
         def complete(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            mine, theirs = self.param_groups, given["param_groups"]
+            mine = self.param_groups
+            theirs = given["param_groups"]
             if len(mine) != len(theirs):
                 raise ValueError(f"the state has {len(theirs)} parameter groups, and this optimizer has {len(mine)}")
             groups = [{**own, **self._adopt(saved)} for own, saved in zip(mine, theirs, strict=True)]
@@ -288,20 +327,22 @@ class Pipeline(torch.optim.Optimizer):
             # torch has cast the state to each parameter's dtype, which would round a bf16 model's moments.
             for saved, group in zip(loaded["param_groups"], self.param_groups, strict=True):
                 for key, param in zip(saved["params"], group["params"], strict=True):
-                    if state := loaded["state"].get(key):
-                        own = {name: _own(value, param) for name, value in state.items()}
+                    state = loaded["state"].get(key)
+                    if state:
+                        own = {name: _local_part(value, param) for name, value in state.items()}
                         self.state[param] = self._restored_state(shards.local(param), group, own)
             self.skipped_steps.fill_(loaded.get("skipped_steps", 0))
 
-        # As the innermost hooks, so that the user's own see and change what they would in torch.
+        # Ours are the innermost hooks, so that a user's own hooks see and change what they would in torch.
         with self.register_load_state_dict_pre_hook(complete), self.register_load_state_dict_post_hook(restore, True):
             super().load_state_dict(state_dict)
 
     def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
-        """A saved group's settings in this class's terms."""
+        """Return a saved parameter group's settings in this class's terms."""
         return saved_group
 
     def _restored_state(self, param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """Return one tensor's state, filled from `saved`, in the dtype and on the device that a step needs."""
         state = self._new_state(param, group)
         for key, value in {"step": 1, **saved}.items():  # torch's SGD has state only after a step, but no count
             if isinstance(state.get(key), Tensor):
@@ -319,22 +360,26 @@ class Pipeline(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._layout, self._engine, self._tried_on_shards = Layout.of(self.param_groups), None, False
+        self._layout = Layout.of(self.param_groups)
+        self._engine = None
+        self._checked_for_shards = False
 
 
-def _spread(value: Any, param: Tensor) -> Any:
+def _distributed_like(value: Any, param: Tensor) -> Any:
+    """Turn this rank's per-element state into a DTensor like `param`. Any other state stays as it is."""
     by_element = isinstance(value, Tensor) and value.shape == shards.local(param).shape
     return shards.from_part(value, param) if by_element else value
 
 
-def _own(value: Any, param: Tensor) -> Any:
+def _local_part(value: Any, param: Tensor) -> Any:
+    """Return this rank's part of saved per-element state. Any other state stays as it is."""
     if shards.is_distributed(value):
         return shards.local(shards.placed_like(value, param))
     return shards.own_part(value, param) if isinstance(value, Tensor) and value.shape == param.shape else value
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one run of memory, in whatever order."""
+    """Return whether the elements fill one run of memory, in whatever order."""
     return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
 
 

@@ -23,9 +23,13 @@ def _layer_row(row: int, doc: str) -> Any:
 
 @dataclass(frozen=True)
 class StepReport:
-    """Every figure is a view of `values`, one vector on the parameters' device, so one copy fetches them all.
+    """The norms and factors of one optimizer step.
 
-    `values` may also be a stack of such vectors; each figure then has a leading dimension of steps.
+    Attributes:
+        values: One vector on the parameters' device. Every figure is a view of it, so one copy fetches them all. It
+            may also be a stack of such vectors, and each figure then has a leading dimension of steps.
+        layer_names: The name of each layer, in the order of the per-layer figures.
+        tensor_names: The name of each tensor, in the order of the trust ratios.
     """
 
     values: Tensor
@@ -52,10 +56,10 @@ class StepReport:
 
     @property
     def layer_relative_change(self) -> Tensor:
-        """Each layer's change over the norm of its weights; 0 where those are all 0."""
+        """Each layer's change divided by the norm of its weights, or 0 where those are all 0."""
         return torch.where(self.layer_weight_norm > 0, self.layer_change / self.layer_weight_norm, 0)
 
     @property
     def trust_ratio(self) -> Tensor:
-        """LAMB's ratio for each tensor, after its bounds; 1 where none applies."""
+        """LAMB's trust ratio for each tensor, after its bounds, or 1 where none applies."""
         return self.values[..., t.SCALARS + t.LAYER_ROWS * len(self.layer_names) :]

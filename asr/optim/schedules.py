@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each gives the rate of an update, counted from 1."""
+"""Learning-rate schedules. Each gives the learning rate of a step, and steps count from 1."""
 
 import math
 from dataclasses import dataclass
@@ -9,26 +9,44 @@ from asr.errors import check_fields, check_range
 
 @dataclass(frozen=True)
 class Horizon:
+    """The length of a training run.
+
+    Attributes:
+        steps_per_epoch: The number of optimizer steps in one epoch.
+        total_steps: The number of optimizer steps in the whole run.
+    """
+
     steps_per_epoch: int
     total_steps: int
 
     def epoch(self, step: int) -> int:
-        """The epoch of an update; both count from 1."""
+        """Return the epoch that a step belongs to. Both count from 1."""
         return (step - 1) // self.steps_per_epoch + 1
 
 
 class Schedule(Protocol):
-    def rate(self, peak: float, step: int, horizon: Horizon) -> float: ...
+    """The interface of a learning-rate schedule."""
 
-    def warmup_steps(self, horizon: Horizon) -> int: ...
+    def rate(self, peak: float, step: int, horizon: Horizon) -> float:
+        """Return the learning rate of a step, given the peak learning rate."""
+        ...
+
+    def warmup_steps(self, horizon: Horizon) -> int:
+        """Return the number of steps over which the learning rate rises to its peak."""
+        ...
 
 
 @dataclass(frozen=True)
 class Cosine:
-    """A linear rise, then half a cosine. With `final=1` the rate stays constant after the rise."""
+    """A linear warm-up, and then half a cosine down to a final learning rate.
 
-    warmup: float = 0.05  # share of all steps
-    final: float = 0.02  # the last rate, as a share of the peak
+    Attributes:
+        warmup: The length of the warm-up, as a fraction of all steps.
+        final: The last step's learning rate, as a fraction of the peak. With 1, it stays constant after the warm-up.
+    """
+
+    warmup: float = 0.05
+    final: float = 0.02
 
     def __post_init__(self) -> None:
         check_fields(self, "warmup final", 0, 1)
@@ -37,16 +55,24 @@ class Cosine:
         return round(self.warmup * horizon.total_steps)
 
     def rate(self, peak: float, step: int, horizon: Horizon) -> float:
-        rise = self.warmup_steps(horizon)
-        if step <= rise:
-            return peak * step / rise
-        done = min(1, (step - rise - 1) / max(1, horizon.total_steps - rise - 1))
+        warmup_steps = self.warmup_steps(horizon)
+        if step <= warmup_steps:
+            return peak * step / warmup_steps
+        decay_steps = max(1, horizon.total_steps - warmup_steps - 1)
+        done = min(1, (step - warmup_steps - 1) / decay_steps)
         return peak * (self.final + (1 - self.final) * (1 + math.cos(math.pi * done)) / 2)
 
 
 @dataclass(frozen=True)
 class WarmupHoldDecay:
-    """MLPerf's RNN-T schedule: a linear rise, a hold, then one drop an epoch."""
+    """The schedule of MLPerf's RNN-T: a linear warm-up, a hold at the peak, and then one drop in every epoch.
+
+    Attributes:
+        warmup_epochs: The number of epochs over which the learning rate rises to its peak.
+        hold_epochs: The number of epochs for which it then stays at the peak.
+        decay: It is multiplied by this at the start of every later epoch.
+        min_lr: It is never lower than this, not even during the warm-up.
+    """
 
     warmup_epochs: int = 6
     hold_epochs: int = 40
@@ -61,14 +87,22 @@ class WarmupHoldDecay:
         return self.warmup_epochs * horizon.steps_per_epoch
 
     def rate(self, peak: float, step: int, horizon: Horizon) -> float:
-        rise, flat_epochs = self.warmup_steps(horizon), self.warmup_epochs + self.hold_epochs
-        factor = (step + 1) / (rise + 1) if step < rise else self.decay ** max(0, horizon.epoch(step) - flat_epochs)
+        warmup_steps = self.warmup_steps(horizon)
+        if step < warmup_steps:
+            factor = (step + 1) / (warmup_steps + 1)
+        else:
+            drops = max(0, horizon.epoch(step) - self.warmup_epochs - self.hold_epochs)
+            factor = self.decay**drops
         return max(factor * peak, self.min_lr)
 
 
 @dataclass(frozen=True)
 class EpochDecay:
-    """Kaldi's schedule: the first epoch runs at the peak, and each later one at `decay` times the one before."""
+    """Kaldi's schedule: the first epoch runs at the peak learning rate, and each later one at a lower one.
+
+    Attributes:
+        decay: The learning rate is multiplied by this from one epoch to the next.
+    """
 
     decay: float = 0.4
 

@@ -14,8 +14,20 @@ from asr.optim.pipeline import Pipeline
 class SgdMaxChange(Pipeline):
     """torch's SGD, with each layer's step **capped at 0.75 and then the whole model's at 1.5** by default.
 
-    It also takes the other bounds of `Pipeline`. With `cap_momentum=True` the per-layer cap shrinks the
-    momentum buffer too, as in Kaldi's PR 4032; as there, Nesterov's buffer is never shrunk.
+    Args:
+        params: The parameters, named parameters or parameter groups, as for any torch optimizer.
+        lr: The learning rate. In a recipe, this is the schedule's peak.
+        momentum: The factor by which the momentum buffer is multiplied at each step.
+        dampening: The gradient is multiplied by 1 minus this as it enters the buffer, except at the first step.
+        nesterov: Whether Nesterov's momentum is used. It needs momentum and no dampening.
+        weight_decay: This times the weights is added to the clipped gradient.
+        cap_momentum: Whether the per-layer cap shrinks the momentum buffer too, as in Kaldi's PR 4032. As there,
+            Nesterov's buffer is never shrunk.
+        max_change_per_layer: Each layer's step, learning rate included, is scaled down so that its norm is at most
+            this. `inf` turns this off.
+        max_change: After the per-layer caps, the whole model's step is scaled down so that its norm is at most this.
+            `inf` turns this off.
+        **bounds: The other bounds of `Pipeline`.
     """
 
     _moments = ("momentum_buffer",)
@@ -56,7 +68,7 @@ class SgdMaxChange(Pipeline):
         finite: Tensor,
     ) -> list[Tensor]:  # fmt: skip
         momentum = group["momentum"]
-        one = weights[0].new_ones(())
+        one = weights[0].new_ones(())  # makes tensors of the factors, so that `finite` chooses them on the device
         if group["weight_decay"]:
             torch._foreach_add_(gradients, torch._foreach_mul(weights, (group["weight_decay"] * one).where(finite, 0)))
         if not momentum:

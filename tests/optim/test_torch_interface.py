@@ -9,6 +9,7 @@ import torch
 from support import assert_close, take_steps, weights
 from torch import nn
 
+from asr.errors import UserError
 from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
 
 every_rule = pytest.mark.parametrize(
@@ -321,3 +322,20 @@ def test_a_step_can_be_captured_in_a_cuda_graph(rule):
         graph.replay()
         peer.step()
     assert_close([*captured, optimizer.report.values], [*plain, peer.report.values], 0)
+
+
+def test_a_class_that_refuses_some_parameters_is_refused_as_it_is_built():
+    layer = torch.nn.Linear(4, 3)
+    with pytest.raises(UserError, match=r"Muon cannot update the 1-dimensional parameters bias \(.*2D"):
+        Wrapped(layer.named_parameters(), torch.optim.Muon, lr=0.1)
+
+    twin = layer.weight.detach().clone().requires_grad_()
+    optimizer, plain = Wrapped([layer.weight], torch.optim.Muon, lr=0.1), torch.optim.Muon([twin], lr=0.1)
+    with pytest.raises(UserError, match="1-dimensional"):
+        optimizer.add_param_group({"params": [layer.bias]})
+    layer.weight.grad = torch.randn(3, 4)
+    twin.grad = layer.weight.grad.clone()
+    optimizer.step()
+    plain.step()
+    assert len(optimizer.param_groups) == 1
+    torch.testing.assert_close(layer.weight, twin)

@@ -1,7 +1,7 @@
 """Multi-tensor kernels behind the built-in optimizers. Private to asr.optim.
 
 A step reads the tensors three times: to measure the gradient, to advance the moments and measure the
-direction, and to apply it. The last pass computes the direction again, so no copy of it is kept.
-On a GPU, the second pass also applies the step where neither a cap nor a trust ratio can change it.
+direction, and to apply it. The last phase computes the direction again, so no copy of it is kept.
+On a GPU, the second phase also applies the step where neither a cap nor a trust ratio can change it.
 The reference is each rule's `direction` method.
 """

@@ -11,7 +11,7 @@ LAYOUT = 1
 
 
 class Group(NamedTuple):
-    """One parameter group: a float64 row."""
+    """The settings of one parameter group, which the kernels read as a row of float64 values."""
 
     lr: float = 0.0
     max_grad_value: float = math.inf
@@ -44,7 +44,7 @@ class Group(NamedTuple):
 WEIGHT, GRADIENT, FIRST_MOMENT, SECOND_MOMENT, STEP, SIZE, GROUP, SLOT = range(8)
 TENSOR_COLUMNS = 8
 
-# The report is one vector: these scalars, then these rows with a value a layer, then a trust ratio a tensor.
+# The report is one vector: these scalars, then these rows with a value for each layer, then all trust ratios.
 GRAD_NORM, CLIP_FACTOR, CLAMPED, PROPOSED, MODEL_FACTOR, CHANGE, SKIPPED, CONSTRAINT = range(8)
 SCALARS = 8
 LAYER_GRAD_NORM, LAYER_WEIGHT_NORM, LAYER_PROPOSED, LAYER_FACTOR, LAYER_CHANGE = range(5)
@@ -52,6 +52,6 @@ LAYER_ROWS = 5
 
 
 def split_into_blocks(sizes: list[int], block: int) -> NDArray:
-    """(blocks, 2): the tensor and the first element of each block, tensor by tensor."""
+    """Split tensors of these sizes into blocks, and return a row for each: its tensor and its first element."""
     pairs = [(tensor, start) for tensor, size in enumerate(sizes) for start in range(0, size, block)]
     return np.array(pairs, dtype=np.int64).reshape(-1, 2)
