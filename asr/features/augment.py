@@ -16,7 +16,7 @@ from torchaudio.transforms import Resample
 from asr.data.batch import Padded
 from asr.devices import padded_length
 from asr.errors import check_fields
-from asr.ops.resample import resample
+from asr.ops.resample import resample, resampling_plan
 from asr.ops.transfer import to_device
 
 _SPEEDS = 7  # audio is resampled to this many evenly spaced speeds, in whole percents
@@ -107,12 +107,14 @@ class FreeResampling(NamedTuple):
     """MLPerf's speed perturbation, which scales the length of each utterance's audio by any factor."""
 
     factors: Tensor
+    plan: Tensor  # the table that `resample` makes of them, so that it can be sent to the device in advance
     lengths: Tensor  # in samples, after resampling
 
     @classmethod
     def draw(cls, lengths: Tensor, speed: float, generator: torch.Generator) -> "FreeResampling":
         factors = _draw_factors(len(lengths), speed, generator)
-        return cls(factors, (lengths * factors.double()).ceil().long())
+        plan = resampling_plan(lengths, factors)
+        return cls(factors, plan, plan[:, 1].contiguous())
 
     def apply(self, audio: Padded) -> Padded:
         return Padded(*resample(audio.values, audio.lengths, self.factors))

@@ -9,6 +9,7 @@ from asr.features import FrontEnd, FrontEndSettings, augment, fbank, mlperf_fban
 from asr.features.augment import AugmentSettings
 from asr.features.fbank import FeatureSettings
 from asr.features.front_end import TrainingFrontEnd
+from asr.ops import resample
 from asr.ops.transfer import tensors_in
 
 EVERYTHING = dict(speed=0.15, frequency_warp=0.1, frequency_masks=2, time_masks=2)
@@ -32,7 +33,7 @@ def inputs_for(features):
 @pytest.mark.parametrize("case", CASES)
 def test_the_draws_hold_the_lengths_and_all_that_goes_to_the_device(case, monkeypatch):
     front_end, inputs, sent = TrainingFrontEnd(*CASES[case]), inputs_for(CASES[case][0]), []
-    for module in augment, fbank, mlperf_fbank:
+    for module in augment, fbank, mlperf_fbank, resample:
         monkeypatch.setattr(module, "to_device", lambda tensor, _: sent.append(tensor) or tensor)
     draws = front_end.draw(inputs.lengths, 7)
     assert not sent
