@@ -16,7 +16,11 @@ from asr.compose import compose
 from asr.ops import use_kernels
 from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
 from asr.parallel import shards
+from asr.parallel.ranks import join
+from asr.parallel.settings import ParallelSettings
 from asr.stages import prepared_trainer
+from asr.training import precision
+from asr.training.settings import TrainSettings
 
 CAPS = dict(max_grad_value=1.5, max_grad_norm=2.0, max_change_per_layer=0.12, max_change=0.2)
 RULES = {
@@ -30,7 +34,7 @@ SHAPES = (5, 7), (1, 3), (4, 6), (3,), (3, 3), ()  # uneven, and on some ranks e
 
 def command(arguments, *faults):
     """The exit status of `asr ARGUMENTS`. A fault is (function's name, the calls that it hits, action[, rank])."""
-    patches = [_patch(*fault[:3]) for fault in faults if str(fault[3:] and fault[3]) in ("()", os.environ.get("RANK"))]
+    patches = [_patch(*fault[:3]) for fault in faults if len(fault) == 3 or str(fault[3]) == os.environ.get("RANK")]
     for patch in patches:
         patch.start()
     try:
@@ -41,6 +45,20 @@ def command(arguments, *faults):
 
 def commands(*calls):
     return [command(call) if isinstance(call, list) else command(*call) for call in calls]
+
+
+def commands_compiling_quickly(*calls):
+    """`train.compile` traces as usual, but generates no code."""
+    with mock.patch("asr.training.block_wrappers._COMPILE_OPTIONS", {"dynamic": True, "backend": "aot_eager"}):
+        return commands(*calls)
+
+
+def precision_where_only_rank_zero_gains():
+    ranks = join(ParallelSettings("ddp"), "cpu")
+    speedup = mock.Mock(return_value=3.0 if ranks.is_rank_zero else 0.5)
+    with mock.patch.multiple(precision, has_bf16_instructions=lambda _: True, bf16_speedup=speedup):
+        model = torch.nn.Linear(1024, 1024, device="meta")
+        return precision.precision_for_new_run(TrainSettings(), model, torch.device("cpu"), ranks), speedup.call_count
 
 
 def _patch(name, calls, action):

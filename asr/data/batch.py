@@ -10,12 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from asr.audio.segments import as_float
 from asr.data.utterance import Utterance
-from asr.errors import UserError
-from asr.ops.transfer import to_device
+from asr.ops.transfer import sent_together, tensors_in, to_device
 
 Encode = Callable[[str], list[int]]
 
@@ -29,6 +28,7 @@ class Padded:
 
     @classmethod
     def of(cls, sequences: list[Tensor]) -> "Padded":
+        """Pad the sequences with zeros to the length of the longest."""
         return cls(pad_sequence(sequences, batch_first=True), torch.tensor([len(x) for x in sequences]))
 
     def to(self, device: torch.device) -> "Padded":
@@ -37,19 +37,46 @@ class Padded:
 
 @dataclass(frozen=True)
 class Batch:
+    """The utterances of one forward pass, with the targets that the model's family needs.
+
+    Attributes:
+        ids: The utterances' ids.
+        inputs: Features (B, T, bins), or audio (B, N) that the front end turns into features.
+        tokens: The transcripts' tokens.
+        ctc_targets: The targets of a transducer's CTC head, if it has one.
+        numerators: The graphs of the transcripts, for LF-MMI. They have a method `to(device)`.
+        is_filler: Whether the batch runs only to keep this rank in step with the others, and adds to no gradient.
+    """
+
     ids: list[str]
-    inputs: Padded  # features (B, T, bins), or audio (B, N) that the front end turns into them
+    inputs: Padded
     tokens: Padded
     ctc_targets: Padded | None = None
-    numerators: Any = None  # the graphs of the transcripts, with `.to(device)`
+    numerators: Any = None
+    is_filler: bool = False
 
     def to(self, device: torch.device) -> "Batch":
-        parts = {name: part for name, part in vars(self).items() if name != "ids" and part is not None}
-        return replace(self, **{name: part.to(device) for name, part in parts.items()})
+        """Return the batch on the device, which takes one copy. All lengths stay on the CPU."""
+        with sent_together(tensors_in(self), device):
+            return replace(
+                self,
+                inputs=self.inputs.to(device),
+                tokens=self.tokens.to(device),
+                ctc_targets=None if self.ctc_targets is None else self.ctc_targets.to(device),
+                numerators=None if self.numerators is None else self.numerators.to(device),
+            )
 
 
-class SpeechDataset(Dataset[Batch | UserError]):
-    """Maps a list of utterance numbers to their batch."""
+class SpeechDataset(Dataset[Batch]):
+    """Maps a list of indices into `utterances` to their batch.
+
+    Args:
+        utterances: The utterances of the set.
+        read: Returns the features or the audio of the utterance at an index.
+        encode: Turns a transcript into tokens.
+        encode_ctc: Turns a transcript into the targets of the CTC head.
+        numerators: Turns a batch's transcripts into their LF-MMI graphs.
+    """
 
     def __init__(
         self,
@@ -59,38 +86,41 @@ class SpeechDataset(Dataset[Batch | UserError]):
         encode_ctc: Encode | None = None,
         numerators: Callable[[list[str]], Any] | None = None,
     ) -> None:
+        self.utterances = utterances
+        self.read = read
+        self._encode = encode
+        self._encode_ctc = encode_ctc
         self._numerators = numerators
-        self.utterances, self.read, self._encode, self._encode_ctc = utterances, read, encode, encode_ctc
 
-    def __getitem__(self, indices: list[int]) -> Batch | UserError:
-        try:
-            inputs = [self.read(index) for index in indices]
-        except UserError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
-        if len({x.dtype for x in inputs}) > 1:
+    def __getitem__(self, indices: list[int]) -> Batch:
+        inputs = [self.read(index) for index in indices]
+        if len({x.dtype for x in inputs}) > 1:  # 16-bit audio beside audio of another depth
             inputs = [as_float(x) for x in inputs]
         return self.batch(indices, Padded.of(inputs))
 
     def batch(self, indices: list[int], inputs: Padded) -> Batch:
+        """Add the ids and targets of the utterances at `indices` to inputs that have been read already."""
         chosen = [self.utterances[index] for index in indices]
-
-        def targets(encode: Encode) -> Padded:
-            return Padded.of([torch.tensor(encode(utterance.text), dtype=torch.int64) for utterance in chosen])
-
-        ctc_targets = targets(self._encode_ctc) if self._encode_ctc else None
-        numerators = self._numerators([utterance.text for utterance in chosen]) if self._numerators else None
-        return Batch([utterance.id for utterance in chosen], inputs, targets(self._encode), ctc_targets, numerators)
+        texts = [utterance.text for utterance in chosen]
+        return Batch(
+            ids=[utterance.id for utterance in chosen],
+            inputs=inputs,
+            tokens=_encoded(texts, self._encode),
+            ctc_targets=_encoded(texts, self._encode_ctc) if self._encode_ctc else None,
+            numerators=self._numerators(texts) if self._numerators else None,
+        )
 
     def label_counts(self) -> NDArray:
-        """The tokens of each transcript. No token spans two words, so each word is encoded only once."""
+        """Return the number of tokens in each transcript."""
+        # No token spans two words, so each word needs encoding only once.
         count = cache(lambda word: len(self._encode(word)))
         return np.fromiter((sum(map(count, utterance.text.split())) for utterance in self.utterances), np.int64)
 
-    def load(
-        self, batches: Iterable[list[int]], device: torch.device, workers: int = 0
-    ) -> Generator[Batch, None, None]:
-        # With a generator of its own, the loader leaves the global one alone.
-        for batch in DataLoader(self, None, sampler=batches, num_workers=workers, generator=torch.Generator()):
-            if isinstance(batch, UserError):
-                raise batch
-            yield batch.to(device)
+    def load(self, batches: Iterable[list[int]], device: torch.device) -> Generator[Batch, None, None]:
+        """Read each list of indices in this process, and yield its batch on the device."""
+        for indices in batches:
+            yield self[indices].to(device)
+
+
+def _encoded(texts: list[str], encode: Encode) -> Padded:
+    return Padded.of([torch.tensor(encode(text), dtype=torch.int64) for text in texts])

@@ -1,73 +1,92 @@
-"""The passes that this rank takes in each update."""
+"""The data loader of training, which gives one data-parallel rank its micro-batches for each step."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count, islice, tee
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.micro_batches import MicroBatchSplitter
-from asr.data.prefetch import prefetch
 from asr.data.sampler import BucketSampler
+from asr.data.workers import load_in_workers
+
+
+class StepPlan(NamedTuple):
+    """One rank's work in one step, as lists of indices into the training set.
+
+    FSDP hangs unless all ranks run equally many micro-batches. So a rank that has fewer than another runs `fillers`
+    after its own, each of which holds only the batch's shortest utterance.
+    """
+
+    micro_batches: list[list[int]]
+    fillers: list[list[int]]
 
 
 @dataclass(frozen=True)
 class MicroBatchLoader:
-    """For the updates after step `done`, up to step `total`. Every rank works out the same batches, and takes its
-    `share` of each; nothing before `done` is read again."""
+    """Loads the steps after `steps_done`, up to `total_steps`, and reads none of the earlier ones.
+
+    Every rank works out the same global batches from the sampler, and takes its own part of each.
+    """
 
     dataset: SpeechDataset
     sampler: BucketSampler
     splitter: MicroBatchSplitter
-    share: int
-    shares: int
-    done: int
-    total: int
+    data_parallel_rank: int
+    data_parallel_size: int
+    steps_done: int
+    total_steps: int
 
     def batch_at(self, step: int) -> list[int]:
-        epoch, place = divmod(step - 1, len(self.sampler))
-        return self.sampler.batches(epoch)[place]
+        """Return the global batch of a step. Steps count from 1."""
+        epoch, index = divmod(step - 1, len(self.sampler))
+        return self.sampler.batches(epoch)[index]
 
-    def deal(self, batch: list[int]) -> list[list[int]]:
-        """By length, so that the shares take about as long. A small batch leaves some empty."""
-        if self.shares == 1:
+    def split_over_ranks(self, batch: list[int]) -> list[list[int]]:
+        """Return each data-parallel rank's part of a global batch. A small batch leaves some parts empty."""
+        if self.data_parallel_size == 1:
             return [batch]
-        order = np.array(batch)[np.argsort(-self.splitter.durations[batch], kind="stable")]
-        return [order[share :: self.shares].tolist() for share in range(self.shares)]
+        # The ranks take turns from the longest utterance down, so that their parts take about as long.
+        longest_first = np.array(batch)[np.argsort(-self.splitter.durations[batch], kind="stable")]
+        return [longest_first[rank :: self.data_parallel_size].tolist() for rank in range(self.data_parallel_size)]
 
-    def passes_of(self, batch: list[int]) -> tuple[list[list[int]], int]:
-        """This rank's passes, and how many of them count.
-
-        FSDP hangs unless all ranks take equally many, so the batch's shortest utterance fills up the rest.
-        """
-        by_share = [self.splitter.split(members) if members else [] for members in self.deal(batch)]
-        own, shortest = by_share[self.share], batch[self.splitter.durations[batch].argmin()]
-        return own + [[shortest]] * (max(map(len, by_share)) - len(own)), len(own)
+    def plan(self, batch: list[int]) -> StepPlan:
+        """Return the micro-batches that this rank runs for a global batch."""
+        by_rank = [self.splitter.split(part) if part else [] for part in self.split_over_ranks(batch)]
+        own = by_rank[self.data_parallel_rank]
+        missing = max(map(len, by_rank)) - len(own)
+        shortest = batch[self.splitter.durations[batch].argmin()]
+        return StepPlan(own, [[shortest]] * missing)
 
     @cached_property
     def largest(self) -> list[list[int]]:
-        """The largest passes of any rank in the coming epoch."""
-        coming = islice(self._batches(), len(self.sampler))
-        return self.splitter.largest(members for batch in coming for members in self.deal(batch) if members)
+        """The one or two micro-batches that need the most memory, of any rank, in the coming epoch."""
+        coming_epoch = islice(self._remaining_batches(), len(self.sampler))
+        return self.splitter.largest(part for batch in coming_epoch for part in self.split_over_ranks(batch) if part)
 
     def updates(self, device: torch.device, workers: int) -> Generator[Iterator[Batch], None, None]:
-        """A pass that only fills up has no ids. One loader serves all updates, so it reads ahead across epochs."""
-        plan, ahead = tee(map(self.passes_of, self._batches()))
-        wanted = chain.from_iterable(passes for passes, _ in ahead)
-        if workers:
-            loaded = prefetch(self.dataset, wanted, device, workers, self.largest[0])
-        else:
-            loaded = self.dataset.load(wanted, device)
-        with closing(loaded):
-            for passes, counted in plan:
-                fillers = (replace(batch, ids=[]) for batch in islice(loaded, len(passes) - counted))
-                yield chain(islice(loaded, counted), fillers)
+        """For each step, yield its micro-batches, still on the host. Use up one step's before asking for the next.
 
-    def _batches(self) -> Iterator[list[int]]:
-        epoch, place = divmod(self.done, len(self.sampler))
+        One set of workers serves all steps, so it reads ahead across the ends of epochs.
+        """
+        plans, plans_ahead = tee(map(self.plan, self._remaining_batches()))
+        wanted = chain.from_iterable(plan.micro_batches + plan.fillers for plan in plans_ahead)
+        if workers:
+            loaded = load_in_workers(self.dataset, wanted, workers, pin_memory=device.type == "cuda")
+        else:
+            loaded = (self.dataset[indices] for indices in wanted)
+        with closing(loaded):
+            for plan in plans:
+                micro_batches = islice(loaded, len(plan.micro_batches))
+                fillers = (replace(batch, is_filler=True) for batch in islice(loaded, len(plan.fillers)))
+                yield chain(micro_batches, fillers)
+
+    def _remaining_batches(self) -> Iterator[list[int]]:
+        epoch, done_in_epoch = divmod(self.steps_done, len(self.sampler))
         batches = chain.from_iterable(map(self.sampler.batches, count(epoch)))
-        return islice(batches, place, place + self.total - self.done)
+        return islice(batches, done_in_epoch, done_in_epoch + self.total_steps - self.steps_done)

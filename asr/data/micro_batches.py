@@ -1,4 +1,4 @@
-"""Splitting an update's utterances into the passes whose gradients add up to it."""
+"""Splits a batch into micro-batches for gradient accumulation."""
 
 import math
 from collections.abc import Iterable
@@ -7,55 +7,67 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.features.fbank import FRAME_SHIFT
+_CELL_SECONDS = 0.010  # cells count frames of this length, whatever the front end's frame shift is
 
 
 @dataclass(frozen=True)
 class MicroBatchSplitter:
-    """A pass's seconds and cells include padding. An utterance that is over a limit by itself gets its own pass."""
+    """Keeps micro-batches within limits. An utterance that is over a limit by itself gets a micro-batch of its own.
+
+    A batch or micro-batch is a list of indices into `durations` and `labels`.
+
+    Attributes:
+        durations: The seconds of each utterance of the training set.
+        labels: The number of tokens in each transcript.
+        max_utterances: The most utterances in a micro-batch.
+        max_seconds: The most seconds of audio in a micro-batch, padding included.
+        max_cells: The most cells of the transducer's lattice in a micro-batch, padding included.
+    """
 
     durations: NDArray
-    labels: NDArray  # of each transcript
+    labels: NDArray
     max_utterances: int | None = None
     max_seconds: float | None = None
     max_cells: float | None = None
 
     def seconds(self, members: list[int]) -> float:
+        """Return the seconds of audio in a micro-batch, once it is padded."""
         return len(members) * float(self.durations[members].max())
 
     def cells(self, members: list[int]) -> float:
-        """Feature frames × (labels + 1), over all utterances."""
-        return self.seconds(members) / FRAME_SHIFT * (int(self.labels[members].max()) + 1)
+        """Return utterances × 10 ms frames × (labels + 1) for a micro-batch, once it is padded."""
+        return self.seconds(members) / _CELL_SECONDS * (int(self.labels[members].max()) + 1)
 
     def split(self, batch: list[int]) -> list[list[int]]:
-        """As few passes as will do, longest utterances first. A batch within the limits stays as it is."""
-        if self._fitting(np.array(batch), len(batch)) == len(batch):
+        """Split a batch into few micro-batches, longest utterances first. A batch within the limits stays as it is."""
+        if self._count_that_fits(np.array(batch), len(batch)) == len(batch):
             return [batch]
-        order = np.array(batch)[np.argsort(-self.durations[batch], kind="stable")]
-        passes = self._fill(order, len(order))
-        # A small last pass would take nearly as long as a full one.
-        even = self._fill(order, math.ceil(len(order) / len(passes)))
-        return even if len(even) == len(passes) else passes
+        longest_first = np.array(batch)[np.argsort(-self.durations[batch], kind="stable")]
+        filled = self._fill(longest_first, len(batch))
+        # A small last micro-batch would take nearly as long as a full one.
+        evened_out = self._fill(longest_first, math.ceil(len(batch) / len(filled)))
+        return evened_out if len(evened_out) == len(filled) else filled
 
     def largest(self, batches: Iterable[list[int]]) -> list[list[int]]:
-        """The passes with the most seconds and with the most cells: one of them needs the most memory."""
-        passes = [members for batch in batches for members in self.split(batch)]
-        by_seconds, by_cells = max(passes, key=self.seconds), max(passes, key=self.cells)
+        """Return the micro-batch with the most seconds and, if it is another, the one with the most cells."""
+        micro_batches = [members for batch in batches for members in self.split(batch)]
+        by_seconds = max(micro_batches, key=self.seconds)
+        by_cells = max(micro_batches, key=self.cells)
         return [by_seconds] if by_cells is by_seconds else [by_seconds, by_cells]
 
-    def _fill(self, order: NDArray, size: int) -> list[list[int]]:
-        passes = []
-        while len(order):
-            count = self._fitting(order, size)
-            passes.append(order[:count].tolist())
-            order = order[count:]
-        return passes
+    def _fill(self, waiting: NDArray, most: int) -> list[list[int]]:
+        """Cut the utterances, in their order, into micro-batches that are as full as the limits and `most` allow."""
+        micro_batches = []
+        while len(waiting):
+            count = self._count_that_fits(waiting, most)
+            micro_batches.append(waiting[:count].tolist())
+            waiting = waiting[count:]
+        return micro_batches
 
-    def _fitting(self, order: NDArray, size: int) -> int:
-        """How many of the first utterances, up to `size`, keep within the limits."""
-        order = order[: min(size, self.max_utterances or size)]
-        seconds = np.maximum.accumulate(self.durations[order]) * np.arange(1, len(order) + 1)
-        cells = seconds / FRAME_SHIFT * (np.maximum.accumulate(self.labels[order]) + 1)
-        return max(
-            1, int(((seconds <= (self.max_seconds or math.inf)) & (cells <= (self.max_cells or math.inf))).sum())
-        )
+    def _count_that_fits(self, waiting: NDArray, most: int) -> int:
+        """Return how many of the first utterances keep within the limits together: at least 1, and up to `most`."""
+        candidates = waiting[: min(most, self.max_utterances or most)]
+        seconds = np.maximum.accumulate(self.durations[candidates]) * np.arange(1, len(candidates) + 1)
+        cells = seconds / _CELL_SECONDS * (np.maximum.accumulate(self.labels[candidates]) + 1)
+        fits = (seconds <= (self.max_seconds or math.inf)) & (cells <= (self.max_cells or math.inf))
+        return max(1, int(np.count_nonzero(fits)))

@@ -1,4 +1,4 @@
-"""Which parts of a model are split over ranks, and how."""
+"""Says which layers tensor parallelism splits over the ranks, and how."""
 
 from typing import Any
 
@@ -8,22 +8,25 @@ from asr.models.tdnnf import TdnnfLayer
 from asr.models.transducer import Joint
 
 
-def arrived(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    """A collective's result can be a stand-in without memory, which a kernel of ours would take for a null pointer."""
+def wait_for_collective(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """Give a split layer's output real memory, as a forward hook.
+
+    Until a collective has finished, its result is a wrapper whose address is null, which our kernels cannot read.
+    """
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return output.clone() if isinstance(output, AsyncCollectiveTensor) else output
 
 
 def split_layers(model: nn.Module) -> dict[str, Any]:
-    """The plan for `parallelize_module`. Every layer gives a whole, plain tensor to the code around it."""
+    """Return the plan for `parallelize_module`. The code around the split layers sees whole, plain tensors."""
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
     plan: dict[str, Any] = {}
     for prefix, parent in model.named_modules():
         for name, layer in parent.named_children():
-            # The fused loss reads the joint's weight itself, and attention that of its subclass of Linear.
+            # The transducer loss reads the joint's weight directly, as attention does with its subclass of Linear.
             if type(layer) is not nn.Linear or isinstance(parent, Joint):
                 continue
             if not isinstance(parent, TdnnfLayer):

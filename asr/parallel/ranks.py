@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell each other on the host, where no GPU is waited for."""
+"""Connects the ranks of a run. What they tell each other here goes between hosts, and never waits for a GPU."""
 
 import atexit
 import functools
@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from asr import progress
-from asr.errors import UserError
+from asr.devices import torch_has_kernels_for
+from asr.errors import TrainingDiverged, UserError
 from asr.parallel.settings import ParallelSettings
 from asr.processes import end_with_parent
 
@@ -23,49 +24,63 @@ _LOST_CONTACT = ("Connection closed by peer", "Connection reset", "Broken pipe",
 
 
 class LostContact(ConnectionError):
-    """The fault is another rank's."""
+    """Another rank has died or stopped answering."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """The defaults are those of a process that torchrun did not start."""
+    """This process's place among the ranks. The defaults are those of a process that torchrun did not start.
+
+    Attributes:
+        rank: This process's number, from 0.
+        count: The number of ranks on all machines, which torch calls the world size.
+        on_this_machine: The number of ranks that share this machine's cores.
+        joined: Whether this process belongs to a process group, even one of a single rank.
+    """
 
     rank: int = 0
     count: int = 1
     on_this_machine: int = 1
     joined: bool = False
-    _host: Any = None
-    _patient_host: Any = None
+    _host_group: Any = None  # a gloo group, with parallel.timeout
+    _long_timeout_group: Any = None  # another, for waiting while rank 0 runs a whole stage
 
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: _Result) -> list[_Result]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, in the order of the ranks. All ranks must call this together."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value, self._host)
+        dist.all_gather_object(values, value, self._host_group)
         return values
 
     def add_up(self, *numbers: int) -> list[int]:
+        """Return the sum of each number over all ranks. All ranks must call this together."""
         if self.count == 1:
             return list(numbers)
-        dist.all_reduce(sums := torch.tensor(numbers), group=self._host)
+        sums = torch.tensor(numbers)
+        dist.all_reduce(sums, group=self._host_group)
         return sums.tolist()
 
     def on_rank_zero(self, work: Callable[[], object], takes_long: bool = False) -> None:
-        """The others wait, past parallel.timeout only if the work `takes_long`, and fail if it fails."""
+        """Do `work` on rank 0 while the others wait. If it raises a `UserError` or an `OSError`, so do they.
+
+        They give up after `parallel.timeout`, unless the work `takes_long`.
+        """
         if self.count == 1:
             work()
             return
-        group, outcome = self._patient_host if takes_long else self._host, list[BaseException | None]([None])
+        group = self._long_timeout_group if takes_long else self._host_group
+        outcome: list[BaseException | None] = [None]
         try:
             if self.is_rank_zero:
                 work()
         except (UserError, OSError) as error:
-            kind = UserError if isinstance(error, UserError) else OSError
+            # A subclass may take other arguments than its message, and then cannot be unpickled.
+            kind = next(kind for kind in (TrainingDiverged, UserError, OSError) if isinstance(error, kind))
             dist.broadcast_object_list([kind(str(error))], 0, group)
             raise
         dist.broadcast_object_list(outcome, 0, group)
@@ -74,10 +89,12 @@ class Ranks:
 
     @contextmanager
     def explaining_lost_contact(self) -> Iterator[None]:
+        """Turn gloo's errors about a rank that is gone into `LostContact`."""
         try:
             yield
         except Exception as error:
-            if self.count > 1 and dist.get_backend() == "nccl":  # it would wait for ranks that are in a collective
+            # Leaving NCCL in order would wait for the ranks that are still in a collective.
+            if self.count > 1 and dist.get_backend() == "nccl":
                 atexit.unregister(_disconnect)
             from_gloo = self.count > 1 and isinstance(error, RuntimeError)  # which has no class of its own for these
             if not from_gloo or not any(sign in str(error) for sign in _LOST_CONTACT):
@@ -89,7 +106,7 @@ class Ranks:
 
 
 def join(settings: ParallelSettings, device: str) -> Ranks:
-    """The ranks that torchrun started this process among, if it did."""
+    """Connect to the other ranks, if torchrun started this process, and give each rank its own GPU."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return Ranks()
     count = int(os.environ["WORLD_SIZE"])
@@ -102,8 +119,8 @@ def join(settings: ParallelSettings, device: str) -> Ranks:
         return Ranks()
     if settings.processes not in (None, count, here):
         raise UserError(f"torchrun started {count} ranks, but parallel.processes={settings.processes}. Leave it out.")
-    settings.grid(count)
-    on_gpu = device != "cpu" and torch.cuda.is_available()
+    settings.grid(count)  # which refuses a count that does not fit the layout
+    on_gpu = device != "cpu" and torch.cuda.is_available() and torch_has_kernels_for(torch.device("cuda"))
     if on_gpu:
         check_gpus(here)
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -111,7 +128,9 @@ def join(settings: ParallelSettings, device: str) -> Ranks:
 
 
 def check_gpus(ranks: int) -> None:
-    if ranks > (found := torch.cuda.device_count()):
+    """Raise a `UserError` unless this machine has a GPU for each of its `ranks`."""
+    found = torch.cuda.device_count()
+    if ranks > found:
         raise UserError(
             f"{ranks} ranks need a GPU each, and this machine has {found}. Lower parallel.processes, or use device=cpu."
         )
@@ -132,8 +151,9 @@ def _connect(on_gpu: bool, on_this_machine: int, seconds: float) -> Ranks:
         atexit.register(_disconnect)
     if dist.get_rank():
         progress.silence()
-    host, patient_host = (dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _WHOLE_STAGE))
-    return Ranks(dist.get_rank(), dist.get_world_size(), on_this_machine, True, host, patient_host)
+    host_group = dist.new_group(backend="gloo", timeout=timeout)
+    long_timeout_group = dist.new_group(backend="gloo", timeout=_WHOLE_STAGE)
+    return Ranks(dist.get_rank(), dist.get_world_size(), on_this_machine, True, host_group, long_timeout_group)
 
 
 def _disconnect() -> None:

@@ -1,4 +1,4 @@
-"""The `parallel` section."""
+"""The `parallel` section of a run's settings."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,20 @@ from asr.errors import SettingError, UserError, check_choice, check_fields
 
 @dataclass(frozen=True)
 class ParallelSettings:
+    """How training is spread over several processes, which are called ranks.
+
+    Attributes:
+        layout: How the ranks share the work: `single`, `ddp`, `fsdp`, `tp` or `hybrid`. `parallel=NAME` sets it.
+        processes: The number of ranks to start. If it is unset, there is one for each GPU, or on a CPU the fewest that
+            the layout needs. Under your own torchrun, leave it unset.
+        tensor_ranks: With `hybrid`, the number of ranks that split each layer between them. If it is unset, it is 2.
+        timeout: The seconds that a rank waits for the others during training before it gives up.
+    """
+
     layout: str = "single"
-    processes: int | None = None  # unset: torchrun's, else one for each GPU, else the fewest that the layout needs
-    tensor_ranks: int | None = None  # with hybrid, the ranks that split a layer between them; unset, 2
-    timeout: float = 600.0  # seconds that a rank waits for the others in training
+    processes: int | None = None
+    tensor_ranks: int | None = None
+    timeout: float = 600.0
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, "single", "ddp", "fsdp", "tp", "hybrid")
@@ -24,14 +34,15 @@ class ParallelSettings:
 
     @property
     def splits_layers(self) -> bool:
+        """Whether the layout uses tensor parallelism."""
         return self.layout in ("tp", "hybrid")
 
     def grid(self, ranks: int) -> tuple[int, int]:
-        """How many shares a batch is dealt into, and how many ranks work on each."""
-        across = {"tp": ranks, "hybrid": self.tensor_ranks or min(2, ranks)}.get(self.layout, 1)
-        if ranks % across:
+        """Return the data-parallel size and the tensor-parallel size, whose product is `ranks`."""
+        tensor_parallel_size = {"tp": ranks, "hybrid": self.tensor_ranks or min(2, ranks)}.get(self.layout, 1)
+        if ranks % tensor_parallel_size:
             raise UserError(
-                f"parallel=hybrid cannot put {ranks} ranks into groups of {across}. Change parallel.processes, "
-                "or set parallel.tensor_ranks to a divisor."
+                f"parallel=hybrid cannot put {ranks} ranks into groups of {tensor_parallel_size}. Change "
+                "parallel.processes, or set parallel.tensor_ranks to a divisor."
             )
-        return ranks // across, across
+        return ranks // tensor_parallel_size, tensor_parallel_size

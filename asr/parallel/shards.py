@@ -1,4 +1,4 @@
-"""Between DTensors, this rank's parts of them and whole tensors. A plain tensor passes through each function."""
+"""Converts between DTensors, this rank's shards of them, and whole tensors. Plain tensors pass through unchanged."""
 
 import math
 from typing import Any
@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def is_distributed(tensor: object) -> bool:
-    """Without importing DTensor, which a single process never needs."""
+    """Return whether this is a DTensor, without importing that class, which a single process never needs."""
     return isinstance(tensor, Tensor) and hasattr(tensor, "placements")
 
 
 def pieces(tensor: Any) -> int:
-    """Into how many different parts the ranks split the tensor."""
+    """Return the number of different shards that the ranks hold of the tensor."""
     if not is_distributed(tensor):
         return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
@@ -22,13 +22,13 @@ def pieces(tensor: Any) -> int:
 
 @torch.no_grad()
 def local(tensor: Any) -> Tensor:
-    """This rank's part itself, not a copy."""
-    return _arrived(tensor.to_local()) if is_distributed(tensor) else tensor
+    """Return this rank's shard itself, not a copy of it."""
+    return _waited_for(tensor.to_local()) if is_distributed(tensor) else tensor
 
 
 @torch.no_grad()
 def placed_like(tensor: Any, param: Any) -> Tensor:
-    """A gradient may still be a sum that is spread over the ranks."""
+    """Return a gradient sharded as its parameter is. Until then it may be a sum whose terms lie on several ranks."""
     if is_distributed(tensor) and tensor.placements != param.placements:
         return tensor.redistribute(param.device_mesh, param.placements)
     return tensor
@@ -36,13 +36,13 @@ def placed_like(tensor: Any, param: Any) -> Tensor:
 
 @torch.no_grad()
 def whole(tensor: Any) -> Tensor:
-    """All ranks must call this together."""
-    return _arrived(tensor.full_tensor()) if is_distributed(tensor) else tensor
+    """Gather the whole tensor. All ranks must call this together."""
+    return _waited_for(tensor.full_tensor()) if is_distributed(tensor) else tensor
 
 
 @torch.no_grad()
 def own_part(everything: Tensor, like: Any) -> Tensor:
-    """What this rank would hold of a whole tensor, were that split as `like` is."""
+    """Return what this rank would hold of a whole tensor, if that were sharded as `like` is."""
     if not is_distributed(like):
         return everything
     from torch.distributed.tensor import distribute_tensor
@@ -51,6 +51,7 @@ def own_part(everything: Tensor, like: Any) -> Tensor:
 
 
 def from_part(part: Tensor, like: Any) -> Tensor:
+    """Return a DTensor that is sharded as `like` is, and of which this rank holds `part`."""
     if not is_distributed(like):
         return part
     from torch.distributed.tensor import DTensor
@@ -59,12 +60,12 @@ def from_part(part: Tensor, like: Any) -> Tensor:
 
 
 def gathered(state: Any) -> Any:
-    """A state dict with whole tensors in place of its DTensors. Each moves to the host before the next is gathered."""
+    """Return a state dict with whole tensors for its DTensors. Each moves to the host before the next is gathered."""
     if isinstance(state, dict):
         return {key: gathered(value) for key, value in state.items()}
     return whole(state).cpu() if is_distributed(state) else state
 
 
-def _arrived(tensor: Any) -> Tensor:
-    """The result of a collective is wrapped until something waits for it."""
+def _waited_for(tensor: Any) -> Tensor:
+    """Unwrap the result of a collective that may still be running."""
     return tensor.wait() if hasattr(tensor, "wait") else tensor

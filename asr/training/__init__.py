@@ -1,1 +1,1 @@
-"""The trainer, its checkpoints and its logs."""
+"""The trainer, with its gradient accumulation, checkpoints and logs."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,30 +10,35 @@ from torch import Tensor, nn
 from asr.parallel import shards
 
 
-def _floats(model: nn.Module) -> list[Tensor]:
-    """The tensors themselves, not views of them: cuDNN's recurrent layers move their weights in memory."""
-    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+class _Sharded(NamedTuple):
+    source: Tensor
+    average: Tensor  # of this rank's shard
+    whole: Tensor
 
 
 class MovingAverage:
-    """Averages weights and normalisation statistics alike. Each rank averages its own shards of `source`."""
+    """Averages weights and normalisation statistics alike. Each rank averages its own shards of `source`.
+
+    Args:
+        source: The model that is being trained.
+        decay: The weight of the old average in each update.
+        warmup: Whether early steps use a lower decay.
+        whole: An unsharded copy of `source`, in which the average is gathered. Without it, `source` is copied.
+    """
 
     def __init__(self, source: nn.Module, decay: float, warmup: bool = True, whole: nn.Module | None = None) -> None:
-        """`whole` is an unsharded copy of `source`, for the average to be gathered in."""
-        self._decay, self._warmup, self._sources = decay, warmup, _floats(source)
+        self._decay = decay
+        self._warmup = warmup
+        self._sources = _float_tensors(source)
         self._whole = (copy.deepcopy(source) if whole is None else whole).requires_grad_(False).eval()
         self._averages = [
-            shards.local(tensor).detach().clone() if shards.is_distributed(tensor) else average
-            for tensor, average in zip(self._sources, _floats(self._whole), strict=True)
+            shards.local(tensor).detach().clone() if shards.is_distributed(tensor) else unsharded
+            for tensor, unsharded in zip(self._sources, _float_tensors(self._whole), strict=True)
         ]
-
-    def _sharded(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        rows = zip(self._sources, self._averages, _floats(self._whole), strict=True)
-        return [row for row in rows if shards.is_distributed(row[0])]
 
     @property
     def model(self) -> nn.Module:
-        """The whole average. All ranks must ask for it together."""
+        """The averaged model, whole. All ranks must ask for it together."""
         for source, average, whole in self._sharded():
             whole.copy_(shards.whole(shards.from_part(average, source)))
         return self._whole
@@ -44,8 +50,21 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self, step: int, skipped: Tensor | None = None) -> None:
+        """Move the average towards the source, unless the boolean `skipped` is true."""
         # A short memory at first, or the random initial weights would dominate a short run.
         decay = min(self._decay, step / (step + 9)) if self._warmup else self._decay
-        moves = torch._foreach_sub(list(map(shards.local, self._sources)), self._averages)
-        torch._foreach_mul_(moves, 1 - decay if skipped is None else ~skipped * (1 - decay))
-        torch._foreach_add_(self._averages, moves)
+        fraction: Any = 1 - decay
+        if skipped is not None:
+            fraction = torch.full_like(skipped, fraction, dtype=torch.float32).masked_fill_(skipped, 0)
+        changes = torch._foreach_sub(list(map(shards.local, self._sources)), self._averages)
+        torch._foreach_mul_(changes, fraction)
+        torch._foreach_add_(self._averages, changes)
+
+    def _sharded(self) -> list[_Sharded]:
+        every = map(_Sharded, self._sources, self._averages, _float_tensors(self._whole))
+        return [each for each in every if shards.is_distributed(each.source)]
+
+
+def _float_tensors(model: nn.Module) -> list[Tensor]:
+    # The tensors themselves, not views of them, since cuDNN's recurrent layers move their weights in memory.
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]

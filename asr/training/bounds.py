@@ -1,4 +1,4 @@
-"""Saying which bounds are in force, and how often each one acted."""
+"""Says which of the optimizer's bounds (clips and caps) are in force, and how often each one acted."""
 
 import math
 from collections import Counter
@@ -25,7 +25,7 @@ def _is_off(name: str, value: float) -> bool:
 
 
 def describe_bounds(optimizer: Pipeline) -> list[str]:
-    """A line for each bound, defaults included, with the tensors that have a value of their own."""
+    """Return a line for each bound, defaults included, which names any tensors that have a value of their own."""
     lines = [f"Bounds in force (a layer is a {optimizer.defaults['layers']}):"]
     for name in _bounds(optimizer):
         usual = optimizer.defaults[name]
@@ -40,8 +40,11 @@ class BoundTally:
     """Counts the steps on which each bound acted, over the run and after warm-up."""
 
     def __init__(self, optimizer: Pipeline, warmup_steps: int) -> None:
-        self._optimizer, self._warmup_steps = optimizer, warmup_steps
-        self._all, self._late = Counter[str](), Counter[str]()  # keys: "steps", "skipped", a bound, "bound/layer"
+        self._optimizer = optimizer
+        self._warmup_steps = warmup_steps
+        # The keys of both are "steps", "skipped", a bound's name, and "bound/layer".
+        self._all = Counter[str]()
+        self._after_warmup = Counter[str]()
         self._in_force = [
             name
             for name in _bounds(optimizer)
@@ -49,7 +52,7 @@ class BoundTally:
         ]
 
     def add(self, steps: Sequence[int], reports: StepReport) -> None:
-        """`reports` is a stack on the CPU, one for each of `steps`."""
+        """Count these steps. `reports` is on the CPU, and has a row for each of them."""
         acted = {
             "steps": torch.ones(len(steps), dtype=torch.bool),
             "skipped": reports.skipped,
@@ -63,11 +66,12 @@ class BoundTally:
         keys = [*acted, *by_layer, *(f"{name}/{layer}" for name, (layers, _) in by_layer.items() for layer in layers)]
         masks = [mask for _, mask in by_layer.values()]
         table = torch.column_stack([*acted.values(), *(mask.any(1) for mask in masks), *masks])
-        late = torch.tensor(steps) > self._warmup_steps
-        for tally, rows in (self._all, table), (self._late, table[late]):
+        after_warmup = torch.tensor(steps) > self._warmup_steps
+        for tally, rows in (self._all, table), (self._after_warmup, table[after_warmup]):
             tally.update({key: count for key, count in zip(keys, rows.sum(0).tolist(), strict=True) if count})
 
     def _at_ratio_bound(self, name: str, reports: StepReport) -> Tensor:
+        """Return (steps, tensors): whether each of LAMB's trust ratios was clamped to the bound `name`."""
         groups = self._optimizer.param_groups
         bound_of = {
             id(param): group[name] if group["weight_decay"] or group["trust_without_decay"] else math.nan
@@ -77,10 +81,12 @@ class BoundTally:
         return (reports.trust_ratio == torch.tensor(list(bound_of.values()))) & ~reports.skipped[:, None]
 
     def counts(self) -> dict[str, Any]:
+        """Return the counts as `run.json` holds them."""
         acted = {name: {"steps": self._all[name], "layers": _layers(self._all, name)} for name in self._in_force}
         return {"steps": self._all["steps"], "skipped": self._all["skipped"], "acted": acted}
 
     def summary(self) -> list[str]:
+        """Return the lines that are printed at the end of training."""
         steps = self._all["steps"]
         lines = [f"Of {steps} steps, {self._all['skipped']} were skipped for a gradient that was not finite."]
         for name in self._in_force:
@@ -89,19 +95,21 @@ class BoundTally:
         return lines
 
     def warnings(self) -> dict[str, str]:
-        """By bound: a message if it has acted so often since warm-up that the learning rate no longer matters."""
-        steps, found = self._late["steps"] - self._late["skipped"], {}
+        """Return a warning for each bound that acts so often after warm-up that the learning rate does not matter."""
+        counts = self._after_warmup
+        steps = counts["steps"] - counts["skipped"]
         if steps < _ENOUGH_STEPS:
             return {}
+        found = {}
         for name in "max_change", "max_change_per_layer":
-            layers = [layer for layer, count in _layers(self._late, name).items() if count >= _NEARLY_ALWAYS * steps]
-            if layers or (name == "max_change" and self._late[name] >= _NEARLY_ALWAYS * steps):
+            layers = [layer for layer, count in _layers(counts, name).items() if count >= _NEARLY_ALWAYS * steps]
+            if layers or (name == "max_change" and counts[name] >= _NEARLY_ALWAYS * steps):
                 found[name] = (
-                    f"{name} has acted on {self._late[name] / steps:.0%} of the steps since warm-up, so it sets "
+                    f"{name} has acted on {counts[name] / steps:.0%} of the steps since warm-up, so it sets "
                     f"the step of {some(layers) or 'the model'} and the learning rate no longer matters there. "
                     f"Lower optim.lr or raise optim.{name}."
                 )
-        if isinstance(self._optimizer, SgdMaxChange) and self._late["max_grad_norm"] >= _NEARLY_ALWAYS * steps:
+        if isinstance(self._optimizer, SgdMaxChange) and counts["max_grad_norm"] >= _NEARLY_ALWAYS * steps:
             found["max_grad_norm"] = (
                 "max_grad_norm has acted on nearly every step since warm-up, so SGD follows the normalised gradient. "
                 "Raise optim.max_grad_norm if that is not intended."
@@ -109,11 +117,13 @@ class BoundTally:
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        return {"all": dict(self._all), "late": dict(self._late)}
+        return {"all": dict(self._all), "late": dict(self._after_warmup)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._all, self._late = Counter(state["all"]), Counter(state["late"])
+        self._all = Counter(state["all"])
+        self._after_warmup = Counter(state["late"])
 
 
 def _layers(tally: Counter[str], bound: str) -> dict[str, int]:
+    """Return how often a bound acted on each layer, most often first."""
     return {key.partition("/")[2]: count for key, count in tally.most_common() if key.startswith(f"{bound}/")}

@@ -1,8 +1,8 @@
-"""The moments of a training that a log of its own may want."""
+"""Hooks that the trainer calls as a run proceeds, for logs such as MLPerf's."""
 
 
 class Callbacks:
-    """Does nothing. Epochs count from 1."""
+    """A base class whose hooks do nothing. Epochs count from 1, and the WER is in percent."""
 
     def run_started(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Checkpoints: written atomically, versioned, and loaded without running any code."""
+"""Writes checkpoints atomically, with a format version, and loads them without running any code."""
 
 import zipfile
 from pathlib import Path
@@ -15,18 +15,21 @@ BEST = "best.pt"
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A checkpoint's bytes cannot be read as a checkpoint."""
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
+    """Write `state` to `path`. An older file there stays until the new one is whole."""
     with explaining_full_disk(path), atomic(path) as scratch, scratch.open("wb") as file:
         torch.save({"format": FORMAT, **state}, file)
 
 
 def load(path: Path) -> dict[str, Any]:
+    """Read a checkpoint onto the CPU. Raises `DamagedCheckpoint` if it is cut short or has a wrong checksum."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
-            if damaged := archive.testzip():
+            damaged = archive.testzip()
+            if damaged:
                 raise zipfile.BadZipFile(f"wrong checksum in {damaged}")
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
@@ -40,13 +43,16 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def has_begun(folder: Path) -> bool:
-    """Whether training has left something to go on from. The best weights alone are not enough."""
+    """Return whether `folder` holds a checkpoint to go on from. The best weights alone are not enough."""
     return any(path.name != BEST for path in folder.glob("*.pt"))
 
 
 class CheckpointFolder:
+    """A run's `step-*.pt` files, of which the newest `keep` are kept, and its `best.pt`."""
+
     def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+        self._folder = folder
+        self._keep = keep
 
     def _paths(self) -> list[Path]:
         return sorted(self._folder.glob(f"step-{'[0-9]' * 9}.pt"))
@@ -56,14 +62,16 @@ class CheckpointFolder:
         for path in self._folder.glob(".*.tmp"):  # left by a kill, and taking room
             path.unlink()
         save(newest, state)
-        # Any with a later step is damaged, and must not push this one out.
-        for path in [path for path in self._paths() if path <= newest][: -self._keep]:
+        # A checkpoint of a later step is one that was found damaged, and must not push this one out.
+        up_to_this = [path for path in self._paths() if path <= newest]
+        for path in up_to_this[: -self._keep]:
             path.unlink()
 
     def save_best(self, state: dict[str, Any]) -> None:
         save(self._folder / BEST, state)
 
     def newest(self) -> dict[str, Any] | None:
+        """Load the newest checkpoint that is not damaged. Return None if the folder has no checkpoint."""
         paths = self._paths()
         for path in reversed(paths):
             try:

@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.utils.tensorboard import summary
 
 
 def layout() -> Summary:
+    """Return the charts of the Custom Scalars tab."""
+
     def lines(*patterns: str) -> list[Any]:
         return ["Multiline", [f"^{pattern}$" for pattern in patterns]]
 
@@ -28,11 +31,12 @@ def layout() -> Summary:
 
 
 def settings_entry(name: str, settings: Mapping[str, Any]) -> Summary:
-    """The run's row in the HParams table, which has no cells for lists or infinity."""
+    """Return the run's row in the HParams table. Lists and infinity become text, since it has no cells for them."""
 
     def cell(value: Any) -> Any:
-        plain = isinstance(value, bool | int | str) or (isinstance(value, float) and abs(value) < float("inf"))
-        return value if plain else str(value) if isinstance(value, float) else json.dumps(value)
+        if isinstance(value, float):
+            return value if math.isfinite(value) else str(value)
+        return value if isinstance(value, bool | int | str) else json.dumps(value)
 
     entry = hparams.hparams_pb({key: cell(value) for key, value in settings.items()}, trial_id=name)
     return Summary.FromString(entry.SerializeToString())
@@ -43,6 +47,6 @@ def scalars(values: Mapping[str, float]) -> Summary:
 
 
 def transcripts(tag: str, samples: Iterable[tuple[str, Sequence[str], Sequence[str]]]) -> Summary:
-    """(id, reference, hypothesis) as escaped, preformatted text, since TensorBoard renders Markdown and HTML."""
+    """Return each (id, reference, hypothesis) as text. It is escaped, since TensorBoard renders Markdown and HTML."""
     text = "\n\n".join(f"{name}\nref: {' '.join(ref)}\nhyp: {' '.join(hyp)}" for name, ref, hyp in samples)
     return summary.text(tag, f"<pre>{html.escape(text)}</pre>")

@@ -1,4 +1,4 @@
-"""TensorBoard event files.
+"""Writes TensorBoard event files.
 
 torch's SummaryWriter makes an event of each scalar and checksums it in Python, which at a few hundred
 scalars a step costs more than a small model's step. Here a step is one event, filled in from a template.
@@ -22,33 +22,38 @@ _MARK = b"\xff\xfe\xfd\x7e"  # a finite float32 whose bytes cannot occur in a UT
 
 
 def _checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that the TFRecord format puts after a length and after a record."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 class ScalarTemplate:
-    """A serialised summary of fixed tags, with the places of their values."""
+    """A serialised event with a scalar for each of some tags, whose values can be overwritten in place."""
 
     def __init__(self, tags: Sequence[str]) -> None:
         mark = struct.unpack("<f", _MARK)[0]
-        data = Event(
-            summary=Summary(value=[Summary.Value(tag=tag, simple_value=mark) for tag in tags])
-        ).SerializeToString()
-        ends = np.cumsum([len(piece) + 4 for piece in data.split(_MARK)[:-1]])
-        self._bytes, self._places = np.frombuffer(data, np.uint8).copy(), (ends[:, None] + np.arange(-4, 0)).ravel()
+        summary = Summary(value=[Summary.Value(tag=tag, simple_value=mark) for tag in tags])
+        data = Event(summary=summary).SerializeToString()
+        value_ends = np.cumsum([len(piece) + len(_MARK) for piece in data.split(_MARK)[:-1]])
+        self._bytes = np.frombuffer(data, np.uint8).copy()
+        self._value_offsets = (value_ends[:, None] + np.arange(-len(_MARK), 0)).ravel()
 
     def fill(self, values: NDArray) -> bytes:
-        self._bytes[self._places] = np.ascontiguousarray(values, "<f4").view(np.uint8)
+        """Return the serialised event with these values, one for each tag."""
+        self._bytes[self._value_offsets] = np.ascontiguousarray(values, "<f4").view(np.uint8)
         return self._bytes.tobytes()
 
 
 class EventFile:
-    def __init__(self, folder: Path | None, first_step: int) -> None:
-        """What earlier files hold from `first_step` on is void: a resumed run logs those steps again.
+    """A new event file in `folder`. Without a folder, as on all ranks but rank 0, nothing is kept.
 
-        Without a folder, as on all ranks but the first, nothing is kept.
-        """
-        self._kept, path = folder is not None, Path(os.devnull)
+    It tells TensorBoard to discard what earlier files hold from `first_step` on, since a resumed run logs those steps
+    again.
+    """
+
+    def __init__(self, folder: Path | None, first_step: int) -> None:
+        self._kept = folder is not None
+        path = Path(os.devnull)
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             # Readers take the files in the order of their names.
@@ -71,6 +76,7 @@ class EventFile:
             self._file.flush()
 
     def sync(self) -> None:
+        """Wait until all events are on the disk."""
         self.flush()
         if self._kept:
             os.fsync(self._file.fileno())

@@ -1,44 +1,44 @@
-"""Finding out at the start, not hours in, whether the largest pass fits into memory."""
+"""Helps to find out at the start, and not hours in, whether the largest micro-batch fits into memory."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from asr.data.batch import Padded
 from asr.errors import UserError
 from asr.parallel import shards
 
-_STATE_COPIES = 3  # of the weights, in an optimizer: two moments and the step
-
-
-def lengthen(features: Padded, frames: float) -> Padded:
-    """With zeros added to each utterance, so that the longest has `frames`."""
-    extra = max(0, math.ceil(frames) - features.values.shape[1])
-    return Padded(F.pad(features.values, (0, 0, 0, extra)), features.lengths + extra)
+_OPTIMIZER_COPIES = 3  # of the weights: two moments and the update
 
 
 @contextmanager
-def rehearsal(model: nn.Module, fresh_optimizer: bool, device: torch.device) -> Iterator[None]:
-    """Passes inside leave no trace in the model. A fresh optimizer has no state yet, so its room is held for it."""
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    weights = sum(shards.local(param).nbytes for param in model.parameters())
-    room = torch.empty(_STATE_COPIES * weights * fresh_optimizer, dtype=torch.uint8, device=device)
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """At the end, clear the model's gradients and put its buffers back as they were."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         yield
     finally:
-        del room
         model.zero_grad()
         with torch.no_grad():
-            for buffer, before in buffers:
+            for buffer, before in saved:
                 buffer.copy_(before)
 
 
 @contextmanager
+def room_for_optimizer(model: nn.Module, device: torch.device, needed: bool) -> Iterator[None]:
+    """Hold the memory that the optimizer's state will take. That is `needed` until its first step allocates it."""
+    weight_bytes = sum(shards.local(param).nbytes for param in model.parameters())
+    room = torch.empty(_OPTIMIZER_COPIES * weight_bytes if needed else 0, dtype=torch.uint8, device=device)
+    try:
+        yield
+    finally:
+        del room
+
+
+@contextmanager
 def out_of_memory_as(message: Callable[[], str]) -> Iterator[None]:
+    """Turn running out of memory into a `UserError` with the given message, and explain a data loader's dead worker."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

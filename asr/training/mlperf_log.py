@@ -20,7 +20,7 @@ _CURE = "Install it with: pip install mlperf-logging (the extra `mlperf`)"
 
 @contextmanager
 def open_log(path: Path, wanted: bool | str, resuming: bool) -> Iterator["MlperfLog | None"]:
-    """`wanted` is log.mlperf. A resumed run adds to its log."""
+    """Yield the log at `path`, or None if none is written. `wanted` is `log.mlperf`. A resumed run appends."""
     installed = bool(wanted) and importlib.util.find_spec("mlperf_logging") is not None
     if wanted is True and not installed:
         raise UserError(f"log.mlperf=true needs the package mlperf-logging. {_CURE}, or set log.mlperf=false.")
@@ -35,18 +35,24 @@ def open_log(path: Path, wanted: bool | str, resuming: bool) -> Iterator["Mlperf
 
 
 class MlperfLog(Callbacks):
+    """Writes the events that MLPerf's rules ask for, as the trainer reaches them."""
+
     def __init__(self, file: logging.Handler, resuming: bool) -> None:
         from mlperf_logging.mllog.mllog import MLLogger
 
         logger = logging.Logger("mlperf")  # not one of the process's, so that two runs never share a file
         logger.addHandler(file)
-        self._log, self._resuming = MLLogger(logger, root_dir=str(Path(__file__).parents[2])), resuming
+        self._log = MLLogger(logger, root_dir=str(Path(__file__).parents[2]))
+        self._resuming = resuming
         if not resuming:
             self._log.event("cache_clear", False)  # that takes root's rights, so it is left to the user
             self._log.start("init_start")
 
     def describe(self, values: Mapping[str, Any], trainer: Trainer, eval_samples: int) -> None:
-        """`values` are the run's settings by dotted key. What they do not have stays out, for the checker to miss."""
+        """Log the hyperparameters, from the run's settings `values` by dotted key.
+
+        One that this run does not have is left out, so that the checker reports it as missing.
+        """
         if self._resuming:
             self._log.event("resumed_after_step", trainer.position.step)
             return
@@ -77,7 +83,9 @@ class MlperfLog(Callbacks):
 
 
 def _submission(trainer: Trainer, eval_samples: int) -> dict[str, Any]:
-    parameters, batches = sum(param.numel() for param in trainer.model.parameters()), trainer.sampler.batches(0)
+    parameters = sum(param.numel() for param in trainer.model.parameters())
+    batches = trainer.sampler.batches(0)
+    plans = map(trainer.loader.plan, batches)
     return {
         "submission_benchmark": "rnnt",
         "submission_org": trainer.log_settings.mlperf_org,
@@ -88,13 +96,14 @@ def _submission(trainer: Trainer, eval_samples: int) -> dict[str, Any]:
         "train_samples": len(trainer.dataset.utterances),
         "eval_samples": eval_samples,
         "global_batch_size": max(map(len, batches)),
-        "gradient_accumulation_steps": max(len(trainer.loader.passes_of(batch)[0]) for batch in batches),
+        "gradient_accumulation_steps": max(len(plan.micro_batches) + len(plan.fillers) for plan in plans),
         "model_eval_ema_factor": trainer.settings.ema_decay,
     }
 
 
 def _optimizer(trainer: Trainer) -> dict[str, Any]:
-    used, schedule = trainer.optimizer.defaults, trainer.schedule
+    used = trainer.optimizer.defaults
+    schedule = trainer.schedule
     beta_1, beta_2 = used.get("betas", (None, None))
     facts = {
         "opt_name": type(trainer.optimizer).__name__.lower(),
@@ -118,6 +127,7 @@ def _optimizer(trainer: Trainer) -> dict[str, Any]:
 
 
 def _data(values: Mapping[str, Any]) -> dict[str, Any]:
+    bins = values.get("features.num_mel_bins")  # a user's own front end may have none
     return {
         "model_weights_initialization_scale": values.get("model.init_scale"),
         "data_train_max_duration": values["train.max_seconds"],
@@ -126,7 +136,7 @@ def _data(values: Mapping[str, Any]) -> dict[str, Any]:
         "data_speed_perturbaton_max": round(1 + values["augment.speed"], 9),
         "data_spec_augment_freq_n": values["augment.frequency_masks"],
         "data_spec_augment_freq_min": 0,
-        "data_spec_augment_freq_max": int(values["augment.frequency_mask_share"] * values["features.num_mel_bins"]),
+        "data_spec_augment_freq_max": int(values["augment.frequency_mask_share"] * bins) if bins else None,
         "data_spec_augment_time_n": values["augment.time_masks"],
         "data_spec_augment_time_min": 0,
         "data_spec_augment_time_max": values["augment.time_mask_share"],

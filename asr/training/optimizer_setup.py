@@ -1,4 +1,4 @@
-"""From the `optim` settings and a model to an optimizer."""
+"""Builds a model's optimizer from the `optim` section of a run's settings."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,10 +15,22 @@ from asr.optim import Pipeline, Wrapped
 
 @dataclass(frozen=True)
 class OptimizerSettings:
+    """The optimizer, how the loss is normalised for it, and any parameters that get arguments of their own.
+
+    Attributes:
+        optimizer_class: The class that `optim._target_` names. One from outside `asr.optim` is wrapped, so that it
+            gets the same bounds and the same report.
+        arguments: The keyword arguments of that class, such as `lr`, and the bounds.
+        loss_per: What the summed loss of a step is divided by: its encoder frames for `frame`, its utterances for
+            `utterance`, or nothing for `sum`.
+        groups: Parameter groups, each under a label of your choice. A group has `match`, a pattern of parameter names
+            such as `*.bias`, and the arguments in which it differs. A parameter joins the first group that matches.
+    """
+
     optimizer_class: type[torch.optim.Optimizer]
     arguments: dict[str, Any]
-    loss_per: str = "frame"  # what the summed loss is divided by: "frame", "utterance", or "sum" for nothing
-    groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # label -> `match` (a glob) and own arguments
+    loss_per: str = "frame"
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_choice("loss_per", self.loss_per, "frame", "utterance", "sum")
@@ -26,29 +38,36 @@ class OptimizerSettings:
             if not isinstance(group.get("match"), str):
                 raise UserError(f"groups.{label}.match is missing: give a pattern of parameter names, such as '*.bias'")
         # Built once on stand-ins, so that a wrong value fails before any work.
-        usual = self._construct([{"params": [("layer.weight", torch.zeros(1, 1))]}])
+        trial = self._construct([{"params": [("layer.weight", torch.zeros(1, 1))]}])
         for label, group in self.groups.items():
             try:
-                usual.add_param_group({"params": [(f"{label}.weight", torch.zeros(1, 1))], **_own_arguments(group)})
+                trial.add_param_group({"params": [(f"{label}.weight", torch.zeros(1, 1))], **_own_arguments(group)})
             except ValueError as error:
                 raise UserError(f"groups.{label}.{error}") from None
 
     def build(self, named_parameters: Iterable[tuple[str, nn.Parameter]]) -> Pipeline:
-        """A parameter joins the first group whose pattern fits its name."""
-        members, named = defaultdict(list), list(named_parameters)
+        """Return the optimizer for these parameters. Its first group holds those that no pattern matches."""
+        named = list(named_parameters)
+        members = defaultdict(list)
         for name, param in named:
-            label = next((label for label, group in self.groups.items() if fnmatchcase(name, group["match"])), None)
-            members[label].append((name, param))
-        for label in self.groups.keys() - members.keys():
-            pattern, names = self.groups[label]["match"], [name for name, _ in named]
-            hint = suggestion(pattern, names) or f" The names are like {some(names)}."
-            raise UserError(
-                f"optim.groups.{label}.match='{pattern}' fits no parameter that is still without a group.{hint}"
-            )
-        own = {label: _own_arguments(group) for label, group in self.groups.items()}
-        return self._construct(
-            [{"params": members[key], **own.get(key or "", {})} for key in (None, *own) if members[key]]
-        )
+            members[self._group_of(name)].append((name, param))
+        groups = [{"params": members[None]}] if members[None] else []
+        for label, group in self.groups.items():
+            if not members[label]:
+                names = [name for name, _ in named]
+                hint = suggestion(group["match"], names) or f" The names are like {some(names)}."
+                raise UserError(
+                    f"optim.groups.{label}.match='{group['match']}' fits no parameter that is still without a "
+                    f"group.{hint}"
+                )
+            groups.append({"params": members[label], **_own_arguments(group)})
+        return self._construct(groups)
+
+    def _group_of(self, parameter_name: str) -> str | None:
+        for label, group in self.groups.items():
+            if fnmatchcase(parameter_name, group["match"]):
+                return label
+        return None
 
     def _construct(self, groups: list[dict[str, Any]]) -> Pipeline:
         if issubclass(self.optimizer_class, Pipeline):

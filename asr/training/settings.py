@@ -1,40 +1,83 @@
-"""The `train` section."""
+"""The `train` and `log` sections of a run's settings."""
 
 import os
 from dataclasses import dataclass
 
 import torch
 
-from asr.errors import check_choice, check_fields, check_range
+from asr.errors import SettingError, check_choice, check_fields, check_range
 
 _MOST_WORKERS = 20
 
 
 @dataclass(frozen=True)
 class TrainSettings:
+    """How long a model trains, on which batches, and how each step is computed.
+
+    Attributes:
+        epochs: Training ends after this many passes over the training set.
+        max_steps: If set, training ends after this many optimizer steps at the latest. The cosine schedule is fitted to
+            whichever end comes first.
+        stop_wer: If set, training ends at the first validation whose dev WER, in percent, is at or below this.
+        global_batch: The number of utterances in one optimizer step, over all ranks. If it is unset, `batch_seconds`
+            decides the size of a batch.
+        batch_seconds: The seconds of audio in one optimizer step, over all ranks and with padding. It applies only
+            while `global_batch` is unset.
+        last_batch: What becomes of an epoch's one partial batch: `keep` it, `pad` it with repeats, or `drop` it.
+        pass_utterances: The most utterances in a micro-batch. A rank's part of a batch that is over this limit is
+            split into micro-batches, for gradient accumulation.
+        pass_seconds: The most seconds of audio in a micro-batch, with padding and before speed perturbation.
+        pass_cells: The most lattice cells in a micro-batch, counted as utterances × 10 ms frames × (labels + 1), with
+            padding and before speed perturbation.
+        buckets: Utterances are sorted by length into about this many buckets, and each batch comes from one bucket.
+        min_seconds: Shorter training utterances are set aside and listed. Dev and test are always used whole.
+        max_seconds: Longer training utterances are set aside and listed.
+        ema_decay: The decay of the exponential moving average of the weights, which validation uses.
+        ema_warmup: Whether step n limits that decay to n / (n + 9), so that the initial weights are soon forgotten.
+        precision: The type of the matrix products in training: `bf16`, `float32`, or `auto`, which takes bf16 only
+            where the device and the model gain from it. Decoding is always in float32.
+        compile: Whether `torch.compile` compiles each block of the model, which takes time at the start.
+        activation_checkpointing: Whether each block's activations are computed again in the backward pass instead of
+            being kept, which saves memory and costs time.
+        deterministic: Whether torch uses only algorithms that repeat bit for bit, as far as it has them.
+        workers: The number of processes that load batches for each rank. If it is unset, a CPU gets none, and a GPU
+            gets one for each of its rank's cores minus one, up to 20.
+        validate_epochs: The number of epochs between validations. The last step always has one.
+        checkpoint_steps: The number of steps between checkpoints. The last step always has one.
+        keep_checkpoints: The number of the newest checkpoints that are kept.
+        max_skipped_steps: The run stops once this many steps in a row were skipped for a gradient that is not finite.
+        rank_invariant: Whether to turn off augmentation, dropout and batch statistics, so that results do not depend
+            on how a batch is split. It serves to check a parallel set-up.
+        init_from: The folder of a trained run from which the initial weights are taken, for fine-tuning.
+        freeze: Patterns of parameter names, such as `encoder.*`. These parameters keep their initial weights.
+    """
+
     epochs: int = 30
-    max_steps: int | None = None  # if this ends training sooner, the cosine schedule is fitted to it
-    stop_wer: float | None = None  # in percent: the first validation at or below it ends training
-    global_batch: int | None = None  # utterances in an update; unset, batches are filled up to `batch_seconds`
+    max_steps: int | None = None
+    stop_wer: float | None = None
+    global_batch: int | None = None
     batch_seconds: float = 100.0
-    last_batch: str = "keep"  # an epoch's one partial batch: "keep" it, "pad" it with repeats, or "drop" it
-    pass_utterances: int | None = None  # an update over one of these three limits is split into several passes
+    last_batch: str = "keep"
+    pass_utterances: int | None = None
     pass_seconds: float | None = None
-    pass_cells: float | None = None  # utterances × feature frames × (labels + 1)
+    pass_cells: float | None = None
     buckets: int = 10
-    min_seconds: float = 0.1  # shorter and longer training utterances are set aside and listed
+    min_seconds: float = 0.1
     max_seconds: float = 40.0
     ema_decay: float = 0.99
     ema_warmup: bool = True
-    precision: str = "auto"  # bf16 on a GPU that has it, else float32
-    workers: int | None = 0  # processes that load batches; unset, the cores that a GPU leaves idle
+    precision: str = "auto"
+    compile: bool = False
+    activation_checkpointing: bool = False
+    deterministic: bool = False
+    workers: int | None = None
     validate_epochs: int = 1
     checkpoint_steps: int = 500
     keep_checkpoints: int = 2
-    max_skipped_steps: int = 10  # in a row, for gradients that are not finite; then the run stops
-    rank_invariant: bool = False  # without all that depends on how a batch is divided
-    init_from: str | None = None  # a run's folder to take the first weights from
-    freeze: tuple[str, ...] = ()  # patterns of the parameters that keep their first weights
+    max_skipped_steps: int = 10
+    rank_invariant: bool = False
+    init_from: str | None = None
+    freeze: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_fields(self, "epochs max_steps global_batch pass_utterances buckets", 1)
@@ -47,14 +90,38 @@ class TrainSettings:
         check_fields(self, "workers stop_wer", 0)
         check_choice("precision", self.precision, "auto", "bf16", "float32")
 
-    def uses_bf16(self, device: torch.device) -> bool:
-        if self.precision == "auto":
-            return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return self.precision == "bf16"
-
     def worker_count(self, device: torch.device, ranks_on_machine: int = 1) -> int:
+        """Return the number of data loader workers that one rank starts."""
         if self.workers is not None:
             return self.workers
+        if device.type != "cuda":
+            return 0  # training itself needs every core
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        idle = max(0, cores // ranks_on_machine - 1)  # one core drives each GPU
-        return min(idle, _MOST_WORKERS) if device.type == "cuda" else 0
+        idle_cores = max(0, cores // ranks_on_machine - 1)  # one core drives each GPU
+        return min(idle_cores, _MOST_WORKERS)
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """What training writes to TensorBoard and to MLPerf's log.
+
+    Attributes:
+        flush_steps: The number of steps whose figures are fetched from the device together. Every step is logged, and
+            only a fetch waits for the device.
+        layer_steps: The number of steps between two entries of the curves for single layers.
+        transcripts: The number of dev utterances whose transcripts are shown at each validation.
+        mlperf: Whether to write MLPerf's log: `true`, `false`, or `auto` to write it if mlperf-logging is installed.
+        mlperf_org: The submitting organisation that MLPerf's log names.
+    """
+
+    flush_steps: int = 50
+    layer_steps: int = 1
+    transcripts: int = 5
+    mlperf: bool | str = False
+    mlperf_org: str = "asr"
+
+    def __post_init__(self) -> None:
+        check_fields(self, "flush_steps layer_steps", 1)
+        check_fields(self, "transcripts", 0)
+        if self.mlperf not in (True, False, "auto"):
+            raise SettingError("mlperf", self.mlperf, "true, false or auto")

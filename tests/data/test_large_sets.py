@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import resource
 
 import numpy as np
 import pytest
@@ -9,16 +10,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lhotse.supervision import AlignmentItem
-from support import assert_close
 
 from asr.audio.segments import as_float, read_audio
 from asr.data.batch import SpeechDataset
 from asr.data.manifests import make_cut, read_recordings, write_manifest
 from asr.data.micro_batches import MicroBatchSplitter
-from asr.data.prefetch import prefetch
 from asr.data.utterance import Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
-from asr.devices import choose_device
+from asr.data.workers import load_in_workers
 from asr.errors import UserError
 from asr.stages.cache import content_digests
 from asr.text.units import Units, UnitSettings
@@ -68,7 +67,7 @@ def test_processes_read_what_one_would_and_name_a_bad_file(tmp_path, monkeypatch
     st.none() | st.floats(5, 300),
     st.none() | st.floats(1e4, 1e6),
 )
-def test_passes_hold_the_batch_within_every_limit(sizes, utterances, seconds, cells):
+def test_micro_batches_hold_the_batch_within_every_limit(sizes, utterances, seconds, cells):
     def fits(members):
         padded = len(members) * max(sizes[index][0] for index in members)
         lattice = 100 * padded * (1 + max(sizes[index][1] for index in members))
@@ -76,13 +75,13 @@ def test_passes_hold_the_batch_within_every_limit(sizes, utterances, seconds, ce
         return all(limit is None or size <= limit * (1 + 1e-9) for size, limit in limits)
 
     splitter = MicroBatchSplitter(*map(np.array, zip(*sizes, strict=True)), utterances, seconds, cells)
-    passes = splitter.split(batch := list(range(len(sizes))))
-    assert sorted(index for members in passes for index in members) == batch
-    assert all(len(members) == 1 or fits(members) for members in passes)
-    assert passes == [batch] or not fits(batch)
+    micro_batches = splitter.split(batch := list(range(len(sizes))))
+    assert sorted(index for members in micro_batches for index in members) == batch
+    assert all(len(members) == 1 or fits(members) for members in micro_batches)
+    assert micro_batches == [batch] or not fits(batch)
 
 
-def test_passes_are_even_and_the_largest_are_found():
+def test_micro_batches_are_even_and_the_largest_are_found():
     splitter = MicroBatchSplitter(np.arange(1.0, 11), np.array([1, 1, 1, 1, 500, 1, 1, 1, 1, 1]), max_utterances=9)
     assert splitter.split(list(range(10))) == [[9, 8, 7, 6, 5], [4, 3, 2, 1, 0]]
     assert splitter.largest([[0, 1, 2], [3, 4], [5, 6, 7], [9]]) == [[5, 6, 7], [3, 4]]
@@ -96,21 +95,40 @@ def test_labels_are_counted_as_they_are_encoded(settings):
     assert counts.tolist() == [len(units.encode(text)) for text in texts]
 
 
-@pytest.mark.parametrize(("workers", "frame"), [(1, ()), (2, (5,))])
-def test_prefetching_gives_the_batches_of_a_plain_loader(workers, frame):
-    inputs = [torch.randn(size, *frame) for size in (0, 1, 300, 40, 7, 5000)]
+def dataset_of(inputs, read=None):
     utterances = [Utterance(str(len(x)), "a" * index, "", "", 0, len(x)) for index, x in enumerate(inputs)]
-    dataset, draw = (
-        SpeechDataset(utterances, inputs.__getitem__, lambda text: list(text.encode())),
-        np.random.default_rng(0),
-    )
-    batches = [[0], *(draw.integers(0, 6, draw.integers(1, 4)).tolist() for _ in range(40))]
-    device = choose_device("auto")
-    # All are held before any is compared, so that a batch that still pointed into a buffer would show.
-    for found, expected in zip(list(prefetch(dataset, batches, device, workers, [2, 3, 4])), batches, strict=True):
-        assert found.ids == dataset[expected].ids
+    return SpeechDataset(utterances, read or inputs.__getitem__, lambda text: list(text.encode()))
+
+
+def assert_same_batches(found, expected):
+    for batch, wanted in zip(found, expected, strict=True):
+        assert batch.ids == wanted.ids
         for part in "inputs", "tokens":
-            assert_close(vars(getattr(found, part)), vars(getattr(dataset[expected], part)), 0)
+            torch.testing.assert_close(vars(getattr(batch, part)), vars(getattr(wanted, part)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("workers", "frame"), [(1, ()), (2, (5,))])
+def test_workers_give_the_batches_that_this_process_would_read(workers, frame, capsys):
+    dataset = dataset_of([torch.randn(size, *frame) for size in (0, 1, 300, 40, 7, 300_000)])
+    draw = np.random.default_rng(0)
+    batches = [[0], *(draw.integers(0, 6, draw.integers(1, 4)).tolist() for _ in range(20))]
+    found = list(load_in_workers(dataset, batches, workers, pin_memory=False))
+    assert_same_batches(found, [dataset[indices] for indices in batches])
+    assert {batch.inputs.values.is_shared() for batch in found} == {False, True}
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_workers_without_shared_memory_warn_once_and_go_on(capsys):
+    inputs = [torch.randn(size) for size in (300_000, 400_000)]
+
+    def read_with_little_room(index):  # shared memory is a file, so this limit refuses it as a full /dev/shm does
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, resource.RLIM_INFINITY))
+        return inputs[index]
+
+    batches = [[0], [1, 0], [1]]
+    found = list(load_in_workers(dataset_of(inputs, read_with_little_room), batches, 1, pin_memory=False))
+    assert_same_batches(found, [dataset_of(inputs)[indices] for indices in batches])
+    assert capsys.readouterr().err.count("Enlarge /dev/shm") == 1
 
 
 def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path):
@@ -121,11 +139,11 @@ def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path):
         )
         utterances.append(Utterance(str(number), "", "", str(path), 0, 0.1 - number / 100))
     dataset = SpeechDataset(utterances, lambda index: read_audio(utterances[index], 8000, compact=True), list)
-    batches = list(prefetch(dataset, [[0, 1], [2, 1]], torch.device("cpu"), 1, [0, 1, 2]))
+    batches = list(load_in_workers(dataset, [[0, 1], [2, 1]], 1, pin_memory=False))
     assert [batch.inputs.values.dtype for batch in batches] == [torch.int16, torch.float32]
     for batch in batches:
         for name, row, size in zip(batch.ids, as_float(batch.inputs.values), batch.inputs.lengths, strict=True):
             assert torch.equal(row[:size], read_audio(utterances[int(name)], 8000)) and not row[size:].any()
     (tmp_path / "1.flac").write_text("damaged")
     with pytest.raises(UserError, match=r"^\S+1\.flac .* cannot be read"):
-        list(prefetch(dataset, [[0, 1]], torch.device("cpu"), 1, [0]))
+        list(load_in_workers(dataset, [[0, 1]], 1, pin_memory=False))

@@ -18,6 +18,7 @@ from asr.data.sampler import BucketSampler
 UNET = {"keep": [168] * 4, "pad": [192, 168, 192, 240], "drop": [160, 168, 128, 160]}  # at batches of 32, 56, 64, 80
 
 
+@pytest.mark.slow
 def test_168_samples_give_mlperfs_epochs_on_two_ranks(tmp_path):
     listing = write_tone_corpus(tmp_path / "corpus") / "etc/an4_train.transcription"
     clip = (tmp_path / "corpus/wav/train/an0-a-b.wav").read_bytes()
@@ -51,17 +52,15 @@ def test_dropping_the_only_batch_is_refused(asr_command, tmp_path):
     st.integers(1, 5),
     st.none() | st.integers(1, 3),
 )
-def test_the_ranks_together_take_each_batch_once_in_equally_many_passes(durations, size, last_batch, ranks, limit):
+def test_the_ranks_take_each_batch_once_in_equally_many_micro_batches(durations, size, last_batch, ranks, limit):
     sampler = BucketSampler(durations, 0, 3, 40.0, size, last_batch)
     splitter = MicroBatchSplitter(np.array(durations), np.ones(len(durations), int), limit)
-    feeds, seen = (
-        [MicroBatchLoader(None, sampler, splitter, rank, ranks, 0, len(sampler)) for rank in range(ranks)],
-        Counter(),
-    )
+    loaders = [MicroBatchLoader(None, sampler, splitter, rank, ranks, 0, len(sampler)) for rank in range(ranks)]
+    seen = Counter()
     for batch in sampler.batches(0):
-        plans = [feed.passes_of(batch) for feed in feeds]
-        assert len({len(passes) for passes, _ in plans}) == 1
-        taken = [index for passes, counted in plans for members in passes[:counted] for index in members]
+        plans = [loader.plan(batch) for loader in loaders]
+        assert len({len(plan.micro_batches) + len(plan.fillers) for plan in plans}) == 1
+        taken = [index for plan in plans for members in plan.micro_batches for index in members]
         assert sorted(taken) == sorted(batch) and (not size or last_batch == "keep" or len(batch) == size)
         seen.update(taken)
     assert seen.total() == sampler.samples
@@ -75,6 +74,7 @@ def test_other_utterances_are_dropped_in_each_epoch():
     assert len(set(dropped)) == 5 and not frozenset.intersection(*dropped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

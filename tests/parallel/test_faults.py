@@ -75,6 +75,7 @@ def corpus_url(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_every_stage_equals_an_unbroken_one(tmp_path, corpus_url):
     def run(name, *fault):
         source = "corpus.root=null", f"corpus.url={corpus_url}", "corpus.content_sha256=null"
@@ -85,7 +86,7 @@ def test_a_run_killed_in_every_stage_equals_an_unbroken_one(tmp_path, corpus_url
 
     assert run("unbroken")[0] == 0
     kills = [
-        ("download", ("asr.stages.cache.write_json", [1], jobs.die)),  # all unpacked, but not marked as done
+        ("download", ("asr.runs.cache.write_json", [1], jobs.die)),  # all unpacked, but not marked as done
         ("prepare", ("asr.stages.prepare.write_table", [2], jobs.die)),
         ("features", ("asr.stages.features.write_features", [2], jobs.die_after)),
         ("lang", ("asr.text.lexicon.Lexicon.write", [1], jobs.die)),
@@ -119,21 +120,25 @@ def test_sigterm_and_ctrl_c_save_and_stop(recipe, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_program_that_leaves_its_loader_open_still_exits(recipe):
     assert Child(jobs.take_one_update, recipe("train.workers=1")).wait() == 4
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_after_the_same_step(recipe, tmp_path):
     statuses, err = on_ranks(2, jobs.command, recipe("parallel=fsdp"), (STEP, [3], jobs.terminate_group, 1))
     assert statuses == [1, 1] and "Traceback" not in err and saved(tmp_path / "run", 3)["position"]["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_in_the_last_validation_stops_all_alike(recipe):
     fault = "asr.training.trainer.Trainer._validate", [1], jobs.terminate_group, 1
     statuses, err = on_ranks(2, jobs.command, recipe("parallel=ddp", "train.max_steps=2"), fault)
     assert statuses == [1, 1] and "with a checkpoint after step 2" in err and "lost contact" not in err
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_the_folder_but_shares_the_cache(recipe, tmp_path):
     first = Child(jobs.command, recipe(), ("asr.stages.features.Padded.of", [1], jobs.freeze_then_proceed))
     wait_until(lambda: list(tmp_path.glob("cache/features/*/frames.f32")))
@@ -149,6 +154,7 @@ def test_a_second_process_is_refused_the_folder_but_shares_the_cache(recipe, tmp
     ("layout", "place", "poison"),
     [("ddp", LOSS, jobs.poison_gradient), ("fsdp", FEATURES, jobs.poison_features), ("tp", LOSS, jobs.poison_gradient)],
 )
+@pytest.mark.slow
 def test_one_ranks_bad_step_is_skipped_by_all_and_leaves_no_trace(recipe, tmp_path, layout, place, poison):
     words = recipe(f"parallel={layout}", "train.checkpoint_steps=1", "train.keep_checkpoints=9", "train.max_steps=6")
     statuses, err = on_ranks(2, jobs.command, words, (place, [5], poison, 1))
@@ -162,6 +168,7 @@ def test_one_ranks_bad_step_is_skipped_by_all_and_leaves_no_trace(recipe, tmp_pa
     torch.testing.assert_close(after["optimizer"]["state"], before["optimizer"]["state"], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_repeated_bad_steps_stop_the_run_and_save_the_batch(recipe, tmp_path):
     words = recipe("parallel=fsdp", "train.epochs=9", "log.flush_steps=4")
     statuses, err = on_ranks(2, jobs.command, words, (LOSS, range(5, 99), jobs.poison_gradient, 1))
@@ -188,6 +195,7 @@ DAMAGES = {
 }
 
 
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_falls_back_and_runs_no_code(recipe, tmp_path):
     words = recipe("train.checkpoint_steps=4")
     assert jobs.command(words) == 0
@@ -202,6 +210,7 @@ def test_a_damaged_newest_checkpoint_falls_back_and_runs_no_code(recipe, tmp_pat
 
 
 @pytest.mark.parametrize(("place", "call", "file"), [(SAVE, 2, "step-000000004.pt"), (STEP, 3, "tfevents")])
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(recipe, tmp_path, place, call, file):
     words = recipe("train.checkpoint_steps=2")
     child = Child(jobs.command, words, (place, [call], jobs.fill_the_disk))
@@ -213,14 +222,18 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(recipe, tmp_p
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_out_of_memory_on_one_rank_names_the_batch_and_ends_the_other(recipe):
     first, second = start_ranks(2, jobs.command, recipe("parallel=ddp"), (LOSS, [5], jobs.exhaust_memory, 1))
     assert second.wait() == 2
-    assert re.search(r"out of memory on a batch of 2 utterances \(an\d-\w-b, an\d-\w-b\).* Try train.pass_", second.err)
+    assert re.search(
+        r"out of memory on a micro-batch of 2 utterances \(an\d-\w-b, an\d-\w-b\).* Try train.pass_", second.err
+    )
     assert first.wait() == 1 and "lost contact" in first.err and "Traceback" not in first.err
 
 
 @pytest.mark.parametrize(("layout", "ranks", "fault"), [("fsdp", 2, jobs.die), ("hybrid", 4, jobs.freeze)])
+@pytest.mark.slow
 def test_a_dead_or_frozen_rank_does_not_hang_the_others(recipe, layout, ranks, fault):
     words = recipe(f"parallel={layout}", f"parallel.timeout={15 if fault is jobs.freeze else 9999}")
     *others, last = start_ranks(ranks, jobs.command, words, (LOSS, [5], fault, ranks - 1))
@@ -236,6 +249,7 @@ def test_a_dead_loader_worker_is_named(recipe):
     assert child.wait() == 1 and "Lower train.workers" in child.err and "Traceback" not in child.err
 
 
+@pytest.mark.slow
 def test_only_blanks_bring_a_warning(recipe):
     child = Child(jobs.command, recipe("decode.blank_penalty=-100", "train.validate_epochs=1"))
     assert child.wait() == 0 and child.err.count("warning: the model emits only blanks") == 1
@@ -249,6 +263,7 @@ def newest_step(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are found through /proc")
+@pytest.mark.slow
 def test_torchrun_is_started_for_the_user_and_ends_with_its_ranks(recipe, tmp_path):
     def launch():
         before = newest_step(tmp_path / "run")
@@ -269,6 +284,7 @@ def test_torchrun_is_started_for_the_user_and_ends_with_its_ranks(recipe, tmp_pa
     wait_until(lambda: all(map(has_ended, ranks)))
 
 
+@pytest.mark.slow
 def test_the_launcher_finishes_a_run_and_passes_on_a_ranks_error(recipe, tmp_path):
     child = Child(jobs.command, recipe("parallel=tp", "optim=sgd", "optim.lr=1e30", "train.epochs=5", exp="bad"))
     assert child.wait() == 2 and child.err.count("training diverged") == 1 and "Traceback" not in child.err
@@ -282,6 +298,7 @@ def test_the_launcher_finishes_a_run_and_passes_on_a_ranks_error(recipe, tmp_pat
     assert json.loads((tmp_path / "run/run.json").read_text())["ranks"] == 2
 
 
+@pytest.mark.slow
 def test_the_users_torchrun_restarts_a_dead_rank(recipe, tmp_path):
     words = recipe("parallel=ddp", "train.checkpoint_steps=3")
     (tmp_path / "rank.py").write_text(

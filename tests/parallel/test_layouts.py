@@ -11,6 +11,7 @@ from support import scalars, tone_chain_recipe, tone_recipe, write_tone_corpus
 
 from asr.training import checkpoints
 
+pytestmark = pytest.mark.slow
 OPTIMIZERS = "adam", "lamb", "max_change"
 LAYOUTS = "single", "ddp", "fsdp", "tp", "hybrid"
 INVARIANT = "train.rank_invariant=true", "train.max_steps=5", "--stop-stage", "train"
@@ -57,8 +58,8 @@ def test_five_steps_of_the_demo_are_the_same_in_every_layout(demo, layout, ranks
     home, arguments = demo
     runs = {f"{layout}-{optim}": arguments(layout, optim, f"parallel={layout}") for optim in OPTIMIZERS if ranks > 1}
     for optim in OPTIMIZERS if ranks == 1 else OPTIMIZERS[2:]:
-        runs[f"{layout}_passes-{optim}"] = arguments(
-            f"{layout}_passes", optim, f"parallel={layout}", "train.pass_utterances=2"
+        runs[f"{layout}_accumulating-{optim}"] = arguments(
+            f"{layout}_accumulating", optim, f"parallel={layout}", "train.pass_utterances=2"
         )
     err = run_on(ranks, *runs.values())
     for name in runs:
@@ -165,3 +166,14 @@ def test_ranks_resume_bit_for_bit(tmp_path):
     for layout in "ddp", "fsdp", "tp":
         torch.testing.assert_close(final(tmp_path / layout), final(tmp_path / f"{layout}-unbroken"), rtol=0, atol=0)
         assert scalars(tmp_path / layout) == scalars(tmp_path / f"{layout}-unbroken")
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "tp"])
+def test_compiled_and_checkpointed_blocks_take_the_same_steps_in_every_layout(tmp_path, layout):
+    write_tone_corpus(tmp_path / "corpus")
+    common = f"parallel={layout}", "train.max_steps=5", "train.pass_utterances=1", "--stop-stage", "train"
+    wrapped = "train.compile=true", "train.activation_checkpointing=true"
+    calls = tone_recipe(tmp_path, *common, exp="plain"), tone_recipe(tmp_path, *common, *wrapped)
+    statuses, err = on_ranks(2, jobs.commands_compiling_quickly, *calls)
+    assert statuses == [[0, 0]] * 2 and "compiling 1 of" in err, err
+    assert_same_steps(tmp_path / "run", tmp_path / "plain")

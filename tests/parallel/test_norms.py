@@ -3,6 +3,7 @@
 import importlib.util
 
 import jobs
+import pytest
 import torch
 from processes import on_ranks
 
@@ -13,6 +14,7 @@ def test_two_ranks_that_hold_squares_of_5_and_4_report_3():
         assert "Adafactor does not treat each element by itself" in refusal
 
 
+@pytest.mark.slow
 def test_uneven_empty_and_replicated_shards_step_as_whole_tensors_do():
     engines = {"numba": list(jobs.RULES), "torch": ["adam", "lamb", "max_change"]}
     if importlib.util.find_spec("triton") and not torch.cuda.is_available():  # the kernels, in the interpreter

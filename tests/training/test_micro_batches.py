@@ -1,4 +1,4 @@
-"""Accumulation, the rehearsal of the largest pass, and MLPerf's recipe with a tiny model."""
+"""Gradient accumulation, the check that the largest micro-batch fits, and MLPerf's recipe with a tiny model."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def logged(folder):
     return [json.loads(line.partition(" ")[2]) for line in (folder / "mlperf.log").read_text().splitlines()]
 
 
-def spy_on_passes(monkeypatch, react):
+def spy_on_micro_batches(monkeypatch, react):
     call = TransducerLoss.__call__
 
     def spy(criterion, model, batch, progress):
@@ -67,10 +67,10 @@ def spy_on_passes(monkeypatch, react):
 @pytest.mark.parametrize(
     ("per", "limit"), [("utterance", "pass_utterances=3"), ("frame", "pass_cells=2000"), ("sum", "pass_seconds=2")]
 )
-def test_passes_add_up_to_the_unsplit_update(mlperf, tmp_path, monkeypatch, per, limit):
+def test_accumulated_gradients_add_up_to_those_of_the_whole_batch(mlperf, tmp_path, monkeypatch, per, limit):
     overrides, sizes = [*NOT_RANDOM.split(), "optim=max_change", f"optim.loss_per={per}", "optim.lr=0.01"], []
     mlperf(*overrides, exp="whole")
-    spy_on_passes(monkeypatch, lambda batch: sizes.append(len(batch.ids)))
+    spy_on_micro_batches(monkeypatch, lambda batch: sizes.append(len(batch.ids)))
     assert mlperf(*overrides, f"train.{limit}")[0] == 0 and max(sizes) < 8
     torch.testing.assert_close(final(tmp_path / "run"), final(tmp_path / "whole"), atol=1e-6, rtol=1e-5)
     split, whole = scalars(tmp_path / "run"), scalars(tmp_path / "whole")
@@ -78,20 +78,22 @@ def test_passes_add_up_to_the_unsplit_update(mlperf, tmp_path, monkeypatch, per,
         torch.testing.assert_close(torch.tensor(split[tag]), torch.tensor(whole[tag]), atol=0, rtol=1e-4)
 
 
-def test_the_rehearsal_is_the_largest_pass_and_leaves_no_trace(asr_command, tmp_path, monkeypatch):
+def test_the_memory_check_takes_the_largest_micro_batch_and_leaves_no_trace(asr_command, tmp_path, monkeypatch):
     write_tone_corpus(tmp_path / "corpus")
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "check_largest_batches_fit", lambda _: None)
         asr_command(*tone_recipe(tmp_path, "--stop-stage", "train", exp="plain"))
     sizes = []
-    spy_on_passes(monkeypatch, lambda batch: sizes.append(batch.inputs.values.numel()))
+    spy_on_micro_batches(monkeypatch, lambda batch: sizes.append(batch.inputs.values.numel()))
     asr_command(*tone_recipe(tmp_path, "--stop-stage", "train"))
     assert len(sizes) > 10 and sizes[0] >= max(sizes[-10:])
     torch.testing.assert_close(final(tmp_path / "run"), final(tmp_path / "plain"), atol=0, rtol=0)
 
 
 def test_running_out_of_memory_names_a_setting_that_cures_it(mlperf, tmp_path, monkeypatch):
-    spy_on_passes(monkeypatch, lambda batch: len(batch.ids) * batch.inputs.lengths.max() > 600 and torch.empty(2**60))
+    spy_on_micro_batches(
+        monkeypatch, lambda batch: len(batch.ids) * batch.inputs.lengths.max() > 600 and torch.empty(2**60)
+    )
     status, err = mlperf()
     assert status == 2 and "ran out of memory" in err and "train/loss" not in scalars(tmp_path / "run")
     assert mlperf(err.partition("Try ")[2].split()[0])[0] == 0
@@ -106,6 +108,7 @@ def test_running_out_of_memory_in_validation_loses_no_step(mlperf, monkeypatch):
     assert "resuming after step 3" in mlperf("decode.batch_seconds=1")[1]
 
 
+@pytest.mark.slow
 def test_mlperfs_checker_misses_only_the_dev_set_and_the_accuracy(mlperf, tmp_path, monkeypatch):
     pytest.importorskip("mlperf_logging")
     mlperf("train.global_batch=1024", exp="tiny")

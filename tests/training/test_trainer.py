@@ -6,6 +6,7 @@ import torch
 from support import scalars, tone_recipe, write_tone_corpus
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from asr.optim import Adam, Pipeline
 from asr.training import checkpoints, dashboard
 from asr.training.average import MovingAverage
 from asr.training.trainer import Trainer
@@ -50,6 +51,7 @@ def stop_after(monkeypatch, last_step):
         "optim=max_change optim.lr=0.2 loss.ramp=0.4",
     ],
 )
+@pytest.mark.slow
 def test_each_optimizer_learns_and_logs_every_step(run, tmp_path, overrides):
     assert (
         run(*overrides.split(), "train.epochs=60", "train.validate_epochs=25", "log.flush_steps=7", "model.dropout=0")[
@@ -79,7 +81,13 @@ def test_the_logged_change_is_the_difference_between_checkpoints(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "overrides", [["optim=adam"], ["optim=max_change", "features.train_from=audio", "model.joint_dropout=0.1"]]
+    "overrides",
+    [
+        ["optim=adam"],
+        pytest.param(
+            ["optim=max_change", "features.train_from=audio", "model.joint_dropout=0.1"], marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(run, tmp_path, monkeypatch, overrides):
     overrides = [
@@ -164,6 +172,32 @@ def test_bf16_trains(run, tmp_path):
     run("train.precision=float32")
     narrow, wide = (values(scalars(tmp_path / exp), "train/loss") for exp in ("bf16", "run"))
     assert narrow != wide and narrow == pytest.approx(wide, rel=0.1)
+
+
+def test_a_deterministic_run_uses_torchs_switch_only_while_it_trains(run, tmp_path, monkeypatch):
+    run("train.max_steps=2", "--stop-stage", "train", exp="plain")
+    switch_in_each_step = []
+    step = Pipeline.step
+
+    def spy(optimizer):
+        switch_in_each_step.append(torch.are_deterministic_algorithms_enabled())
+        return step(optimizer)
+
+    monkeypatch.setattr(Adam, "step", spy)
+    assert run("train.max_steps=2", "train.deterministic=true", "--stop-stage", "train")[0] == 0
+    assert switch_in_each_step == [True, True] and not torch.are_deterministic_algorithms_enabled()
+    found, expected = (values(scalars(tmp_path / exp), "train/loss") for exp in ("run", "plain"))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_each_step_has_its_own_entry_however_seldom_the_log_is_fetched(run, tmp_path):
+    assert run("log.flush_steps=4", "optim=lamb", "--stop-stage", "train")[0] == 0
+    curves = scalars(tmp_path / "run")
+    layers = [tag for tag in curves if tag.startswith("change/layer/")]
+    for tag in *EVERY_STEP, *layers, "layer_trust_ratio/to_joint.weight":
+        assert [step for step, _ in curves[tag]] == list(range(1, 11))
+    by_layer = torch.tensor([values(curves, tag) for tag in layers])
+    assert by_layer.norm(dim=0).tolist() == pytest.approx(values(curves, "change/total"), rel=1e-4)
 
 
 def test_transcripts_too_long_for_their_frames_are_counted_and_stay_finite(run, tmp_path):
