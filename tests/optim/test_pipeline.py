@@ -51,6 +51,7 @@ def test_the_report_is_what_happened_and_no_cap_is_exceeded(device, rule, bounds
         assert report.change <= bounds["max_change"]
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.sampled_from(RULES), bounds, shapes)
 def test_splitting_into_groups_changes_nothing(device, rule, bounds, shapes):
