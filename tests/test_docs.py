@@ -23,9 +23,8 @@ def test_the_examples_of_extending(asr_command, tmp_path, monkeypatch, cache, co
         (tmp_path / name).write_text(content)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    status, _, err = asr_command(
-        *shlex.split(command), "train.max_steps=3", "corpus.train=dev", f"cache_dir={cache}", "exp_dir=run"
-    )
+    short = ["train.max_steps=3", "corpus.train=dev", "optim.max_change=0.05"]
+    status, _, err = asr_command(*shlex.split(command), *short, f"cache_dir={cache}", "exp_dir=run")
     assert status == 0, err
     curves = scalars(tmp_path / "run")
     assert curves["change/total"][0][1] == pytest.approx(0.05) and curves["change/proposed"][0][1] > 0.1
