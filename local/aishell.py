@@ -14,7 +14,7 @@ from asr.text.lexicon import Lexicon
 
 _TRANSCRIPT = "transcript/aishell_transcript_v0.8.txt"
 _LEXICON = "resource_aishell/lexicon.txt"
-_PUBLISHED = {
+_PUBLISHED = {  # the address of each archive, and the MD5 that OpenSLR publishes
     "33/data_aishell.tgz": "2f494334227864a8a8fec932999db9d8",
     "33/resource_aishell.tgz": "957d480a0fcac85fc18e550756f624e5",
 }
@@ -22,7 +22,16 @@ _PUBLISHED = {
 
 @dataclass(frozen=True)
 class Aishell(Corpus):
-    """The root is data_aishell, or the folder that holds it and resource_aishell."""
+    """AISHELL-1, whose audio may be unpacked or still in one archive for each speaker.
+
+    Attributes:
+        root: The folder data_aishell, or the folder that holds it and resource_aishell. If it is null, the corpus is
+            downloaded.
+        train: The part that the model is trained on: `train`, `dev` or `test`.
+        dev: The part that is used for validation: `train`, `dev` or `test`.
+        test: The part that is used only for the final scores: `train`, `dev` or `test`.
+        url: The address of OpenSLR's resources, or of a mirror of them.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,7 +54,8 @@ class Aishell(Corpus):
         return [_data(root) / _TRANSCRIPT, *lexicon, *(path for part in self._parts() for path in _audio(root, part))]
 
     def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
-        texts, parts = read_transcripts(_data(root) / _TRANSCRIPT), {}
+        texts = read_transcripts(_data(root) / _TRANSCRIPT)
+        parts = {}
         for part in self._parts():
             paths = [path for path in _audio(root, part) if path.stem in texts]
             parts[part] = [
@@ -56,14 +66,17 @@ class Aishell(Corpus):
 
     def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
         transcript = _data(root) / _TRANSCRIPT
-        texts, audio = read_transcripts(transcript), {part: [path.stem for path in _audio(root, part)] for part in SETS}
+        texts = read_transcripts(transcript)
+        audio = {part: [path.stem for path in _audio(root, part)] for part in SETS}
         remarks = []
-        if untranscribed := sorted(name for part in parts for name in audio[part] if name not in texts):
+        untranscribed = sorted(name for part in parts for name in audio[part] if name not in texts)
+        if untranscribed:
             message = f"{len(untranscribed)} recordings have no transcript and are left out ({some(untranscribed, 3)})"
             remarks.append(Remark(message, untranscribed))
-        if silent := sorted(texts.keys() - {name for names in audio.values() for name in names}):
-            message = f"{len(silent)} lines of {transcript.name} have no audio and are left out ({some(silent, 3)})"
-            remarks.append(Remark(message, silent))
+        missing = sorted(texts.keys() - {name for names in audio.values() for name in names})
+        if missing:
+            message = f"{len(missing)} lines of {transcript.name} have no audio and are left out ({some(missing, 3)})"
+            remarks.append(Remark(message, missing))
         if not (root / _LEXICON).exists():
             remarks.append(Remark(f"{root} has no {_LEXICON}, so lang.lexicon=auto takes characters for phones"))
         return remarks
@@ -76,6 +89,7 @@ class Aishell(Corpus):
 
 
 def _data(root: Path) -> Path:
+    """Return the folder data_aishell, which is `root` or lies in it."""
     for folder in root, root / "data_aishell":
         if (folder / _TRANSCRIPT).is_file():
             return folder

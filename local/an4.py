@@ -14,13 +14,20 @@ from asr.files import read_lines
 from asr.text.lexicon import Lexicon
 
 _LINE = re.compile(r"(?P<text>[^()]*)\((?P<id>[^\s()]+-(?P<speaker>[^\s()]+)-[^\s()]+)\)")
-# The dictionary lists these second, but here A is a letter and hardly anyone aspirates ONE.
+# The dictionary lists these pronunciations second. They are put first, because in AN4 "A" is always the letter, and
+# hardly anyone says "ONE" with an initial H.
 _USUAL = {"A": ["EY"], "ONE": ["W", "AH", "N"]}
 
 
 @dataclass(frozen=True)
 class An4(Corpus):
-    dev_every: int = 10  # AN4 has no dev set, so one training speaker in this many is held out
+    """AN4, with a dev set of speakers that are held out of its training set.
+
+    Attributes:
+        dev_every: AN4 has no dev set, so one training speaker in this many is held out for it.
+    """
+
+    dev_every: int = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,7 +40,8 @@ class An4(Corpus):
     def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
         home = _home(root)
         audio = index_audio(home / "wav")
-        train, test = (_read_part(home, part, audio) for part in ("train", "test"))
+        train = _read_part(home, "train", audio)
+        test = _read_part(home, "test", audio)
         speakers = sorted({cut.supervisions[0].speaker for cut in train})
         held_out = speakers[(self.dev_every - 1) // 2 :: self.dev_every] or speakers[-1:]
         return {
@@ -50,6 +58,7 @@ class An4(Corpus):
 
 
 def _home(root: Path) -> Path:
+    """Return the folder that holds etc and wav, which is `root` or lies in it."""
     for folder in root, root / "an4":
         if (folder / "etc/an4_train.transcription").is_file():
             return folder
@@ -60,7 +69,8 @@ def _read_part(home: Path, part: str, audio: dict[str, Path]) -> list[MonoCut]:
     path = home / f"etc/an4_{part}.transcription"
     rows: dict[str, tuple[str, str]] = {}
     for number, line in read_lines(path):
-        if not (match := _LINE.fullmatch(line)):
+        match = _LINE.fullmatch(line)
+        if not match:
             raise UserError(f"{path}:{number}: expected words and then an id, as in 'YES (an251-fash-b)'")
         if match["id"] in rows:
             raise UserError(f"{path}:{number}: the id '{match['id']}' is there twice. Remove one of the lines.")
@@ -71,17 +81,21 @@ def _read_part(home: Path, part: str, audio: dict[str, Path]) -> list[MonoCut]:
 
 
 def _locate(transcripts: Path, names: list[str], audio: dict[str, Path]) -> list[Path]:
-    """Each utterance's file: where the .fileids list says, or else the only one with its stem."""
+    """Find each utterance's audio: the file that the .fileids list names, or else the only one with its stem."""
     candidates = defaultdict(list)
     for path in audio.values():
         candidates[path.stem].append(path)
-    if (listing := transcripts.with_suffix(".fileids")).exists():
+    listing = transcripts.with_suffix(".fileids")
+    if listing.exists():
         listed = {PureWindowsPath(line).name: PureWindowsPath(line).as_posix() for _, line in read_lines(listing)}
         if untranscribed := sorted(listed.keys() - set(names)):
             raise UserError(f"{transcripts} has no line for {some(untranscribed)}. Add them, or edit {listing.name}.")
-        candidates.update({name: [audio[place]] for name, place in listed.items() if place in audio})
+        candidates.update({name: [audio[stem]] for name, stem in listed.items() if stem in audio})
     if missing := [name for name in names if not candidates[name]]:
         raise UserError(f"{transcripts}: no audio for {len(missing)} line(s): {some(missing, 20)}. Restore it.")
-    if twins := next((candidates[name] for name in names if len(candidates[name]) > 1), None):
-        raise UserError(f"{some(twins)} have the same name. Remove all but one, or list that one in {listing.name}.")
+    for name in names:
+        if len(candidates[name]) > 1:
+            raise UserError(
+                f"{some(candidates[name])} have the same name. Remove all but one, or list that one in {listing.name}."
+            )
     return [candidates[name][0] for name in names]

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
-from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
+from lhotse import MonoCut, SupervisionSegment
 
 from asr.audio.probe import Probe
 from asr.corpora import hold_out, intake
@@ -17,6 +17,7 @@ from asr.corpora.sources import read_source
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.rows import Source
 from asr.data.corpus import Corpus, Parts
+from asr.data.manifests import make_recording
 from asr.data.utterance import SETS
 from asr.errors import SettingError, UserError, check_choice, check_fields, check_range
 from asr.files import write_text
@@ -28,34 +29,76 @@ _SHOWN_FAULTS = 100
 
 @dataclass
 class Survey:
-    """The corpus, read and checked."""
+    """The corpus after it has been read and checked, before it is turned into cuts.
+
+    Attributes:
+        sets: The usable utterances of train, dev and test.
+        set_aside: For each set that the user named, the id of every utterance that is not used, with the reason.
+        notes: Messages to print.
+        warnings: Messages to print as warnings.
+        hold_out: Whether "speakers" or "utterances" are held out.
+        in_capitals: Whether the training text, before normalisation, has no lower-case letters.
+    """
 
     sets: dict[str, list[Clip]] = field(default_factory=dict)
     set_aside: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     hold_out: str = "speakers"
-    in_capitals: bool = False  # the training text has no small letters
+    in_capitals: bool = False
 
 
 @dataclass(frozen=True)
 class Custom(Corpus):
-    train: str = ""  # these three are paths; several are joined with +
+    """Your own data: folders of audio and text, Kaldi data folders, lhotse or JSON manifests, or tables.
+
+    Attributes:
+        root: A folder that relative paths start from, both those in these settings and those in the manifests.
+        train: The manifest or folder of the training data. Join several with `+`.
+        dev: The manifest or folder of the validation data, or `held-out` to take it out of the training data.
+        test: The manifest or folder of the test data, or `held-out` to take it out of the training data.
+        url: This must stay null, because your own data is never downloaded.
+        sha256: This has no effect, because your own data is never downloaded.
+        content_sha256: This has no effect, because your own data is never downloaded.
+        audio_column: The column or JSON key that holds the audio's path. If it is null, the usual names are tried.
+        text_column: The column or JSON key that holds the transcript. If it is null, the usual names are tried.
+        speaker_column: The column or JSON key that holds the speaker. If it is null, the usual names are tried.
+        id_column: The column or JSON key that holds the utterance's id. If it is null, the usual names are tried.
+        channel: The channel to use, counting from 0, where a file has several and the manifest names none. If it is
+            null, the first is used, unless another is over 10 dB louder.
+        allow_commands: Whether to run the shell commands that a Kaldi or lhotse manifest gives in place of paths.
+        skip_bad: Whether to set aside utterances that cannot be used, such as those whose audio is missing or
+            damaged. Otherwise they stop the run.
+        keep_empty: Whether to keep utterances whose transcript is empty, as examples of silence.
+        max_seconds: An utterance that lasts longer than this cannot be used.
+        max_characters: An utterance whose transcript is longer than this cannot be used.
+        hold_out: Whether held-out sets consist of whole `speakers` or of single `utterances`. `auto` takes speakers
+            if there are enough of them.
+        hold_out_share: The share of the training audio that each held-out set gets, up to five hours.
+        reserve_test: Whether a held-out test set is kept out of training, even while `test` names other data. `auto`
+            is true if `test` is `held-out` when training starts.
+        unicode_form: The Unicode normal form that text is converted to: `NFKC`, `NFC`, or `keep` for none.
+        case: The case that text is converted to: `lower`, `upper`, or `keep` for none. `auto` is `upper` if the
+            training text has no lower-case letters, and `lower` otherwise.
+        punctuation: Whether to `remove` punctuation from the text or to `keep` it.
+    """
+
+    train: str = ""
     dev: str = HELD_OUT
     test: str = HELD_OUT
     audio_column: str | None = None
     text_column: str | None = None
     speaker_column: str | None = None
     id_column: str | None = None
-    channel: int | None = None  # of files with several; unset, the first unless it is nearly silent
+    channel: int | None = None
     allow_commands: bool = False
     skip_bad: bool = False
     keep_empty: bool = False
     max_seconds: float = 300.0
     max_characters: int = 10_000
     hold_out: str = "auto"
-    hold_out_share: float = 0.1  # for each of dev and test
-    reserve_test: bool = True  # keep a test set out of training, whether or not `test` is that set
+    hold_out_share: float = 0.1
+    reserve_test: bool = True
     unicode_form: str = "NFKC"
     case: str = "lower"
     punctuation: str = "remove"
@@ -74,7 +117,7 @@ class Custom(Corpus):
         check_range("channel", self.channel, 0)
         check_range("hold_out_share", self.hold_out_share, 0, 0.3, above=True)
         check_choice("hold_out", self.hold_out, "auto", "speakers", "utterances")
-        _ = self._normaliser
+        _ = self._normaliser  # building it checks its three settings
 
     @cached_property
     def _normaliser(self) -> Normaliser:
@@ -93,7 +136,7 @@ class Custom(Corpus):
         if self.root and not Path(self.root).expanduser().is_dir():
             raise UserError(f"corpus.root: {self.root} is not a folder. Name the one that audio paths start from.")
         for name in SETS:
-            self._paths(name)
+            self._paths(name)  # refuses a path that does not exist before any work is done
         return root
 
     def inputs(self, root: Path) -> list[Path]:
@@ -111,8 +154,9 @@ class Custom(Corpus):
         return Parts(cuts, survey.set_aside, survey.notes, survey.warnings)
 
     def survey(self, store: Path) -> Survey:
-        """`store` is a folder in the cache, for what is found out about the audio."""
-        survey, intakes = Survey(), dict[str, Intake]()
+        """Read and check all sets. `store` is the folder in the cache for the audio's probes and decoded copies."""
+        survey = Survey()
+        intakes: dict[str, Intake] = {}
         rules = intake.Rules(self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters)
         for name, sources in self._sources().items():
             located: list[Located] = []
@@ -123,11 +167,11 @@ class Custom(Corpus):
             intakes[name] = intake.take_in(located, rules)
             survey.notes.append(f"corpus.{name} is {' and '.join(dict.fromkeys(each.kind for each in sources))}")
             if name == "train":
-                spoken = (word for each in located for word in (each.row.text or "").split() if word[0] not in "<[")
-                survey.in_capitals = " ".join(spoken).isupper()
+                survey.in_capitals = _is_in_capitals(located)
         self._refuse_faults(intakes, store)
         for name, taken in intakes.items():
-            survey.sets[name], survey.set_aside[name] = taken.clips, sorted(taken.set_aside + taken.faults)
+            survey.sets[name] = taken.clips
+            survey.set_aside[name] = sorted(taken.set_aside + taken.faults)
             survey.warnings += [f"in corpus.{name}, {warning}" for warning in taken.warnings]
             if not taken.clips:
                 first, reason = survey.set_aside[name][0]
@@ -136,15 +180,18 @@ class Custom(Corpus):
         return survey
 
     def _paths(self, name: str) -> list[Path]:
-        if (written := getattr(self, name)) == HELD_OUT:
+        """Return the manifests and folders that the user has named for a set."""
+        written = getattr(self, name)
+        if written == HELD_OUT:
             return []
         bases = [Path(), *([Path(self.root).expanduser()] if self.root else [])]
 
         def find(text: str) -> Path | None:
-            places = (base / os.path.expanduser(text) for base in bases if text)
-            return next((place.absolute() for place in places if os.path.exists(place)), None)
+            candidates = (base / os.path.expanduser(text) for base in bases if text)
+            return next((path.absolute() for path in candidates if os.path.exists(path)), None)
 
-        found = [whole] if (whole := find(written)) else list(map(find, written.split("+")))
+        whole = find(written)  # a + may be part of a name
+        found = [whole] if whole else list(map(find, written.split("+")))
         if not all(found):
             raise UserError(f"corpus.{name}: {written} does not exist. Name a manifest or a folder.")
         return list(filter(None, found))
@@ -152,8 +199,9 @@ class Custom(Corpus):
     def _sources(self) -> dict[str, list[Source]]:
         columns = Columns(self.audio_column, self.text_column, self.speaker_column, self.id_column)
         sources = {name: [read_source(path, columns) for path in self._paths(name)] for name in SETS}
-        for source in () if self.allow_commands else chain.from_iterable(sources.values()):
-            intake.refuse_commands(source)
+        if not self.allow_commands:
+            for source in chain.from_iterable(sources.values()):
+                intake.refuse_commands(source)
         return {name: each for name, each in sources.items() if each}
 
     def _refuse_faults(self, intakes: dict[str, Intake], store: Path) -> None:
@@ -162,7 +210,8 @@ class Custom(Corpus):
             return
         shown = lines[:_SHOWN_FAULTS]
         if len(lines) > len(shown):
-            write_text(listing := store / f"unusable_{short_hash(lines)}.txt", "\n".join(lines) + "\n")
+            listing = store / f"unusable_{short_hash(lines)}.txt"
+            write_text(listing, "\n".join(lines) + "\n")
             shown.append(f"and {len(lines) - len(shown)} more; {listing} lists them all")
         raise UserError(
             f"{len(lines)} utterance(s) cannot be used. Mend them, or set corpus.skip_bad=true to skip and count them. "
@@ -171,8 +220,14 @@ class Custom(Corpus):
         )
 
     def _hold_out(self, survey: Survey) -> None:
-        names = ["test"] * self.reserve_test + ["dev"] * (self.dev == HELD_OUT)
-        train, given = survey.sets["train"], [*survey.sets.get("dev", []), *survey.sets.get("test", [])]
+        """Move the held-out sets out of the survey's training set."""
+        names = []
+        if self.reserve_test:
+            names.append("test")
+        if self.dev == HELD_OUT:
+            names.append("dev")
+        train = survey.sets["train"]
+        given = [*survey.sets.get("dev", []), *survey.sets.get("test", [])]
         survey.hold_out = self.hold_out
         if self.hold_out == "auto":
             survey.hold_out = hold_out.suitable_unit(train, given, len(names))
@@ -183,7 +238,8 @@ class Custom(Corpus):
             reason = "is kept out of training by corpus.reserve_test=true, though corpus.test names another set"
             survey.set_aside["train"] += [(clip.id, reason) for clip in sets.pop("test")]
         survey.sets |= sets
-        if held := " and ".join(name for name in SETS[1:] if name in sets):
+        held = " and ".join(name for name in ("dev", "test") if name in sets)
+        if held:
             survey.notes.append(f"{survey.hold_out} are held out of corpus.train for {held}")
         if held and survey.hold_out == "utterances":
             survey.warnings.append(
@@ -191,10 +247,15 @@ class Custom(Corpus):
             )
 
 
+def _is_in_capitals(located: list[Located]) -> bool:
+    """Tell whether the transcripts have no lower-case letters, apart from those in tags such as [noise]."""
+    words = (word for each in located for word in (each.row.text or "").split() if word[0] not in "<[")
+    return " ".join(words).isupper()
+
+
 def _cut(clip: Clip) -> MonoCut:
     probe = clip.probe
-    source = AudioSource("file", list(range(probe.channels)), probe.path)
-    recording = Recording(clip.recording, [source], probe.rate, probe.samples, probe.samples / probe.rate)
+    recording = make_recording(clip.recording, probe.path, probe.channels, probe.sample_rate, probe.samples)
     supervision = SupervisionSegment(
         clip.id, recording.id, 0.0, clip.duration, clip.channel, text=clip.text, speaker=clip.speaker
     )

@@ -16,6 +16,12 @@ _COLUMNS = ["id", "set", "voice", "start", "duration", "text"]
 
 @dataclass(frozen=True)
 class Demo(Corpus):
+    """The synthetic corpus that ships with asr, for trying it out without a download.
+
+    Attributes:
+        root: The folder of another corpus in the demo's layout. If it is null, the one that ships with asr is used.
+    """
+
     synthetic = True
     bundled = Path(__file__).with_name("demo_data")
 
@@ -28,9 +34,11 @@ class Demo(Corpus):
 
     def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
         recordings = {recording.id: recording for recording in read_recordings(index_audio(root).values())}
-        table, parts = root / "utterances.tsv", defaultdict(list)
+        table = root / "utterances.tsv"
+        parts = defaultdict(list)
         for number, line in read_lines(table):
-            if (cells := line.split("\t")) == _COLUMNS:
+            cells = line.split("\t")
+            if cells == _COLUMNS:
                 continue
             try:
                 name, part, voice, start, duration, text = cells

@@ -28,12 +28,21 @@ _TRANSCRIPT = ".trans.txt"
 
 @dataclass(frozen=True)
 class LibriSpeech(Corpus):
-    """Each set is a folder under the root, or several joined with +."""
+    """LibriSpeech or Mini LibriSpeech. Only the parts that the three sets name are downloaded.
+
+    Attributes:
+        root: The folder LibriSpeech, or the folder that holds it. If it is null, the corpus is downloaded.
+        train: The folder under the root that the model is trained on. Join several with `+`.
+        dev: The folder that is used for validation, or `held-out` to take speakers out of the training set.
+        test: The folder that is used only for the final scores. Join several with `+`.
+        url: The address of OpenSLR's resources, or of a mirror of them.
+        dev_speakers: The number of speakers that `dev=held-out` takes out of the training set.
+    """
 
     train: str = "train-clean-100+train-clean-360+train-other-500"
     dev: str = "dev-clean"
     test: str = "test-clean"
-    dev_speakers: int = 3  # with dev=held-out
+    dev_speakers: int = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,7 +59,8 @@ class LibriSpeech(Corpus):
     def archives(self) -> list[Archive]:
         archives = {}
         for part, name in self._parts().items():
-            if (top := PurePath(part).parts[0]) not in _PUBLISHED:
+            top = PurePath(part).parts[0]
+            if top not in _PUBLISHED:
                 raise UserError(
                     f"corpus.{name}: OpenSLR has no part '{top}'.{suggestion(top, _PUBLISHED)} "
                     f"Choose from {', '.join(_PUBLISHED)}, or set corpus.root to a copy on disk."
@@ -87,8 +97,9 @@ class LibriSpeech(Corpus):
         return remarks
 
     def _held_out(self, speakers: set[str]) -> set[str]:
-        """Evenly spread over the sorted speakers."""
-        order, count = sorted(speakers), self.dev_speakers
+        """Choose the dev speakers, evenly spread over the sorted list of all speakers."""
+        order = sorted(speakers)
+        count = self.dev_speakers
         if count >= len(order):
             raise UserError(
                 f"corpus.dev_speakers={count} leaves none of the {len(order)} speakers of {self.train} for training. "
@@ -97,7 +108,7 @@ class LibriSpeech(Corpus):
         return {order[(2 * index + 1) * len(order) // (2 * count)] for index in range(count)}
 
     def _parts(self) -> dict[str, str]:
-        """Each folder that is asked for, and the first set that asks for it."""
+        """Map each folder that the settings name to the first set that names it."""
         parts: dict[str, str] = {}
         for name in SETS:
             if self.dev != HELD_OUT or getattr(self, name) != HELD_OUT:
@@ -105,9 +116,11 @@ class LibriSpeech(Corpus):
         return dict(sorted(parts.items(), key=lambda item: SETS.index(item[1])))
 
     def _folders(self, root: Path) -> dict[str, Path]:
+        """Find each part's folder. Raises `UserError`, with the folders that exist, if one is absent."""
         home = root / "LibriSpeech" if (root / "LibriSpeech").is_dir() else root
         folders = {part: home / part if (home / part).is_dir() else root / part for part in self._parts()}
-        if absent := {part: name for part, name in self._parts().items() if not folders[part].is_dir()}:
+        absent = {part: name for part, name in self._parts().items() if not folders[part].is_dir()}
+        if absent:
             present = sorted(path.name for path in home.iterdir() if path.is_dir())
             overrides = " ".join(f"corpus.{name}=FOLDER" for name in dict.fromkeys(absent.values()))
             raise UserError(
@@ -124,20 +137,21 @@ def _transcripts(files: list[str]) -> list[str]:
 
 def _read_part(folder: Path) -> list[MonoCut]:
     files = files_under(folder)
-    audio, texts = audio_among(files), dict[str, str]()
+    audio = audio_among(files)
+    texts: dict[str, str] = {}
     for path in map(Path, _transcripts(files)):
         chapter = str(path.parent)
         lines = {f"{chapter}/{name}": " ".join(words) for name, words in read_transcripts(path).items()}
-        if missing := [place.rpartition("/")[2] for place in lines if place not in audio]:
+        if missing := [stem.rpartition("/")[2] for stem in lines if stem not in audio]:
             raise UserError(f"{path}: no audio beside it for {len(missing)} line(s): {some(missing, 20)}. Restore it.")
         texts |= lines
-    if untranscribed := [file for place, file in audio.items() if place not in texts]:
+    if untranscribed := [file for stem, file in audio.items() if stem not in texts]:
         raise UserError(
             f"no *{_TRANSCRIPT} beside {some(untranscribed)} has a line for it. Restore the line, or remove the audio."
         )
     if not texts:
         raise UserError(f"{folder} holds no *{_TRANSCRIPT}. Name a folder of LibriSpeech, such as dev-clean.")
-    recordings = read_recordings(audio[place] for place in texts)
+    recordings = read_recordings(audio[stem] for stem in texts)
     return [
         make_cut(recording.id, recording, text, recording.id.partition("-")[0])
         for recording, text in zip(recordings, texts.values(), strict=True)

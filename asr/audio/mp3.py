@@ -1,64 +1,66 @@
-"""Reading all of an MP3 file, where libsndfile would stop at the length that it has guessed or been told."""
+"""Finding the true length of an MP3 file. libsndfile stops reading at a length that it may only have guessed."""
 
 import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-import soundfile
+from av.container import InputContainer
 
-_BLOCK = 2**17  # samples
-_RATES = 44100, 48000, 32000
-_TAG_BYTES = 512  # that may follow the last frame
+from asr.audio import ffmpeg
+from asr.audio.faults import AudioFault
+from asr.audio.sndfile import SequentialFile, count_samples
 
-
-class Sequential(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        """Else soundfile seeks after each read, and MP3's decoder then starts afresh with a click."""
-        return False
+_FRAME_SAMPLES = 1152  # at most
+_PADDING_SAMPLES = 4 * _FRAME_SAMPLES  # that an encoder adds, and that the length in its header leaves out
+_TAG_BYTES = 512  # that may follow the last frame. With more, libsndfile may warn each time that it opens the file.
+_TOLERANCE_SECONDS = 0.005  # by which the samples may fall short of the length in the header
+_FRAME_START = b"\xff"
 
 
-def _first_frame(path: str) -> tuple[int, bytes]:
-    """Where the first frame of layer III is, and its first bytes."""
-    with open(path, "rb") as file:
-        head = file.read(10)
-        start = 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(head[6:])) if head[:3] == b"ID3" else 0
-        file.seek(start)
-        first = re.search(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{54}", file.read(8192), re.DOTALL)
-    return (start + first.start(), first[0]) if first else (0, b"")
+class _Frames(NamedTuple):
+    samples: int  # in all frames, with the encoder's padding
+    end: int  # the position in the file after the last frame
 
 
-def states_its_length(path: str) -> bool:
-    """Whether a Xing header covers the whole file. In files joined with cat, it covers only the first."""
-    start, frame = _first_frame(path)
-    if not (xing := re.search(rb"(?:Xing|Info)...(.)....(....)", frame, re.DOTALL)):
-        return False
-    has_size = xing[1][0] & 3 == 3
-    return not has_size or os.path.getsize(path) - start <= int.from_bytes(xing[2]) + _TAG_BYTES
+def length_if_readable_in_place(path: str, container: InputContainer) -> int | None:
+    """Return the number of samples of an MP3 file, or None if libsndfile would not read all of them.
+
+    Raises `AudioFault` if the file ends before the length that its header states.
+    """
+    stream = container.streams.audio[0]
+    frames = _measure_frames(container)
+    stated_seconds = ffmpeg.stated_seconds(path, container)
+    if stated_seconds is None:
+        # Only an encoder's header sets a start time. FFmpeg distrusts its length if other files were joined behind.
+        return None if stream.start_time else _length_without_header(path, frames)
+    stated = round(stated_seconds * stream.sample_rate)
+    cut_short = AudioFault(f"cut short or damaged: it ends before the {stated_seconds:.2f} s of its header")
+    if frames.samples < stated - _FRAME_SAMPLES:
+        raise cut_short
+    if frames.samples > stated + _PADDING_SAMPLES or os.path.getsize(path) - frames.end > _TAG_BYTES:
+        return None
+    with SequentialFile(path) as file:
+        if abs(file.frames - stated) > _PADDING_SAMPLES:  # a kind of header that libsndfile does not know
+            return None
+        if count_samples(file) < file.frames - _TOLERANCE_SECONDS * file.samplerate:
+            raise cut_short
+        return int(file.frames)
 
 
-def _silent_frame(like: bytes) -> tuple[bytes, int]:
-    """An MP3 frame of the lowest bit rate, and its samples."""
-    _, version, rates, mode = like[:4]
-    slower = {3: 1, 2: 2, 0: 4}.get(version >> 3 & 3, 1)
-    samples, bit_rate = (1152, 32000) if slower == 1 else (576, 8000)
-    size = samples // 8 * bit_rate * slower // _RATES[(rates >> 2 & 3) % 3]
-    return bytes([0xFF, version | 1, 0x10 | rates & 0x0C, mode]).ljust(size, b"\0"), samples
+def _measure_frames(container: InputContainer) -> _Frames:
+    stream = container.streams.audio[0]
+    ticks = 0
+    end = 0
+    for packet in container.demux(stream):
+        if bytes(packet).startswith(_FRAME_START):  # FFmpeg also makes a packet of whatever follows the last frame
+            ticks += packet.duration or 0
+            end = (packet.pos or 0) + packet.size
+    return _Frames(round(ticks * (stream.time_base or 0) * stream.sample_rate), end)
 
 
-def all_blocks(path: str) -> Iterator[np.ndarray]:
-    """libsndfile guesses the length from the first frame's size. Behind the smallest possible frame, its guess is
-    never too short, and a Xing header goes unnoticed."""
-    start, first = _first_frame(path)
-    frame, added = _silent_frame(first) if first else (b"", 0)
-    with tempfile.TemporaryFile() as padded, open(path, "rb") as original:
-        padded.write(frame)
-        original.seek(start)
-        shutil.copyfileobj(original, padded)
-        padded.seek(0)
-        with Sequential(padded) as file:
-            file.read(added)
-            while len(block := file.read(_BLOCK, "int16")):
-                yield block
+def _length_without_header(path: str, frames: _Frames) -> int | None:
+    with SequentialFile(path) as file:
+        samples = count_samples(file)
+        stopped_at_guess = samples >= file.frames
+    # libsndfile drops a last frame that is not whole.
+    needed = frames.samples if stopped_at_guess else frames.samples - _PADDING_SAMPLES
+    return samples if samples >= needed else None

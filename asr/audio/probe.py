@@ -1,202 +1,210 @@
-"""What an audio file really holds, whatever its header says, and a copy of it if libsndfile cannot read it well."""
+"""Checking an audio file once, and finding what it really holds.
 
-import contextlib
+Training reads samples with libsndfile, which seeks to an exact sample and opens a file in microseconds. A file that
+libsndfile cannot read whole, or cannot seek in, is decoded once into a copy that it can.
+"""
+
 import os
-import re
 import shutil
 import subprocess
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import av
 import desphere
 import numpy as np
 import soundfile
+from numpy.typing import NDArray
 
-from asr.audio import mp3
+from asr.audio import ffmpeg, mp3, truncation
+from asr.audio.faults import AudioFault, NoSamples
+from asr.audio.sndfile import count_samples, explain, read_blocks, read_windows
 from asr.files import atomic
 
-NO_SAMPLES = "empty: it has no samples"
+_MP3_COPY_SUFFIX = ".from-mp3"
 _QUIET_CHANNEL = 0.1  # the first channel gives way to another if it has less than this share of its energy
-_WINDOWS, _WINDOW_SECONDS = 20, 3  # that are listened to in a long file with several channels
-_BLOCK = 2**17  # samples
-_UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put a size this large in the header
-_UNKNOWN_FRAMES = 2**63 - 1  # what libsndfile reports for such a FLAC file
-# In libsndfile's log of AIFF, W64, RF64 and AU.
-_STATED_SIZE = re.compile(r"^ *(?:SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)", re.MULTILINE)
+_WINDOWS = 20  # at most this many windows of a file are measured to compare its channels
+_WINDOW_SECONDS = 3
+_HEADER_BYTES = 1024  # a larger file is taken to hold samples, whatever its header says
 
 
 class Probe(NamedTuple):
-    path: str  # the file to read: the user's, or our copy
+    """What an audio file was found to hold. The cache stores these fields in this order."""
+
+    path: str  # the file to read: the user's, or the decoded copy
     channels: int
-    rate: int
-    samples: int
-    voiced_channel: int
+    sample_rate: int
+    samples: int  # in each channel
+    voiced_channel: int  # the channel to use if the user names none
+
+    @property
+    def rate(self) -> int:
+        return self.sample_rate
 
 
-class _Fault(Exception):
-    pass
+def probe_file(path: str, copy: Path) -> Probe:
+    """Check an audio file, and return its channels, sample rate and length. Raises `AudioFault` if it is unusable.
 
-
-def probe_file(path: str, copy: Path) -> Probe | str:
-    """Or what is wrong with the file. `copy` is where a decoded copy may go."""
-    try:
-        with _decoders_hushed():
-            return _probe(path, copy)
-    except _Fault as fault:
-        return str(fault)
-    except soundfile.LibsndfileError as error:
-        if re.search(r"\.(m4a|aac|mp4|webm|wma|amr)$", path.lower()):
-            return "this format cannot be read, so convert it to FLAC or WAV"
-        return f"not readable as audio: {str(error.error_string).rstrip('.')}"
-
-
-def probe_command(command: str, copy: Path) -> Probe | str:
-    """Runs the shell command, whose output is audio, and keeps that at `copy`."""
-    with atomic(copy) as scratch, scratch.open("wb") as file:
-        done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE)
-    if done.returncode:
-        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        found: Probe | str = f"the command ended with status {done.returncode}: {last[:200]}"
-    else:
-        found = probe_file(str(copy), copy)
-    if isinstance(found, str):
-        copy.unlink()
-    return found
-
-
-@contextlib.contextmanager
-def _decoders_hushed() -> Iterator[None]:
-    """mpg123 writes of each flaw to standard error, without the file's name."""
-    sys.stderr.flush()
-    saved, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(sink, 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(sink)
-
-
-def _bytes(path: str, start: int, count: int = -1) -> bytes:
+    If the file has to be decoded, the result is written at `copy`, or beside it under a longer name.
+    """
     try:
         with open(path, "rb") as file:
-            file.seek(start if start >= 0 else max(0, os.path.getsize(path) + start))
-            return file.read(count)
+            header = file.read(_HEADER_BYTES)
     except OSError as error:
-        raise _Fault(f"cannot be read: {error.strerror}") from None
-
-
-def _probe(path: str, copy: Path) -> Probe:
-    if not (head := _bytes(path, 0, 1024)):
-        raise _Fault("empty")
-    if head.startswith(b"NIST_1A") and b"embedded-" in head:
-        return _probe(_unshortened(path, copy), copy)
-    if not path.isascii() and path != path.encode(errors="replace").decode():  # a name that is not UTF-8
+        raise AudioFault(f"cannot be read: {error.strerror}") from None
+    if not header:
+        raise AudioFault("empty")
+    if header.startswith(b"NIST_1A") and b"embedded-" in header:
+        _decode_shortened_sphere(path, copy)
+        path = str(copy)
+    if not _is_utf8(path):  # the decoders cannot open such a name
         with atomic(copy) as scratch:
             shutil.copyfile(path, scratch)
         path = str(copy)
     if path.lower().endswith(".raw"):
-        raise _Fault("has no header to give its rate, so convert it to FLAC or WAV")
-    with soundfile.SoundFile(path) as file:
-        if fault := header_fault(file) or _container_fault(path, head, file):
-            raise _Fault(fault)
-        samples = file.frames
-        if not samples:
-            is_bare = os.path.getsize(path) <= 1024
-            raise _Fault(NO_SAMPLES if is_bare else "its header gives no length, so encode it again")
-        if not file.seekable():  # GSM and G.721
-            return _probe_decoded(_blocks(file), file, copy)
-        if file.format == "MP3" and not mp3.states_its_length(path):
-            if (samples := sum(map(len, mp3.all_blocks(path)))) > file.frames:
-                return _probe_decoded(mp3.all_blocks(path), file, copy)
-        elif not _reaches(file, samples):
-            raise _Fault(f"cut short or damaged: it ends before the {samples / file.samplerate:.2f} s of its header")
-        if not samples:
-            raise _Fault(NO_SAMPLES)
-        if file.subtype in ("FLOAT", "DOUBLE"):
-            file.seek(0)
-            if not all(np.isfinite(block).all() for block in file.blocks(_BLOCK, dtype="float32")):
-                raise _Fault("holds samples that are not finite")
-        return Probe(path, file.channels, file.samplerate, samples, _voiced_channel(file, samples))
-
-
-def _blocks(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
-    while len(block := file.read(_BLOCK, "int16")):
-        yield block
-
-
-def _probe_decoded(blocks: Iterator[np.ndarray], like: soundfile.SoundFile, copy: Path) -> Probe:
-    layout = like.samplerate, like.channels
-    with atomic(copy) as scratch, soundfile.SoundFile(scratch, "w", *layout, format="FLAC") as decoded:
-        for block in blocks:
-            decoded.write(block)
-    return _probe(str(copy), copy)
-
-
-def _unshortened(path: str, copy: Path) -> str:
+        raise AudioFault("has no header to give its sample rate, so convert it to FLAC or WAV")
     try:
-        decoded = desphere.transcode_bytes(_bytes(path, 0))
-    except desphere.DesphereError as error:
-        raise _Fault(f"compressed SPHERE that cannot be decoded: {error}") from None
-    with atomic(copy) as scratch:
-        scratch.write_bytes(decoded)
-    return str(copy)
+        # libsndfile's MP3 decoder reports flaws on standard error, without the file's name, so FFmpeg looks first.
+        if path.lower().endswith(".mp3") and _is_mp3(path):
+            return _probe_with_ffmpeg(path, copy)
+        return _probe_with_libsndfile(path, copy)
+    except soundfile.LibsndfileError as error:
+        raise AudioFault(f"not readable as audio: {explain(error)}") from None
 
 
-def header_fault(file: soundfile.SoundFile) -> str | None:
-    # libsndfile reads a cut WAV file to its new end, and says so only in its log.
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-    if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-        return f"cut short: {sizes[2]} of {sizes[1]} bytes"
-    if file.frames == _UNKNOWN_FRAMES:
-        return "its header gives no length, so encode it again, to a file and not to a pipe"
-    return None
-
-
-def _container_fault(path: str, head: bytes, file: soundfile.SoundFile) -> str | None:
-    """libsndfile takes these formats for as long as the file is."""
-    if file.format == "NIST":
-        stated = re.search(rb"sample_count -i (\d+)", head)
-        # Some writers count the samples of all channels.
-        if stated and int(stated[1]) > file.frames and int(stated[1]) != file.frames * file.channels:
-            return f"cut short: {file.frames} of {int(stated[1])} samples"
-    elif file.format == "OGG":
-        page = b"OggS\0" + _bytes(path, -70_000).rpartition(b"OggS\0")[2]
-        if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
-            return "cut short: its last page is not whole"
-        if page[14:18] != head[14:18]:
-            return "holds several streams, of which only the first would be read, so convert it to FLAC or WAV"
-    elif (sizes := _STATED_SIZE.search(file.extra_info)) and int(sizes[2]) < int(sizes[1]):
-        return f"cut short: {sizes[2]} of {sizes[1]} bytes"
-    return None
-
-
-def _reaches(file: soundfile.SoundFile, samples: int) -> bool:
-    if file.format not in ("FLAC", "MP3"):
-        return True
-    last = max(0, samples - file.samplerate // 200)
+def probe_command(command: str, copy: Path) -> Probe:
+    """Run a shell command that writes audio to standard output, keep that at `copy`, and probe it."""
+    with atomic(copy) as scratch, scratch.open("wb") as file:
+        done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE)
     try:
-        if file.format == "FLAC":  # its checksums also find damage in the middle
-            return sum(map(len, _blocks(file))) == samples
-        file.seek(last)
-        return len(file.read(1)) == 1
-    except soundfile.LibsndfileError:
+        if done.returncode:
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise AudioFault(f"the command ended with status {done.returncode}: {last_line[:200]}")
+        return probe_file(str(copy), copy)
+    except AudioFault:
+        copy.unlink()
+        raise
+
+
+def is_copy_of_mp3(path: str) -> bool:
+    """Tell whether a probe's path is FFmpeg's decoding of an MP3 file, whose samples depend on the decoder."""
+    return path.endswith(_MP3_COPY_SUFFIX)
+
+
+def _is_utf8(path: str) -> bool:
+    return path == path.encode(errors="replace").decode()
+
+
+def _is_mp3(path: str) -> bool:
+    try:
+        with ffmpeg.open_container(path) as container:
+            return container.format.name == ffmpeg.MP3
+    except av.FFmpegError:
         return False
 
 
-def _voiced_channel(file: soundfile.SoundFile, samples: int) -> int:
+def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
+    try:
+        file = soundfile.SoundFile(path)
+    except soundfile.LibsndfileError:
+        return _probe_with_ffmpeg(path, copy)
+    with file:
+        if file.format == "MP3":
+            return _probe_with_ffmpeg(path, copy)
+        truncation.check_header(path, file)
+        if file.format == "OGG":
+            truncation.check_ogg_ends_whole(path)
+            if truncation.is_chained_ogg(path):
+                return _probe_with_ffmpeg(path, copy)
+        if not file.frames:
+            if os.path.getsize(path) > _HEADER_BYTES:
+                raise AudioFault("its header gives no length, so encode it again")
+            raise NoSamples()
+        if not file.seekable():  # GSM and G.721
+            _copy_as_flac(file, copy)
+            return _probe_in_place(str(copy))
+        _check_samples(file)
+        return _describe(path, file, file.frames)
+
+
+def _probe_with_ffmpeg(path: str, copy: Path) -> Probe:
+    try:
+        with ffmpeg.open_container(path) as container:
+            if container.format.name == ffmpeg.MP3:
+                samples = mp3.length_if_readable_in_place(path, container)
+                if samples is not None:
+                    return _probe_in_place(path, samples)
+                copy = copy.with_name(copy.name + _MP3_COPY_SUFFIX)
+            elif container.format.name == "ogg":
+                truncation.check_ogg_ends_whole(path)
+        ffmpeg.decode_to_file(path, copy)
+    except av.FFmpegError as error:
+        raise AudioFault(f"not readable as audio, or cut short: {error.strerror}") from None
+    return _probe_in_place(str(copy))
+
+
+def _probe_in_place(path: str, samples: int | None = None) -> Probe:
+    """Describe a file that is known to be whole. `samples` overrides the length that libsndfile gives."""
+    with soundfile.SoundFile(path) as file:
+        samples = file.frames if samples is None else samples
+        if not samples:
+            raise NoSamples()
+        return _describe(path, file, samples)
+
+
+def _describe(path: str, file: soundfile.SoundFile, samples: int) -> Probe:
+    return Probe(path, file.channels, file.samplerate, samples, _voiced_channel(path, file, samples))
+
+
+def _copy_as_flac(file: soundfile.SoundFile, copy: Path) -> None:
+    with (
+        atomic(copy) as scratch,
+        soundfile.SoundFile(scratch, "w", file.samplerate, file.channels, format="FLAC") as decoded,
+    ):
+        for block in read_blocks(file, "int16"):
+            decoded.write(block)
+
+
+def _decode_shortened_sphere(path: str, copy: Path) -> None:
+    """Decode SPHERE that is compressed with shorten.
+
+    FFmpeg cannot decode its mu-law kind, which telephone corpora use, and makes up samples if its last block is cut.
+    """
+    try:
+        wav = desphere.transcode_bytes(Path(path).read_bytes())
+    except desphere.DesphereError as error:
+        raise AudioFault(f"compressed SPHERE that cannot be decoded: {error}") from None
+    with atomic(copy) as scratch:
+        scratch.write_bytes(wav)
+
+
+def _check_samples(file: soundfile.SoundFile) -> None:
+    """Decode the kinds of file whose samples can show a fault: FLAC has checksums, and floats may not be finite."""
+    if file.format == "FLAC":
+        try:
+            is_whole = count_samples(file) == file.frames
+        except soundfile.LibsndfileError:
+            is_whole = False
+        if not is_whole:
+            seconds = file.frames / file.samplerate
+            raise AudioFault(f"cut short or damaged: it ends before the {seconds:.2f} s of its header")
+    elif file.subtype in ("FLOAT", "DOUBLE"):
+        for block in read_blocks(file, "float32"):
+            if not np.isfinite(block).all():
+                raise AudioFault("holds samples that are not finite")
+
+
+def _voiced_channel(path: str, file: soundfile.SoundFile, samples: int) -> int:
     if file.channels == 1:
         return 0
-    energy, size = np.zeros(file.channels), _WINDOW_SECONDS * file.samplerate
-    for start in range(0, samples, max(size, samples // _WINDOWS)):
-        file.seek(start)
-        if len(window := file.read(min(size, samples - start), "float32")):
-            energy += window.var(0) * len(window)
+    energy = np.zeros(file.channels)
+    window_samples = _WINDOW_SECONDS * file.samplerate
+    starts = range(0, samples, max(window_samples, samples // _WINDOWS))
+    for window in read_windows(path, starts, window_samples):
+        energy += window.var(0) * len(window)
     return loudest_if_first_is_quiet(energy)
 
 
-def loudest_if_first_is_quiet(energy: np.ndarray) -> int:
+def loudest_if_first_is_quiet(energy: NDArray) -> int:
+    """Choose a channel from the energy of each: the first, unless another is over 10 dB louder."""
     return int(energy.argmax()) if energy[0] < _QUIET_CHANNEL * energy.max() else 0

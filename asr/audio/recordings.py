@@ -1,4 +1,4 @@
-"""A file or an array as blocks of samples."""
+"""A whole recording, from a file or an array, as blocks of samples to transcribe."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,83 +13,108 @@ import soundfile
 import torch
 from numpy.typing import NDArray
 
-from asr.audio.mp3 import Sequential
-from asr.audio.probe import NO_SAMPLES, loudest_if_first_is_quiet, probe_file
+from asr.audio.faults import AudioFault, NoSamples
+from asr.audio.probe import loudest_if_first_is_quiet, probe_file
+from asr.audio.sndfile import BLOCK_SAMPLES, SequentialFile, explain, read_blocks
 from asr.errors import UserError
 
-_BLOCK = 2**17  # samples
-_RATES = range(1000, 768_001)
+_SAMPLE_RATES = range(1000, 768_001)
 
 
 class BadAudio(UserError):
-    """A fault of one recording, which need not stop the others."""
+    """One recording cannot be transcribed, which need not stop the others."""
 
 
 @dataclass(frozen=True)
 class Recording:
+    """Audio that can be read from its start any number of times."""
+
     name: str  # for messages
-    rate: int
+    sample_rate: int
     channels: int
-    main_channel: int
-    samples: int
-    read: Callable[[], Iterator[NDArray]]  # float32 blocks (samples, channels)
+    main_channel: int  # the channel to use if the user names none
+    samples: int  # in each channel
+    read: Callable[[], Iterator[NDArray]]  # yields float32 blocks of shape (samples, channels)
 
     def __post_init__(self) -> None:
-        if self.rate not in _RATES:
-            raise BadAudio(f"{self.name}: the sample rate {self.rate} is not from {_RATES[0]} to {_RATES[-1]} Hz")
+        if self.sample_rate not in _SAMPLE_RATES:
+            raise BadAudio(
+                f"{self.name}: the sample rate {self.sample_rate} is not "
+                f"from {_SAMPLE_RATES[0]} to {_SAMPLE_RATES[-1]} Hz"
+            )
+
+    @property
+    def rate(self) -> int:
+        return self.sample_rate
 
     def channel(self, number: int | None) -> Iterator[NDArray]:
-        if number is not None and number not in range(self.channels):
+        """Yield the samples of one channel in blocks. None stands for the main channel."""
+        if number is None:
+            number = self.main_channel
+        if number not in range(self.channels):
             raise BadAudio(f"{self.name}: has no channel {number}, only {self.channels} that count from 0")
         for block in self.read():
-            if not np.isfinite(samples := block[:, self.main_channel if number is None else number]).all():
+            samples = block[:, number]
+            if not np.isfinite(samples).all():
                 raise BadAudio(f"{self.name}: holds samples that are not finite")
             yield samples
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[Recording]:
-    """With the checks, and the choice of a channel, that training data gets."""
+    """Open an audio file, with the same checks and the same choice of a channel as for training data."""
+    if not path.exists():
+        raise BadAudio(f"{path}: there is no such file")
+    if path.is_dir():
+        raise BadAudio(f"{path}: is a folder, so name the files in it")
     if not path.is_file():
-        fault = "is a folder, so name the files in it" if path.is_dir() else "is not a file that can be read twice"
-        raise BadAudio(f"{path}: {fault if path.exists() else 'there is no such file'}")
+        raise BadAudio(f"{path}: is not a file that can be read twice")
     with tempfile.TemporaryDirectory() as scratch:
-        probe = probe_file(str(path), Path(scratch, "decoded"))
-        if not isinstance(probe, str):
-            read = partial(_file_blocks, path, probe.path)
-            yield Recording(str(path), probe.rate, probe.channels, probe.voiced_channel, probe.samples, read)
-        elif probe == NO_SAMPLES:  # nothing to train on, but a whole file in which nothing is said
-            yield of_array(np.zeros(0), _RATES[0])
-        else:
-            raise BadAudio(f"{path}: {probe}")
+        yield _recording_of_file(path, Path(scratch, "decoded"))
 
 
-def of_array(samples: Any, rate: int) -> Recording:
+def _recording_of_file(path: Path, copy: Path) -> Recording:
+    try:
+        probe = probe_file(str(path), copy)
+    except NoSamples:  # useless for training, but here it is a whole file in which nothing is said
+        return of_array(np.zeros(0), _SAMPLE_RATES[0])
+    except AudioFault as fault:
+        raise BadAudio(f"{path}: {fault}") from None
+    read = partial(_file_blocks, path, probe.path)
+    return Recording(str(path), probe.sample_rate, probe.channels, probe.voiced_channel, probe.samples, read)
+
+
+def _file_blocks(name: Path, path: str) -> Iterator[NDArray]:
+    try:
+        with SequentialFile(path) as file:
+            yield from read_blocks(file, "float32")
+    except soundfile.LibsndfileError as error:
+        raise BadAudio(f"{name}: damaged: {explain(error)}") from None
+
+
+def of_array(samples: Any, sample_rate: int) -> Recording:
+    """Wrap an array or a tensor of samples. Of two dimensions, the shorter one is taken for the channels."""
     if isinstance(samples, torch.Tensor):
-        samples = (samples.float() if samples.is_floating_point() else samples).detach().cpu()
+        if samples.is_floating_point():
+            samples = samples.float()
+        samples = samples.detach().cpu()
     array = np.asarray(samples)
-    if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype in (np.int16, np.int32)):
+    is_float = array.dtype.kind == "f"
+    if array.ndim not in (1, 2) or not (is_float or array.dtype in (np.int16, np.int32)):
         raise BadAudio(
             f"audio of shape {array.shape} and type {array.dtype} is not allowed: "
             "give one or two dimensions of floats in [-1, 1], int16 or int32"
         )
     if array.ndim == 1 or not array.size:
         array = array.reshape(-1, 1)
-    elif len(array) < array.shape[1]:  # torchaudio's layout
+    elif len(array) < array.shape[1]:  # torchaudio puts the channels first
         array = array.T
-    scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)
+    scale = np.float32(1 if is_float else -1 / np.iinfo(array.dtype).min)
 
     def read() -> Iterator[NDArray]:
-        return (array[start : start + _BLOCK].astype(np.float32) * scale for start in range(0, len(array), _BLOCK))
+        for start in range(0, len(array), BLOCK_SAMPLES):
+            yield array[start : start + BLOCK_SAMPLES].astype(np.float32) * scale
 
-    energy = sum((block.var(0) * len(block) for block in read()), np.zeros(array.shape[1]))
-    return Recording("the audio", rate, array.shape[1], loudest_if_first_is_quiet(energy), len(array), read)
-
-
-def _file_blocks(name: Path, path: str) -> Iterator[NDArray]:
-    try:
-        with Sequential(path) as file:
-            while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-                yield block
-    except soundfile.LibsndfileError as error:
-        raise BadAudio(f"{name}: damaged: {error.error_string.rstrip('.')}") from None
+    channels = array.shape[1]
+    energy = sum((block.var(0) * len(block) for block in read()), np.zeros(channels))
+    return Recording("the audio", sample_rate, channels, loudest_if_first_is_quiet(energy), len(array), read)

@@ -1,32 +1,70 @@
-"""Audio of any length, read and resampled a block at a time."""
+"""The resampler of training and transcription: a windowed sinc filter, torchaudio's default."""
 
 import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import torch
+import torchaudio
 from numpy.typing import NDArray
+from torch import Tensor
 
-_ZEROS, _ROLLOFF = 6, 0.99  # torchaudio's filter, which training resamples with
+_ZERO_CROSSINGS = 6  # of the sinc on each side
+_ROLLOFF = 0.99  # the cutoff, as a share of the lower Nyquist frequency
+_MAX_KERNEL_ENTRIES = 10**6
 
 
-def resampled(blocks: Iterable[NDArray], rate: int, new_rate: int) -> Iterator[NDArray]:
-    """The samples that resampling the whole recording at once would give."""
-    if rate == new_rate:
-        yield from blocks
-        return
+def resample(audio: Tensor, sample_rate: int, new_sample_rate: int) -> Tensor:
+    """Resample one channel of floats, on the CPU."""
+    if sample_rate == new_sample_rate or not len(audio):
+        return audio
+    up, down = _ratio(sample_rate, new_sample_rate)
+    if up * down <= _MAX_KERNEL_ENTRIES:
+        return torchaudio.functional.resample(audio, down, up, _ZERO_CROSSINGS, _ROLLOFF)
+    # torchaudio holds the filter in a dense matrix of up × down entries, which takes gigabytes between sample rates
+    # such as 22,051 and 16,000 Hz. SciPy applies the same filter without the zeros.
     from scipy.signal import resample_poly  # takes a second to import
 
-    up, down = new_rate // math.gcd(rate, new_rate), rate // math.gcd(rate, new_rate)
     cutoff = _ROLLOFF / max(up, down)
-    times = cutoff * np.arange(-(half := int(_ZEROS / cutoff)), half + 1)
-    taps = cutoff * np.sinc(times) * np.cos(times * np.pi / (2 * _ZEROS)) ** 2
-    # Each `down` samples give `up` new ones, so blocks overlap by whole such periods.
-    overlap = math.ceil((half / up + 1) / down)
-    held, given = np.zeros(0, np.float32), 0  # `given` periods of `held` are only there as context
+    half_width = _half_width(up, down)
+    times = cutoff * np.arange(-half_width, half_width + 1)
+    hann_window = np.cos(times * np.pi / (2 * _ZERO_CROSSINGS)) ** 2
+    taps = cutoff * np.sinc(times) * hann_window
+    return torch.from_numpy(resample_poly(audio.numpy(), up, down, window=taps)).to(audio.dtype)
+
+
+def resampled(blocks: Iterable[NDArray], sample_rate: int, new_sample_rate: int) -> Iterator[NDArray]:
+    """Resample a recording of any length a block at a time, giving what `resample` gives for all of it at once."""
+    if sample_rate == new_sample_rate:
+        yield from blocks
+        return
+
+    def resample_array(samples: NDArray) -> NDArray:
+        # In float64, so that rounding does not make the samples depend on where the blocks end.
+        return resample(torch.from_numpy(samples).double(), sample_rate, new_sample_rate).float().numpy()
+
+    # A period of `down` samples becomes `up` new ones. The filter reaches `margin` periods to each side.
+    up, down = _ratio(sample_rate, new_sample_rate)
+    margin = math.ceil((_half_width(up, down) / up + 1) / down)
+    pending = np.zeros(0, np.float32)
+    periods_done = 0  # at the start of `pending`, where they are kept only for the filter to reach back into
     for block in blocks:
-        held = np.concatenate([held, block])
-        if (ready := len(held) // down - overlap) > max(given, overlap):
-            yield resample_poly(held, up, down, window=taps)[given * up : ready * up].astype(np.float32)
-            held, given = held[(ready - overlap) * down :], overlap
-    if len(held):
-        yield resample_poly(held, up, down, window=taps)[given * up :].astype(np.float32)
+        pending = np.concatenate([pending, block])
+        periods_ready = len(pending) // down - margin
+        if periods_ready > margin:
+            yield resample_array(pending)[periods_done * up : periods_ready * up]
+            pending = pending[(periods_ready - margin) * down :]
+            periods_done = margin
+    if len(pending):
+        yield resample_array(pending)[periods_done * up :]
+
+
+def _ratio(sample_rate: int, new_sample_rate: int) -> tuple[int, int]:
+    """Return the smallest factors by which to upsample and then downsample."""
+    divisor = math.gcd(sample_rate, new_sample_rate)
+    return new_sample_rate // divisor, sample_rate // divisor
+
+
+def _half_width(up: int, down: int) -> int:
+    """Return how far the filter reaches to each side, in samples of the upsampled signal."""
+    return int(_ZERO_CROSSINGS * max(up, down) / _ROLLOFF)

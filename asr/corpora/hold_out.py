@@ -1,4 +1,4 @@
-"""Taking dev and test out of the training data. The choice follows from the names alone, never from the seed."""
+"""Taking dev and test sets out of the training data. The choice follows from the names, never from the seed."""
 
 import hashlib
 from collections import defaultdict
@@ -7,50 +7,64 @@ from collections.abc import Sequence
 from asr.corpora.intake import Clip
 from asr.errors import UserError
 
-_MOST_SECONDS = 5 * 3600  # of a held-out set
-_LEAST_KEPT = 0.6  # share of the speakers that holding some out must leave to training
+_MAX_SECONDS = 5 * 3600  # of a held-out set
+_MIN_SHARE_KEPT = 0.6  # of the speakers, for training
 _MANY_SPEAKERS = 10
-_SLACK = 1.25
+_MAX_OVERSHOOT = 1.25  # a set may be this many times as long as its target
 
 
 def suitable_unit(train: Sequence[Clip], given: Sequence[Clip], sets: int) -> str:
-    """Speakers, unless training cannot spare any. `given` is the dev or test set that the user has named."""
+    """Decide whether `sets` held-out sets should consist of whole "speakers" or of single "utterances".
+
+    `given` is the dev or test data that the user has named.
+    """
     speakers = {clip.speaker for clip in train if clip.speaker}
-    if len(speakers) - sets < _LEAST_KEPT * len(speakers) or 2 * sum(not c.speaker for c in train) > len(train):
+    unlabelled = [clip for clip in train if not clip.speaker]
+    too_few_speakers = len(speakers) - sets < _MIN_SHARE_KEPT * len(speakers)
+    if too_few_speakers or len(unlabelled) > len(train) / 2:
         return "utterances"
-    # The user then measures known speakers, and each of a few is a large part of that.
-    known = any(clip.speaker in speakers for clip in given)
-    return "utterances" if known and len(speakers) < _MANY_SPEAKERS else "speakers"
+    # A user who tests on a few known speakers would lose much by keeping one of them out of training.
+    tests_known_speakers = any(clip.speaker in speakers for clip in given)
+    return "utterances" if tests_known_speakers and len(speakers) < _MANY_SPEAKERS else "speakers"
 
 
 def hold_out(clips: Sequence[Clip], names: Sequence[str], unit: str, share: float) -> dict[str, list[Clip]]:
-    """A set for each of `names`, and "train" for the rest."""
+    """Split the clips into a set for each of `names`, each with about `share` of the audio, and "train"."""
     groups: dict[str, list[Clip]] = defaultdict(list)
     for clip in clips:
-        groups[(unit == "speakers" and clip.speaker) or clip.id].append(clip)
+        groups[clip.speaker if unit == "speakers" and clip.speaker else clip.id].append(clip)
     if len(groups) <= len(names):
+        other_unit = "set corpus.hold_out=utterances, " if unit == "speakers" else ""
         raise UserError(
             f"corpus.train has {len(groups)} usable {unit}, too few to hold out {' and '.join(names)}. Add data, "
-            f"{'set corpus.hold_out=utterances, ' * (unit == 'speakers')}or set corpus.dev and corpus.test."
+            f"{other_unit}or set corpus.dev and corpus.test."
         )
     order = sorted(groups, key=lambda key: hashlib.sha256(key.encode(errors="replace")).digest())
-    seconds = {key: sum(clip.duration for clip in groups[key]) for key in order}
-    target, sets = min(share * sum(seconds.values()), _MOST_SECONDS), {}
-    most = max(1, int((1 - _LEAST_KEPT) * len(groups) / len(names))) if unit == "speakers" else len(groups)
-    for done, name in enumerate(names):
-        chosen = _choose(seconds, target)[: min(most, len(seconds) - (len(names) - done))]
+    remaining_seconds = {key: sum(clip.duration for clip in groups[key]) for key in order}
+    target_seconds = min(share * sum(remaining_seconds.values()), _MAX_SECONDS)
+    max_groups = len(groups)
+    if unit == "speakers":
+        max_groups = max(1, int((1 - _MIN_SHARE_KEPT) * len(groups) / len(names)))
+    sets = {}
+    for index, name in enumerate(names):
+        groups_to_leave = len(names) - index  # one for each later set, and one for training
+        limit = min(max_groups, len(remaining_seconds) - groups_to_leave)
+        chosen = _choose(remaining_seconds, target_seconds)[:limit]
         sets[name] = [clip for key in chosen for clip in groups[key]]
         for key in chosen:
-            del seconds[key]
-    return sets | {"train": [clip for key in seconds for clip in groups[key]]}
+            del remaining_seconds[key]
+    sets["train"] = [clip for key in remaining_seconds for clip in groups[key]]
+    return sets
 
 
-def _choose(seconds: dict[str, float], target: float) -> list[str]:
-    chosen, total = [], 0.0
-    for key, size in seconds.items():
-        if total >= target:
+def _choose(seconds: dict[str, float], target_seconds: float) -> list[str]:
+    """Take groups in order until they reach the target, skipping those that are too long. Take at least one."""
+    chosen = []
+    total = 0.0
+    for key, duration in seconds.items():
+        if total >= target_seconds:
             break
-        if total + size <= _SLACK * target:
+        if total + duration <= _MAX_OVERSHOOT * target_seconds:
             chosen.append(key)
-            total += size
+            total += duration
     return chosen or [min(seconds, key=seconds.__getitem__)]

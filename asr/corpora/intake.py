@@ -1,33 +1,36 @@
 """From the rows of a user's files to utterances that can be read. Each row is either kept or listed with a reason."""
 
-import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe
+from asr.corpora import naming
 from asr.corpora.probe_store import Audio, probe_all
 from asr.corpora.sources.locate import Locator
-from asr.corpora.sources.rows import Row, Source, has_audio_suffix
+from asr.corpora.sources.rows import Row, Source
 from asr.errors import UserError, some
 
-_OVERSHOOT = 0.5  # seconds by which a segment may end after its audio, as in Kaldi
-_ROUNDING = 0.01  # a segment that ends this close before the audio's end was meant to end there
-_LENGTH_MISMATCH = 0.5
+_OVERSHOOT_SECONDS = 0.5  # by which a segment may end after its audio, as in Kaldi
+_ROUNDING_SECONDS = 0.01  # a segment that ends this close before the audio's end was meant to end there
+_MISMATCH_SECONDS = 0.5  # a stated duration that is further from the real one gets a warning
 
 
 class Located(NamedTuple):
+    """A row, with the audio that it names and what that audio was found to hold."""
+
     row: Row
     audio: Audio | None  # None if it is missing
-    probe: Probe | str | None
+    probe: Probe | AudioFault | None
 
 
 @dataclass(slots=True)
 class Clip:
+    """An utterance that has passed every check. Its text is normalised, and its times are in seconds."""
+
     id: str
     text: str
     speaker: str | None
@@ -40,6 +43,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class Rules:
+    """The corpus settings that decide what becomes of a row."""
+
     normalise: Callable[[str], str]
     channel: int | None
     keep_empty: bool
@@ -49,18 +54,26 @@ class Rules:
 
 @dataclass
 class Intake:
+    """What became of the rows of one set. Each row is in exactly one of the first three lists."""
+
     clips: list[Clip] = field(default_factory=list)
-    set_aside: list[tuple[str, str]] = field(default_factory=list)  # id and reason
-    faults: list[tuple[str, str]] = field(default_factory=list)  # the same, but these need the user's consent
+    set_aside: list[tuple[str, str]] = field(default_factory=list)  # the id and the reason
+    faults: list[tuple[str, str]] = field(default_factory=list)  # the same, but leaving these out needs skip_bad
     warnings: list[str] = field(default_factory=list)
 
 
+class _SetAside(Exception):
+    """The row has nothing to train on, which is no reason to stop the run."""
+
+
 class _Unusable(Exception):
-    pass
+    """Something is wrong with the row, which stops the run unless corpus.skip_bad is set."""
 
 
 def refuse_commands(source: Source) -> None:
-    if commands := [row for row in source.rows if row.is_command]:
+    """Raise `UserError` if the audio of any row is a shell command."""
+    commands = [row for row in source.rows if row.is_command]
+    if commands:
         raise UserError(
             f"{commands[0].where}: the audio of {some([repr(row.id) for row in commands], 1)} is a shell command, "
             "and none was run. If you trust this file, set corpus.allow_commands=true."
@@ -68,131 +81,128 @@ def refuse_commands(source: Source) -> None:
 
 
 def locate(source: Source, root: str | None, store: Path) -> tuple[list[Located], list[str]]:
-    """Each row's audio, and warnings."""
-    locator, found = Locator(source.folder, root), dict[tuple[str | None, bool], Audio | None]()
+    """Find and probe the audio of each row. Returns the rows with their audio, and warnings."""
+    locator = Locator(source.folder, root)
+    found: dict[tuple[str | None, bool], Audio | None] = {}
     for row in source.rows:
-        if (key := (row.audio, row.is_command)) not in found:
+        if (row.audio, row.is_command) not in found:
             name = row.audio if row.is_command or row.audio is None else locator.find(row.audio)
-            found[key] = Audio(name, row.is_command) if name else None
+            found[row.audio, row.is_command] = Audio(name, row.is_command) if name else None
     probes = probe_all(store, source.path.absolute(), filter(None, found.values()))
-    audio = (found[row.audio, row.is_command] for row in source.rows)
-    located = [Located(row, each, each and probes[each]) for row, each in zip(source.rows, audio, strict=True)]
-    count = locator.other_suffix
-    return located, [f"{count} audio files were found under another suffix than {source.path} gives"] * bool(count)
+    located = []
+    for row in source.rows:
+        audio = found[row.audio, row.is_command]
+        located.append(Located(row, audio, probes[audio] if audio else None))
+    warnings = []
+    if locator.other_suffix:
+        warnings.append(f"{locator.other_suffix} audio files were found under another suffix than {source.path} gives")
+    return located, warnings
 
 
 def take_in(located: Sequence[Located], rules: Rules) -> Intake:
-    recordings = _recording_names(_file_names(located))
-    intake, places, mismatched = Intake(), dict[str, str](), []
-    whole_texts = defaultdict(set)
-    in_pieces = {each.audio for each in located if each.row.start is not None}
+    """Check the rows of one set, and turn the usable ones into clips. Raises `UserError` if an id is repeated."""
+    _fill_in_zero_offsets(located)
+    recordings = naming.recording_ids([each.row for each in located], [each.audio for each in located])
+    intake = Intake()
+    where_by_id: dict[str, str] = {}
+    kept: list[tuple[Row, Clip]] = []
     for each, recording in zip(located, recordings, strict=True):
         row = each.row
-        if row.start is None and row.stated_seconds and each.audio in in_pieces:  # NeMo leaves out an offset of 0
-            row.start, row.end, row.stated_seconds = 0.0, row.stated_seconds, None
-        name = _utterance_id(row, recording)
-        if name in places:
-            raise UserError(f"{row.where}: the id '{name}' is already at {places[name]}. Remove or rename one.")
-        places[name] = row.where
+        name = naming.utterance_id(row, recording)
+        if name in where_by_id:
+            raise UserError(f"{row.where}: the id '{name}' is already at {where_by_id[name]}. Remove or rename one.")
+        where_by_id[name] = row.where
         try:
-            clip = _clip(name, recording, each, rules)
+            kept.append((row, _clip(name, recording, each, rules)))
+        except _SetAside as reason:
+            intake.set_aside.append((name, f"{reason} ({row.where})"))
         except _Unusable as fault:
             intake.faults.append((name, f"{fault} ({row.where})"))
-            continue
-        if isinstance(clip, str):
-            intake.set_aside.append((name, f"{clip} ({row.where})"))
-            continue
-        intake.clips.append(clip)
-        if row.start is None:
-            whole_texts[clip.probe.path, clip.channel].add(clip.text)
-        if row.stated_seconds and abs(row.stated_seconds - clip.duration) > _LENGTH_MISMATCH:
-            mismatched.append(name)
-    if mismatched:
-        intake.warnings.append(
-            f"{len(mismatched)} files are not as long as their stated duration, and are used whole: {some(mismatched)}"
-        )
-    if shared := [path for (path, _), texts in whole_texts.items() if len(texts) > 1]:
-        intake.warnings.append(
-            f"rows with different transcripts each take all of {some(shared, 3)}. If they are segments of it, give "
-            "their times in seconds, in columns named start and end."
-        )
+    intake.clips = [clip for _, clip in kept]
+    intake.warnings = _warnings_about_whole_files(kept)
     return intake
 
 
-def _file_names(located: Sequence[Located]) -> list[str]:
-    """A suffix stays only where two files differ in nothing else."""
-    names, files = list(map(_file_name, located)), defaultdict(set)
-    for name, each in zip(names, located, strict=True):
-        files[name].update([each.audio] if each.audio and not each.row.is_command else [])
-    return [
-        each.audio.name if each.audio and len(files[name]) > 1 else name
-        for name, each in zip(names, located, strict=True)
-    ]
+def _fill_in_zero_offsets(located: Sequence[Located]) -> None:
+    """Treat a row with only a duration as the first segment of a segmented file. NeMo leaves out an offset of 0."""
+    segmented = {each.audio for each in located if each.row.start is not None}
+    for row, audio, _ in located:
+        if row.start is None and row.stated_seconds and audio in segmented:
+            row.start = 0.0
+            row.end = row.stated_seconds
+            row.stated_seconds = None
 
 
-def _file_name(each: Located) -> str:
-    """Without its suffix."""
-    if each.row.is_command or not each.row.audio:
-        return each.row.id or re.sub(r"\.(txt|lab)$", "", each.row.where, flags=re.IGNORECASE)
-    name = each.audio.name if each.audio else str(each.row.audio)
-    return name.rpartition(".")[0] if has_audio_suffix(name) else name
+def _warnings_about_whole_files(kept: Sequence[tuple[Row, Clip]]) -> list[str]:
+    """Warn of signs that rows which take a whole file were meant to be segments of it."""
+    mismatched = []
+    texts_by_audio = defaultdict(set)
+    for row, clip in kept:
+        if row.start is None:
+            texts_by_audio[clip.probe.path, clip.channel].add(clip.text)
+        if row.stated_seconds and abs(row.stated_seconds - clip.duration) > _MISMATCH_SECONDS:
+            mismatched.append(clip.id)
+    shared = [path for (path, _), texts in texts_by_audio.items() if len(texts) > 1]
+    warnings = []
+    if mismatched:
+        warnings.append(
+            f"{len(mismatched)} files are not as long as their stated duration, and are used whole: {some(mismatched)}"
+        )
+    if shared:
+        warnings.append(
+            f"rows with different transcripts each take all of {some(shared, 3)}. If they are segments of it, give "
+            "their times in seconds, in columns named start and end."
+        )
+    return warnings
 
 
-def _recording_names(files: list[str]) -> list[str]:
-    """The stems. Where two files share one, their folders come before it."""
-    by_stem = defaultdict(set)
-    for file in files:
-        by_stem[os.path.basename(file)].add(file)
-    shared = [file for group in by_stem.values() if len(group) > 1 for file in group]
-    parts = {file: os.path.join(os.sep, file).split(os.sep) for file in shared}
-    common = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, zip(*parts.values(), strict=False)))
-    names = {file: "-".join(parts[file][common:]) for file in shared}
-    return ["_".join((names.get(file) or os.path.basename(file)).split()) for file in files]
-
-
-def _utterance_id(row: Row, recording: str) -> str:
-    if row.id:
-        name = "_".join(row.id.split())
-    else:
-        name = recording + (f"-{round(row.start * (1 if row.in_samples else 1000)):08}" if row.start else "")
-        name += f"-{row.channel}" if row.channel else ""
-    return name.encode(errors="backslashreplace").decode()
-
-
-def _clip(name: str, recording: str, located: Located, rules: Rules) -> Clip | str:
-    """Or why it is set aside."""
+def _clip(name: str, recording: str, located: Located, rules: Rules) -> Clip:
+    """Check one row and make its clip. Raises `_SetAside` or `_Unusable` if it cannot be kept."""
     row, audio, probe = located
     if row.text is None or not (row.text or row.audio):
-        return "has no transcript"
+        raise _SetAside("has no transcript")
     if audio is None or probe is None:
         raise _Unusable(f"{row.audio} is missing" if row.audio else "has a transcript, but its audio is missing")
-    if isinstance(probe, str):
+    if isinstance(probe, AudioFault):
         raise _Unusable(f"{audio.name}: {probe}")
     if len(row.text) > rules.max_characters:
         limit = f"corpus.max_characters={rules.max_characters}"
         raise _Unusable(f"its transcript has {len(row.text)} characters, over the limit {limit}")
-    first, last = _span(row, probe)
-    if (duration := (last - first) / probe.rate) > rules.max_seconds:
+    first, stop = _span(row, probe)
+    duration = (stop - first) / probe.sample_rate
+    if duration > rules.max_seconds:
         raise _Unusable(
             f"lasts {duration:.1f} s, over the limit corpus.max_seconds={rules.max_seconds:g}: cut it into segments"
         )
-    wanted = next(each for each in (row.channel, rules.channel, probe.voiced_channel) if each is not None)
-    if (channel := wanted if probe.channels > 1 else 0) >= probe.channels:
+    channel = _channel(row, probe, rules)
+    if channel >= probe.channels:
         raise _Unusable(f"{audio.name} has no channel {channel}, counting from 0")
-    if not (text := rules.normalise(row.text)) and not rules.keep_empty:
-        return "has an empty transcript, and corpus.keep_empty=false"
-    speaker = "_".join(row.speaker.split()) if row.speaker and row.speaker != row.id else None
-    return Clip(name, text, speaker, recording, probe, first / probe.rate, duration, channel)
+    text = rules.normalise(row.text)
+    if not text and not rules.keep_empty:
+        raise _SetAside("has an empty transcript, and corpus.keep_empty=false")
+    # Kaldi's convention for an unknown speaker is to repeat the utterance's id.
+    speaker = naming.without_spaces(row.speaker) if row.speaker and row.speaker != row.id else None
+    return Clip(name, text, speaker, recording, probe, first / probe.sample_rate, duration, channel)
+
+
+def _channel(row: Row, probe: Probe, rules: Rules) -> int:
+    if probe.channels == 1:
+        return 0
+    if row.channel is not None:
+        return row.channel
+    return probe.voiced_channel if rules.channel is None else rules.channel
 
 
 def _span(row: Row, probe: Probe) -> tuple[int, int]:
-    """The first sample, and the one after the last."""
-    unit, length = probe.rate if row.in_samples else 1, probe.samples / probe.rate
-    start, end = (row.start or 0) / unit, length if row.end in (None, -1) else (row.end or 0) / unit
-    if end > length + _OVERSHOOT:
+    """Return the index of a row's first sample, and the index after its last."""
+    units_per_second = probe.sample_rate if row.in_samples else 1
+    length = probe.samples / probe.sample_rate
+    start = (row.start or 0) / units_per_second
+    end = length if row.end is None or row.end == -1 else row.end / units_per_second
+    if end > length + _OVERSHOOT_SECONDS:
         raise _Unusable(f"the segment ends at {end:g} s, after its audio, which lasts {length:g} s")
-    first = round(min(max(start, 0), length) * probe.rate)
-    last = probe.samples if end > length - _ROUNDING else round(max(end, 0) * probe.rate)
-    if start < 0 or first >= last:
+    first = round(min(max(start, 0), length) * probe.sample_rate)
+    stop = probe.samples if end > length - _ROUNDING_SECONDS else round(max(end, 0) * probe.sample_rate)
+    if start < 0 or first >= stop:
         raise _Unusable(f"the segment from {start:g} to {end:g} s is not within its audio, which lasts {length:g} s")
-    return first, last
+    return first, stop

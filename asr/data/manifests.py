@@ -1,72 +1,79 @@
-"""lhotse manifests, and the light records that training reads instead of cuts."""
+"""Finding a corpus's audio files, making lhotse cuts of them, and writing those to manifests."""
 
+import codecs
 import gzip
-import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import soundfile
-from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
+from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 
-from asr.audio.probe import header_fault
+from asr.audio.faults import AudioFault
+from asr.audio.sndfile import explain
+from asr.audio.truncation import check_header
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.processes import map_files
 
-_AUDIO_RANKS = {"wav": 0, "flac": 1, "sph": 2, "ogg": 3, "opus": 4, "mp3": 5}  # lossless first
+# In order of preference, lossless first. These are the formats that training reads without a decoded copy.
+_AUDIO_SUFFIXES = ("wav", "flac", "sph", "ogg", "opus", "mp3")
+_TOLERANCE_SECONDS = 0.01  # by which a supervision may differ from its cut
 
 
 def manifest_path(folder: Path, name: str) -> Path:
+    """Return the path of the manifest of the set `name` in a prepared corpus's folder."""
     return folder / f"cuts_{name}.jsonl.gz"
 
 
 def check_cut(cut: MonoCut) -> None:
-    """Refuse what an `Utterance` cannot express, since it would be read wrongly."""
+    """Refuse a cut that an `Utterance` cannot express, since it would be read wrongly."""
+
+    def refusal(requirement: str) -> UserError:
+        return UserError(f"the corpus's cut '{cut.id}' {requirement}. Change its `prepare`.")
+
     recording = cut.recording if isinstance(cut, MonoCut) else None
     if recording is None or [source.type for source in recording.sources] != ["file"] or recording.transforms:
-        problem = "must be a MonoCut of one audio file, without transforms"
-    elif len(cut.supervisions) != 1 or cut.supervisions[0].text is None:
-        problem = "must have exactly one supervision, with text"
-    elif max(abs(cut.supervisions[0].start), abs(cut.supervisions[0].end - cut.duration)) > 0.01:
-        problem = "must span just its supervision (see lhotse's trim_to_supervisions)"
-    else:
-        return
-    raise UserError(f"the corpus's cut '{cut.id}' {problem}. Change its `prepare`.")
+        raise refusal("must be a MonoCut of one audio file, without transforms")
+    if len(cut.supervisions) != 1 or cut.supervisions[0].text is None:
+        raise refusal("must have exactly one supervision, with text")
+    (supervision,) = cut.supervisions
+    if max(abs(supervision.start), abs(supervision.end - cut.duration)) > _TOLERANCE_SECONDS:
+        raise refusal("must span just its supervision (see lhotse's trim_to_supervisions)")
 
 
 def utterance_of(cut: MonoCut) -> Utterance:
+    """Convert a cut that has passed `check_cut` to the record that training reads."""
     (supervision,) = cut.supervisions
-    audio, speaker = str(cut.recording.sources[0].source), supervision.speaker or cut.id
+    audio = str(cut.recording.sources[0].source)
+    speaker = supervision.speaker or cut.id
     return Utterance(cut.id, supervision.text or "", speaker, audio, cut.start, cut.duration, cut.channel)
 
 
 def write_manifest(path: Path, cuts: Iterable[MonoCut]) -> None:
-    """What lhotse writes, ten times as fast: its `to_dict` makes deep copies."""
-    encode = json.JSONEncoder(default=_set_fields).encode
-    with gzip.open(path, "wt", compresslevel=1, encoding="utf-8") as file:
-        for cut in cuts:
-            extras = cut.custom or cut.features or any(each.custom or each.alignment for each in cut.supervisions)
-            file.write(encode(cut.to_dict() if extras else _set_fields(cut) | {"type": "MonoCut"}) + "\n")
+    """Write cuts as a gzipped lhotse manifest."""
+    # Given a path, lhotse would write in the locale's encoding, and fail on a file name that is not valid UTF-8.
+    with gzip.open(path, "wb", compresslevel=1) as file:
+        CutSet.from_cuts(cuts).to_jsonl(codecs.getwriter("utf-8")(file, "backslashreplace"))
 
 
-def _set_fields(part: object) -> dict[str, object]:
-    return {name: value for name, value in vars(part).items() if value is not None}
-
-
-def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:
+def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[str]:
+    real_path = os.path.realpath(folder)
+    if real_path in ancestors:
         return
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir():
-                yield from _walk(entry.path, above | {real})
-            elif not entry.name.startswith("._"):  # macOS adds these companions to copies
+                yield from _walk(entry.path, ancestors | {real_path})
+            elif not entry.name.startswith("._"):  # macOS adds such a file of metadata beside each one that it copies
                 yield entry.path
 
 
 def files_under(folder: Path) -> list[str]:
-    """Sorted, and as text, which is ten times as quick as Path. Follows links, short of going in a circle."""
+    """List all files under a folder, sorted. Links are followed, except those that lead back to a folder above.
+
+    The paths are strings, because making a `Path` of each would take ten times as long.
+    """
     try:
         return sorted(_walk(str(folder), frozenset())) if folder.is_dir() else []
     except OSError as error:
@@ -74,48 +81,63 @@ def files_under(folder: Path) -> list[str]:
 
 
 def audio_among(files: Iterable[str]) -> dict[str, str]:
-    """The audio files by path without suffix, since corpora get re-encoded."""
-    ranked: dict[str, tuple[int, str]] = {}
+    """Map each audio file's path without its suffix to the path itself, so that a re-encoded corpus is found too.
+
+    Of files that differ only in their suffix, a lossless one is chosen.
+    """
+    best: dict[str, tuple[int, str]] = {}
     for file in files:
-        place, _, suffix = file.rpartition(".")
-        if (rank := _AUDIO_RANKS.get(suffix.lower())) is not None:
-            ranked[place] = min(ranked.get(place, (rank, file)), (rank, file))
-    return {place: file for place, (_, file) in ranked.items()}
+        stem, _, suffix = file.rpartition(".")
+        if suffix.lower() in _AUDIO_SUFFIXES:
+            candidate = _AUDIO_SUFFIXES.index(suffix.lower()), file
+            best[stem] = min(best.get(stem, candidate), candidate)
+    return {stem: file for stem, (_, file) in best.items()}
 
 
 def index_audio(folder: Path) -> dict[str, Path]:
-    """The audio files under `folder` by relative path without suffix."""
-    return {place.removeprefix(f"{folder}/"): Path(file) for place, file in audio_among(files_under(folder)).items()}
+    """Find the audio files under `folder`. The keys are their paths relative to it, without the suffix."""
+    return {stem.removeprefix(f"{folder}/"): Path(file) for stem, file in audio_among(files_under(folder)).items()}
 
 
-def _read_header(path: str) -> tuple[int, int, int] | str:
-    """Channels, sample rate and samples, or what is wrong with the file."""
+def _read_header(path: str) -> tuple[int, int, int] | AudioFault:
+    """Read a file's channels, sample rate and samples. A fault is returned, so that the other files are still read."""
     try:
         with soundfile.SoundFile(path) as file:
-            return header_fault(file) or (file.channels, file.samplerate, file.frames)
+            check_header(path, file)
+            return file.channels, file.samplerate, file.frames
     except soundfile.LibsndfileError as error:
-        return str(error.error_string).rstrip(".")
+        return AudioFault(explain(error))
+    except AudioFault as fault:
+        return fault
 
 
 def read_recordings(paths: Iterable[Path | str]) -> list[Recording]:
-    """A recording for each file, named by its stem. Unreadable files are reported together."""
-    files, recordings, faults = [str(path) for path in paths], [], []
+    """Make a lhotse recording of each audio file, named by its stem. Unreadable files are reported together."""
+    files = [str(path) for path in paths]
+    recordings = []
+    faults = []
     for file, header in zip(files, map_files("reading headers", _read_header, files), strict=True):
-        if isinstance(header, str):
+        if isinstance(header, AudioFault):
             faults.append(f"{file} ({header})")
             continue
-        (channels, rate, samples), stem = header, os.path.splitext(os.path.basename(file))[0]
-        source = AudioSource("file", list(range(channels)), file)
-        recordings.append(Recording(stem, [source], rate, samples, samples / rate))
+        stem = os.path.splitext(os.path.basename(file))[0]
+        recordings.append(make_recording(stem, file, *header))
     if faults:
         raise UserError(f"cannot read {len(faults)} audio file(s): {some(faults, 20)}. Restore them.")
     return recordings
 
 
+def make_recording(name: str, path: str, channels: int, sample_rate: int, samples: int) -> Recording:
+    """Make the lhotse recording of one audio file, without opening it."""
+    source = AudioSource("file", list(range(channels)), path)
+    return Recording(name, [source], sample_rate, samples, samples / sample_rate)
+
+
 def make_cut(
     name: str, recording: Recording, text: str, speaker: str, start: float = 0.0, duration: float | None = None
 ) -> MonoCut:
-    """One utterance, from the recording's first channel."""
-    duration = recording.duration - start if duration is None else duration
+    """Make the cut of one utterance in a recording's first channel. Without a `duration`, it runs to the end."""
+    if duration is None:
+        duration = recording.duration - start
     supervision = SupervisionSegment(name, recording.id, 0.0, duration, text=text, speaker=speaker)
     return MonoCut(name, start, duration, 0, [supervision], recording=recording)

@@ -1,9 +1,20 @@
+import io
+import os
+import wave
+from concurrent.futures import ThreadPoolExecutor
+
+import av
 import numpy as np
 import own_data
 import pytest
 import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
 from own_data import speak
 
+from asr.audio.faults import AudioFault
+from asr.audio.probe import is_copy_of_mp3, probe_file
+from asr.audio.recordings import open_file
 from asr.audio.segments import read_audio
 from asr.corpora import probe_store
 from asr.data.utterance import Utterance
@@ -81,7 +92,7 @@ def test_a_segment_of_an_mp3_has_the_samples_of_the_whole_file(tmp_path):
         np.testing.assert_allclose(segment, whole[first : first + 4000], atol=1e-5)
 
 
-def shortened(samples):
+def shortened(samples, mu_law=False):
     """SPHERE with a shorten stream (Robinson, 1994) of one block, in which each sample is coded as it is."""
 
     def rice(value, bits):
@@ -90,12 +101,14 @@ def shortened(samples):
     def long(value):
         return rice(value.bit_length(), 2) + rice(value, value.bit_length())
 
-    bits = "".join(map(long, (5, 1, len(samples), 0, 0, 0))) + rice(0, 2) + rice(12, 3)
+    bits = "".join(map(long, (8 if mu_law else 5, 1, len(samples), 0, 0, 0))) + rice(0, 2) + rice(12, 3)
     bits += "".join(rice(2 * x if x >= 0 else -2 * x - 1, 13) for x in samples) + rice(4, 2)
     bits += "0" * (-len(bits) % 32)
+    width, coding = (1, "-s27 ulaw") if mu_law else (2, "-s26 pcm")
     header = (
         f"NIST_1A\n   1024\nchannel_count -i 1\nsample_count -i {len(samples)}\nsample_rate -i 16000\n"
-        "sample_n_bytes -i 2\nsample_byte_format -s2 01\nsample_coding -s26 pcm,embedded-shorten-v2.00\nend_head\n"
+        f"sample_n_bytes -i {width}\nsample_byte_format -s2 01\n"
+        f"sample_coding {coding},embedded-shorten-v2.00\nend_head\n"
     )
     return header.encode().ljust(1024) + b"ajkg\2" + int(bits, 2).to_bytes(len(bits) // 8)
 
@@ -105,7 +118,24 @@ def test_sphere_compressed_with_shorten(tmp_path):
     (tmp_path / "data").mkdir()
     (path := tmp_path / "data/a.sph").write_bytes(shortened(samples.tolist()))
     assert np.array_equal(read_all(tmp_path / "data")[0] * 2**15, samples)
-    path.write_bytes(path.read_bytes()[:3000])
+    # Stored runs know their data by the checksum of the copy, which has always been a plain WAV file.
+    with wave.open(plain := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    assert next(tmp_path.glob("store/decoded/*")).read_bytes() == plain.getvalue()
+    whole = path.read_bytes()
+    for cut in whole[:3000], whole[:-20], whole.replace(b"count -i 4800", b"count -i 4801"):
+        path.write_bytes(cut)
+        with pytest.raises(UserError, match=r"a\.sph: compressed SPHERE that cannot be decoded"):
+            read_all(tmp_path / "data")
+
+
+def test_mu_law_sphere_compressed_with_shorten(tmp_path):
+    (tmp_path / "data").mkdir()
+    (path := tmp_path / "data/a.sph").write_bytes(shortened(range(-128, 128), mu_law=True))
+    levels, _ = soundfile.read(io.BytesIO(bytes(range(256))), format="RAW", subtype="ULAW", samplerate=1, channels=1)
+    assert np.array_equal(read_all(tmp_path / "data")[0], np.sort(levels))
+    path.write_bytes(path.read_bytes()[:1200])
     with pytest.raises(UserError, match=r"a\.sph: compressed SPHERE that cannot be decoded"):
         read_all(tmp_path / "data")
 
@@ -150,7 +180,6 @@ def test_joined_mp3_files_and_gsm_are_read_whole(tmp_path):
 @pytest.mark.parametrize(
     ("name", "spoil", "fault"),
     [
-        ("a.ogg", lambda one, other: one + other, "several streams"),
         ("a.flac", lambda one, _: one[:9000] + bytes(200) + one[9200:], "damaged"),
         ("a.wav", lambda one, _: one[:40] + bytes(4) + one[44:], "its header gives no length"),
     ],
@@ -158,5 +187,139 @@ def test_joined_mp3_files_and_gsm_are_read_whole(tmp_path):
 def test_audio_that_would_be_read_in_part_is_a_fault(tmp_path, name, spoil, fault):
     path = tmp_path / name
     path.write_bytes(spoil(*(speak(path, word, word_seconds=2).read_bytes() for word in ("one", "two"))))
-    assert fault in probe_store.probe_file(str(path), tmp_path / "copy")
-    assert "no header" in probe_store.probe_file(str(path.rename(tmp_path / "a.raw")), tmp_path / "copy")
+    with pytest.raises(AudioFault, match=fault):
+        probe_file(str(path), tmp_path / "copy")
+    with pytest.raises(AudioFault, match="no header"):
+        probe_file(str(path.rename(tmp_path / "a.raw")), tmp_path / "copy")
+
+
+def test_chained_ogg_is_read_whole(tmp_path):
+    parts = [speak(tmp_path / "a.ogg", word, word_seconds=2).read_bytes() for word in ("one", "two")]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a.ogg").write_bytes(b"".join(parts))
+    (audio,) = read_all(tmp_path / "data")
+    assert 4 <= len(audio) / 16000 < 4.1 and [pitch(audio[8000:24000]), pitch(audio[-24000:-8000])] == [400, 900]
+
+
+def encode(path, codec, samples, sample_rate, **options):
+    """Write int16 or int32 samples of shape (samples, 2) with FFmpeg."""
+    path.parent.mkdir(exist_ok=True)
+    sample_format = f"s{8 * samples.itemsize}"
+    with av.open(f"file:{path}", "w", options=options) as container:
+        stream = container.add_stream(codec, rate=sample_rate, layout="stereo")
+        stream.bit_rate = 64000
+        if codec == "alac":
+            stream.format = f"{sample_format}p"
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format=sample_format, layout="stereo")
+        frame.sample_rate = sample_rate
+        frame.pts = 0
+        container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def tone_on_the_right(sample_rate):
+    tone = 0.3 * np.sin(2 * np.pi * 900 * np.arange(2 * sample_rate) / sample_rate)
+    return (np.stack([0 * tone, tone], 1) * 2**15).astype(np.int16)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "sample_rate"),
+    [
+        ("10:30 é.m4a", "aac", 44100),
+        ("a.mp4", "aac", 16000),
+        ("a.aac", "aac", 22050),
+        ("a.webm", "libopus", 48000),
+        ("a.wma", "wmav2", 16000),
+    ],
+)
+def test_formats_that_only_ffmpeg_decodes(tmp_path, capfd, name, codec, sample_rate):
+    path = encode(tmp_path / "data" / name, codec, tone_on_the_right(sample_rate), sample_rate)
+    (audio,) = read_all(tmp_path / "data")
+    assert len(audio) / 16000 == pytest.approx(2, abs=0.1) and pitch(audio[8000:24000]) == 900
+    assert audio[8000:24000].std() == pytest.approx(0.3 / 2**0.5, rel=0.1)
+    with open_file(path) as recording:
+        assert (recording.sample_rate, recording.main_channel) == (sample_rate, 1)
+        assert sum(map(len, recording.channel(None))) / sample_rate == pytest.approx(2, abs=0.1)
+    assert not capfd.readouterr().err
+
+
+def test_lossless_m4a_keeps_all_24_bits(tmp_path):
+    samples = np.random.default_rng(0).integers(-(2**23), 2**23, (5000, 2), np.int32) << 8
+    probe = probe_file(str(encode(tmp_path / "a.m4a", "alac", samples, 16000)), tmp_path / "copy")
+    assert np.array_equal(soundfile.read(probe.path, dtype="int32")[0], samples)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [("a.m4a", "aac", {}), ("a.m4a", "aac", {"movflags": "faststart"}), ("a.webm", "libopus", {})],
+)
+def test_a_cut_file_that_ffmpeg_decodes_is_a_fault(tmp_path, name, codec, options):
+    path = encode(tmp_path / name, codec, tone_on_the_right(48000), 48000, **options)
+    os.truncate(path, path.stat().st_size * 3 // 4)
+    with pytest.raises(AudioFault, match="cut short"):
+        probe_file(str(path), tmp_path / "copy")
+    assert [each.name for each in tmp_path.iterdir()] == [name]
+
+
+@pytest.mark.parametrize("subtype", ["GSM610", "IMA_ADPCM"])
+def test_compressed_wav_that_is_cut_inside_its_last_block_is_a_fault(tmp_path, subtype):
+    path = speak(tmp_path / "a.wav", rate=8000, subtype=subtype)
+    os.truncate(path, path.stat().st_size - 20)
+    with pytest.raises(AudioFault, match="cut short"):
+        probe_file(str(path), tmp_path / "copy")
+
+
+@pytest.mark.parametrize("sample_rate", [8000, 16000, 22050, 44100])
+def test_a_stereo_mp3_is_checked_without_noise_on_standard_error(tmp_path, capfd, sample_rate):
+    noise = np.random.default_rng(0).normal(0, 0.1, 7 * sample_rate)
+    soundfile.write(path := tmp_path / "a.mp3", np.stack([0 * noise, noise], 1), sample_rate)
+    assert probe_file(str(path), tmp_path / "copy") == (str(path), 2, sample_rate, len(noise), 1)
+    assert not capfd.readouterr().err
+
+
+def test_a_playlist_does_not_lead_to_other_files(tmp_path):
+    speak(tmp_path / "a.wav")
+    (tmp_path / "list.m4a").write_text("ffconcat version 1.0\nfile a.wav\n")
+    with pytest.raises(AudioFault, match="not readable as audio"):
+        probe_file(str(tmp_path / "list.m4a"), tmp_path / "copy")
+
+
+@pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC"])
+@given(lost=st.integers(2, 7000) | st.sampled_from([9600 - 4096, 9600 - 8192]))
+def test_a_lossless_file_is_a_fault_wherever_it_is_cut(tmp_path, kind, lost):
+    path = speak(tmp_path / "a", format=kind)
+    assert probe_file(str(path), tmp_path / "copy") == (str(path), 1, 16000, 4800, 0)
+    os.truncate(path, max(1100, path.stat().st_size - lost))
+    with pytest.raises(AudioFault, match="cut short"):
+        probe_file(str(path), tmp_path / "copy")
+
+
+@pytest.mark.parametrize("placeholder", [0x7FFFF000, 0x7FFFFFFF, 0xFFFFFFFF])
+def test_a_wav_file_that_was_written_to_a_pipe_is_whole(tmp_path, placeholder):
+    whole = (path := speak(tmp_path / "a.wav")).read_bytes()
+    size = placeholder.to_bytes(4, "little")
+    path.write_bytes(whole[:4] + size + whole[8:40] + size + whole[44:])
+    assert probe_file(str(path), tmp_path / "copy").samples == 4800
+
+
+def test_an_mp3_is_copied_only_if_libsndfile_would_misread_it(tmp_path, capfd):
+    whole = (path := speak(tmp_path / "a.mp3", word_seconds=2)).read_bytes()
+    for tail, is_copied in (b"", False), (b"TAG" + bytes(125), False), (b"x" * 2000, True), (whole, True):
+        path.write_bytes(whole + tail)
+        probe = probe_file(str(path), tmp_path / "copy")
+        assert is_copy_of_mp3(probe.path) == is_copied and probe.samples >= 32000
+    assert not capfd.readouterr().err
+
+
+def test_opening_files_in_threads_leaves_standard_error_alone(tmp_path, capfd):
+    path = speak(tmp_path / "a.flac", word_seconds=40)
+
+    def open_and_write(_):
+        with open_file(path):
+            os.write(2, b".")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(open_and_write, range(12)))
+    os.write(2, b"!")
+    assert capfd.readouterr().err == "." * 12 + "!"

@@ -18,6 +18,7 @@ from support import shared
 
 from asr.corpora.sources import read_source
 from asr.corpora.sources.columns import Columns
+from asr.data.manifests import make_cut, make_recording, write_manifest
 from asr.errors import UserError
 
 TEXTS = {"a1": "One, two.", "a2": "go", "b1": "Ünï «two»", "b2": "two go one"}
@@ -259,7 +260,7 @@ def test_limits_on_a_file_and_an_utterance(root, read, monkeypatch):
     os.truncate(save(root, {"m.csv": "path,text\n"}), 2**30 + 1)
     with pytest.raises(UserError, match=r"m\.csv: is over the limit of 1024 MiB"):
         read("m.csv")
-    monkeypatch.setattr("asr.corpora.sources.MOST_FILE_BYTES", 2**20)
+    monkeypatch.setattr("asr.corpora.sources.MAX_FILE_BYTES", 2**20)
     (root / "m.csv").write_bytes(gzip.compress(b"\n" * 2**21))
     with pytest.raises(UserError, match="limit of 1 MiB"):
         read("m.csv")
@@ -393,3 +394,22 @@ def test_small_speakers_are_not_all_held_out(tmp_path):
     speak(tmp_path / "data/s0/s0-0.wav", word_seconds=20)
     found = Custom(train=str(tmp_path / "data")).survey(tmp_path / "store")
     assert len({clip.speaker for clip in found.sets["train"]}) == 3
+
+
+def test_lhotse_manifests_that_another_program_wrote(root, read):
+    recording = {"sources": [{"type": "file", "channels": [0], "source": f"{FOLDER}/a/a1.wav"}], "studio": "B"}
+    supervision = {"id": "u", "start": 0.1, "duration": 0.2, "text": "go", "checked": True}
+    cut = {"id": "c", "start": 0.1, "duration": 0.5, "supervisions": [supervision], "recording": recording}
+    (clip,) = read(save(root, {"cuts.jsonl": json.dumps(cut)}))
+    assert (clip.id, clip.text, clip.start, clip.duration) == ("u", "go", 0.2, 0.2)
+    del supervision["start"]
+    with pytest.raises(UserError, match=r"cuts\.jsonl:1: not as lhotse writes it .*'start'"):
+        read(save(root, {"cuts.jsonl": json.dumps(cut)}))
+
+
+def test_a_name_that_is_not_utf8_survives_the_manifest(tmp_path):
+    name = os.fsdecode(b"caf\xe9 \xe4\xb8\xad")
+    write_manifest(tmp_path / "cuts.jsonl.gz", [make_cut("u", make_recording(name, name, 1, 8000, 80), "中", name)])
+    with gzip.open(tmp_path / "cuts.jsonl.gz") as file:
+        (supervision,) = json.load(file)["supervisions"]
+    assert (supervision["speaker"], supervision["text"]) == (name, "中")

@@ -1,5 +1,6 @@
-"""From a record's named fields, of a table or of JSON, to a row."""
+"""Finding which column of a table, or which key of a JSON record, has which role: audio, text, speaker and so on."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from asr.corpora.sources.rows import Row, parse_channel, parse_time
 from asr.errors import UserError, some
 
-# In order of preference, and spelt as `plain` gives them.
+# The usual names for each role, in order of preference, and spelt as `plain` gives them.
 _USUAL = {
     "audio": "audiofilepath wav path audio audiopath audiofile wavpath wavfilename wavfile filepath filename file",
     "text": "normalizedtext normalizedtranscription text sentence transcript transcription txt wrd words label",
@@ -24,12 +25,13 @@ _SETTABLE = ("audio", "text", "speaker", "id")
 
 
 def plain(name: str) -> str:
+    """Reduce a column's name to lower-case letters and digits, so that its spellings compare equal."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that the user has set. The other columns go by their usual names."""
+    """The column names that the user has set. The other columns go by their usual names."""
 
     audio: str | None = None
     text: str | None = None
@@ -37,18 +39,21 @@ class Columns:
     id: str | None = None
 
     def among(self, names: Iterable[str]) -> dict[str, str]:
-        """For each role, the one of `names` that has it."""
+        """Map each role to the column that has it. Roles that none of the columns has are left out."""
         return _roles(self, tuple(names))
 
     def suffice(self, names: Iterable[str]) -> bool:
+        """Tell whether these columns give a text and audio. An id can stand for the name of the audio file."""
         roles = self.among(names)
         return "text" in roles and ("audio" in roles or ("id" in roles and not self.audio))
 
     def check(self, where: str, names: list[str]) -> None:
+        """Raise `UserError` if a column that is needed, or that the user has named, is not among `names`."""
         roles = self.among(names)
         for role in _SETTABLE:
             wanted = getattr(self, role)
-            if role not in roles and (wanted or (role in ("audio", "text") and not self.suffice(names))):
+            is_needed = role in ("audio", "text") and not self.suffice(names)
+            if role not in roles and (wanted or is_needed):
                 lack = f"no column '{wanted}'" if wanted else f"no {role} column by a usual name"
                 shown = some([name[:40] for name in names], 30)
                 raise UserError(f"{where}: there is {lack}, only {shown}. Name one in corpus.{role}_column.")
@@ -56,7 +61,8 @@ class Columns:
 
 @lru_cache(maxsize=64)
 def _roles(columns: Columns, names: tuple[str, ...]) -> dict[str, str]:
-    known, roles = {plain(name): name for name in reversed(names)}, {}
+    known = {plain(name): name for name in reversed(names)}  # of two that are spelt alike, the first wins
+    roles = {}
     for role, usual in _USUAL.items():
         wanted = getattr(columns, role, None)
         for name in [plain(wanted)] if wanted else usual.split():
@@ -67,24 +73,30 @@ def _roles(columns: Columns, names: tuple[str, ...]) -> dict[str, str]:
 
 
 def row_of(where: str, record: Mapping[str, Any], columns: Columns) -> Row:
+    """Make a row from one line of a table, or from one record of a JSON or YAML manifest."""
     roles = columns.among(record)
     values = {role: record[name] for role, name in roles.items()}
     in_samples = False
-    if isinstance(inner := values.get("audio"), dict):  # as SpeechBrain and Hugging Face write it
-        values |= {role: inner[name] for role, name in Columns().among(inner).items()}
-        in_samples = "stop" in inner
-    audio, text, speaker, name = (_text(where, role, values.get(role)) for role in _SETTABLE)
-    row = Row(where, (audio if "audio" in roles else name) or None, text, name or None, speaker or None)
-    row.start, row.end = (parse_time(where, role, values.get(role)) for role in ("start", "end"))
+    nested = values.get("audio")
+    if isinstance(nested, dict):  # as SpeechBrain and Hugging Face write it
+        values |= {role: nested[name] for role, name in Columns().among(nested).items()}
+        in_samples = "stop" in nested
+    texts = {role: _text(where, role, values.get(role)) for role in _SETTABLE}
+    audio = texts["audio"] if "audio" in roles else texts["id"]
+    row = Row(where, audio or None, texts["text"], texts["id"] or None, texts["speaker"] or None)
+    row.start = parse_time(where, "start", values.get("start"))
+    row.end = parse_time(where, "end", values.get("end"))
     row.channel = parse_channel(where, values.get("channel"))
     if row.start is None and row.end is None:
-        row.stated_seconds = _loose_time(values.get("duration"))
+        row.stated_seconds = _time_if_valid(values.get("duration"))
         return row
-    row.start, duration = row.start or 0.0, parse_time(where, "duration", values.get("duration"))
+    row.start = row.start or 0.0
+    duration = parse_time(where, "duration", values.get("duration"))
     if row.end is None:
         row.end = row.start + duration if duration and duration > 0 else None
     elif plain(roles.get("end", "")) == "stop" and duration:
-        in_samples = row.end - row.start > 1000 * duration  # SpeechBrain's start and stop, beside seconds
+        # SpeechBrain gives start and stop in samples, beside a duration in seconds.
+        in_samples = row.end - row.start > 1000 * duration
     row.in_samples = in_samples
     return row
 
@@ -92,11 +104,13 @@ def row_of(where: str, record: Mapping[str, Any], columns: Columns) -> Row:
 def _text(where: str, role: str, value: object) -> str | None:
     if isinstance(value, dict | list | bool):
         raise UserError(f"{where}: the {role} must be text, not {str(value)[:40]}. See corpus.{role}_column.")
-    return None if value is None or value != value else str(value).strip()  # pandas writes NaN for no value
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for no value
+        return None
+    return str(value).strip()
 
 
-def _loose_time(value: object) -> float | None:
-    """Nothing depends on a whole file's duration, so it may be anything."""
+def _time_if_valid(value: object) -> float | None:
+    """Parse a whole file's duration. It is only compared with the real one, so one that cannot be read is ignored."""
     try:
         return parse_time("", "", value)
     except UserError:

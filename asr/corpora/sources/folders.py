@@ -15,38 +15,61 @@ _NO_TRANSCRIPT = re.compile(
 
 
 def pair_files(folder: Path) -> dict[str, tuple[str | None, str | None]]:
-    """By the path that they share: the audio and the transcript. a.wav goes with a.txt, a.wav.txt or a.lab."""
-    found: dict[str, dict[str, str]] = defaultdict(dict)
-    for file in files_under(folder):
-        place, _, suffix = file.rpartition(".")
-        if f"{os.sep}." not in file.removeprefix(str(folder)):
-            found[place][suffix.lower()] = file
-    for place in [place for place, files in found.items() if has_audio_suffix(place) and files.keys() & _TEXT_SUFFIXES]:
-        stem, _, suffix = place.rpartition(".")
-        if suffix.lower() in (files := found.get(stem, {})):
-            found[place][suffix.lower()] = files.pop(suffix.lower())
-        elif files.keys() & AUDIO_SUFFIXES:  # the audio was converted since
-            files |= found.pop(place)
+    """Pair the audio files under a folder with their transcripts: a.wav goes with a.txt, a.wav.txt or a.lab.
+
+    Each key is the path that the two share. A file without a partner is paired with None.
+    """
     pairs = {}
-    for place, files in found.items():
-        audio, text = (
-            next((files[x] for x in kinds if x in files), None) for kinds in (AUDIO_SUFFIXES, _TEXT_SUFFIXES)
-        )
-        if audio or (text and not _NO_TRANSCRIPT.fullmatch(os.path.basename(place))):
-            pairs[place] = audio, text
+    for stem, files in _files_by_stem_and_suffix(folder).items():
+        audio = _preferred(files, AUDIO_SUFFIXES)
+        transcript = _preferred(files, _TEXT_SUFFIXES)
+        if audio or (transcript and not _NO_TRANSCRIPT.fullmatch(os.path.basename(stem))):
+            pairs[stem] = audio, transcript
     return pairs
 
 
+def _files_by_stem_and_suffix(folder: Path) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for file in files_under(folder):
+        stem, _, suffix = file.rpartition(".")
+        is_hidden = f"{os.sep}." in file.removeprefix(str(folder))
+        if not is_hidden:
+            found[stem][suffix.lower()] = file
+    # So far a.wav.txt is filed under "a.wav", and a.wav under "a".
+    audio_names = [stem for stem, files in found.items() if has_audio_suffix(stem) and files.keys() & _TEXT_SUFFIXES]
+    for audio_name in audio_names:
+        stem, _, suffix = audio_name.rpartition(".")
+        files = found.get(stem, {})
+        if suffix.lower() in files:
+            found[audio_name][suffix.lower()] = files.pop(suffix.lower())
+        elif files.keys() & AUDIO_SUFFIXES:  # the audio has since been converted to another format
+            files |= found.pop(audio_name)
+    return found
+
+
+def _preferred(files_by_suffix: dict[str, str], suffixes: tuple[str, ...]) -> str | None:
+    return next((files_by_suffix[suffix] for suffix in suffixes if suffix in files_by_suffix), None)
+
+
 def read_folder(folder: Path, pairs: dict[str, tuple[str | None, str | None]]) -> Source:
-    rows, top = [], os.path.commonpath([os.path.dirname(place) for place in pairs])
-    for place, (audio, file) in pairs.items():
-        text = None if file is None else " ".join(manifest_lines(Path(file)))
-        speaker = place.removeprefix(top).lstrip(os.sep).rpartition(os.sep)[0].partition(os.sep)[0]
-        rows.append(Row(str(file or audio), audio, text, speaker=speaker or None))
-    said = defaultdict(set)
-    for row in rows:
-        said[row.speaker].update([" ".join(row.text.lower().split())] if row.text else [])
-    if all(len(texts) <= 1 for texts in said.values()):  # a folder for each word, as keyword corpora have it
+    """Make a row of each pair that `pair_files` found. The subfolder that a file is in names its speaker."""
+    common_folder = os.path.commonpath([os.path.dirname(stem) for stem in pairs])
+    rows = []
+    for stem, (audio, transcript) in pairs.items():
+        text = None if transcript is None else " ".join(manifest_lines(Path(transcript)))
+        subfolders = os.path.dirname(stem).removeprefix(common_folder).lstrip(os.sep)
+        speaker = subfolders.partition(os.sep)[0]
+        rows.append(Row(str(transcript or audio), audio, text, speaker=speaker or None))
+    if _has_one_text_per_subfolder(rows):  # keyword corpora have a folder for each word, which is no speaker
         for row in rows:
             row.speaker = None
-    return Source("a folder of audio and text", folder, [Path(text) for _, text in pairs.values() if text], rows)
+    transcripts = [Path(transcript) for _, transcript in pairs.values() if transcript]
+    return Source("a folder of audio and text", folder, transcripts, rows)
+
+
+def _has_one_text_per_subfolder(rows: list[Row]) -> bool:
+    texts_by_subfolder = defaultdict(set)
+    for row in rows:
+        if row.text:
+            texts_by_subfolder[row.speaker].add(" ".join(row.text.lower().split()))
+    return all(len(texts) == 1 for texts in texts_by_subfolder.values())

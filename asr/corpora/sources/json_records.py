@@ -11,7 +11,7 @@ from asr.corpora.sources.columns import Columns, row_of
 from asr.corpora.sources.rows import Source, check_lines, numbered
 from asr.errors import UserError
 
-Records = list[tuple[str, dict[str, Any]]]  # each with where it stands
+Records = list[tuple[str, dict[str, Any]]]  # each record with its file and line, for messages
 
 
 class _RepeatedKey(Exception):
@@ -19,14 +19,17 @@ class _RepeatedKey(Exception):
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """The parsers would let the last of two entries with one id win."""
-    if len(mapping := dict(pairs)) < len(pairs):
+    """Make a dict, refusing a repeated key. The parsers would silently keep the last of two entries with one id."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise _RepeatedKey(f"the id or key '{key}' stands twice. Remove or rename one.")
     return mapping
 
 
 class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """A loader that refuses repeated keys, and keeps transcripts, ids and speakers as they are written."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         named = [(key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
         nodes = _mapping(named)
@@ -38,6 +41,7 @@ class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignor
 
 
 def json_records(path: Path, lines: list[str]) -> Records:
+    """Parse either one JSON object on each line, or a single JSON document."""
     filled = list(numbered(lines))
     if len(filled) > 1 and filled[0][1].startswith("{") and filled[1][1].startswith("{"):
         check_lines(path, lines)
@@ -46,6 +50,7 @@ def json_records(path: Path, lines: list[str]) -> Records:
 
 
 def yaml_records(path: Path, lines: list[str]) -> Records:
+    """Parse a YAML list of records, or a mapping from ids to records."""
     check_lines(path, lines)
     try:
         return _of_document(path, yaml.load("\n".join(lines), _YamlLoader))
@@ -56,24 +61,27 @@ def yaml_records(path: Path, lines: list[str]) -> Records:
 
 
 def read_records(path: Path, records: Records, columns: Columns) -> Source:
+    """Make a row of each record, finding its fields by their names."""
     if records:
         columns.check(records[0][0], list(dict.fromkeys(name for _, record in records for name in record)))
     rows = [row_of(where, record, columns) for where, record in records]
     return Source("a JSON manifest", path, [path], rows)
 
 
-def _parse(path: Path, first: int, text: str) -> Any:
+def _parse(path: Path, first_line: int, text: str) -> Any:
     try:
         return json.loads(text, strict=False, object_pairs_hook=_mapping)
     except _RepeatedKey as error:
-        raise UserError(f"{path}:{first}: {error}") from None
+        raise UserError(f"{path}:{first_line}: {error}") from None
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{first + error.lineno - 1}: not valid JSON ({error.msg}). Correct it.") from None
+        line = first_line + error.lineno - 1
+        raise UserError(f"{path}:{line}: not valid JSON ({error.msg}). Correct it.") from None
     except (RecursionError, ValueError):
-        raise UserError(f"{path}:{first}: the JSON is nested too deeply, or a number is too long") from None
+        raise UserError(f"{path}:{first_line}: the JSON is nested too deeply, or a number is too long") from None
 
 
 def _of_document(path: Path, document: Any) -> Records:
+    """Return the records of a mapping from ids, of a list, or of a document that is a single record."""
     if isinstance(document, dict) and all(isinstance(value, dict) for value in document.values()):
         return [(f"{path}, entry '{key}'", {"id": key} | _record("", value)[1]) for key, value in document.items()]
     if isinstance(document, list):

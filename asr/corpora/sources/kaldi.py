@@ -7,29 +7,38 @@ from asr.errors import UserError, some
 
 FILES = ("wav.scp", "text", "segments", "utt2spk", "spk2utt")
 
-_Table = dict[str, tuple[str, str]]  # id -> where it stands, and the rest of its line
+_Table = dict[str, tuple[str, str]]  # for each id: its file and line number, and the rest of its line
 
 
 def read_kaldi(folder: Path) -> Source:
+    """Make a row of each segment or, without a segments file, of each recording."""
     present = [folder / name for name in FILES if (folder / name).exists()]
     if folder / "text" not in present:
         raise UserError(f"{folder} has wav.scp but no text. Add that file, with an id and a transcript on each line.")
     tables = {path.name: _read_table(path) for path in present}
-    if empty := next((name for name in FILES[:3] if name in tables and not tables[name]), None):
-        raise UserError(f"{folder / empty} is empty. Restore it.")
-    recordings, texts, speakers = tables["wav.scp"], tables["text"], _speakers(tables)
+    for name in "wav.scp", "text", "segments":
+        if name in tables and not tables[name]:
+            raise UserError(f"{folder / name} is empty. Restore it.")
+    recordings = tables["wav.scp"]
+    texts = tables["text"]
     if "segments" in tables:
         rows = [_segment(name, where, rest, recordings) for name, (where, rest) in tables["segments"].items()]
     else:
         rows = [_recording(name, where, rest) for name, (where, rest) in recordings.items()]
-    heard = tables.get("segments", recordings)
-    rows += [Row(where, None, None, name) for name, (where, _) in texts.items() if name not in heard]
+    with_audio = tables.get("segments", recordings)
+    rows += [Row(where, None, None, name) for name, (where, _) in texts.items() if name not in with_audio]
+    speakers = _speakers(tables)
     for row in rows:
-        row.text, row.speaker = texts[row.id][1] if row.id in texts else None, speakers.get(str(row.id))
-    labels = next((name for name in FILES[3:] if name in tables), None)
-    unlabelled = [row.id for row in rows if labels and not row.speaker]
-    warning = f"{folder / str(labels)} names no speaker for {len(unlabelled)} utterance(s): {some(unlabelled)}"
-    return Source("a Kaldi data folder", folder, present, rows, [warning] * bool(unlabelled))
+        row.text = texts[row.id][1] if row.id in texts else None
+        row.speaker = speakers.get(str(row.id))
+    speaker_file = "utt2spk" if "utt2spk" in tables else "spk2utt"
+    unlabelled = [row.id for row in rows if not row.speaker]
+    warnings = []
+    if speaker_file in tables and unlabelled:
+        warnings.append(
+            f"{folder / speaker_file} names no speaker for {len(unlabelled)} utterance(s): {some(unlabelled)}"
+        )
+    return Source("a Kaldi data folder", folder, present, rows, warnings)
 
 
 def _read_table(path: Path) -> _Table:
@@ -62,9 +71,10 @@ def _segment(name: str, where: str, rest: str, recordings: _Table) -> Row:
     if recording not in recordings:
         return Row(f"{where}, whose recording '{recording}' is not in wav.scp", None, None, name)
     row = _recording(name, *recordings[recording])
-    if not row.is_command:
+    if not row.is_command:  # a message about a command points at the line of wav.scp that holds it
         row.where = where
     if span:
-        row.start, row.end = parse_time(where, "start", span[0]), parse_time(where, "end", span[1])
+        row.start = parse_time(where, "start", span[0])
+        row.end = parse_time(where, "end", span[1])
         row.channel = parse_channel(where, "".join(span[2:]))
     return row

@@ -1,16 +1,34 @@
-"""lhotse's cuts, or its recordings and supervisions. Each supervision is an utterance."""
+"""lhotse's cuts, or its recordings and supervisions. Each supervision is an utterance.
 
+lhotse turns each record into its objects. The file itself is read like any other manifest, since lhotse's own loader
+goes by the suffix, takes no byte-order mark and cannot name the line of a fault.
+"""
+
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 
 from asr.corpora.sources.json_records import Records
 from asr.corpora.sources.rows import Row, Source, parse_channel, parse_time
 from asr.errors import UserError
 
+# These take long to deserialise, and nothing here reads them.
+_UNUSED_FIELDS = frozenset(["custom", "alignment", "features", "video"])
+# lhotse requires these, but manifests that other programs write may lack them. The audio itself is measured.
+_OPTIONAL_FIELDS: dict[type, dict[str, Any]] = {
+    Recording: {"id": "", "sampling_rate": 1, "num_samples": 0, "duration": 0.0},
+    SupervisionSegment: {"recording_id": ""},
+    MonoCut: {"id": "", "duration": -1, "channel": 0},
+}
+
 
 def kind_of(records: Records) -> str | None:
+    """Tell whether records are lhotse's "cuts", "recordings" or "supervisions". None means that they are not."""
     keys = records[0][1].keys() if records else set()
     if keys & {"supervisions", "tracks"}:
         return "cuts"
@@ -19,59 +37,101 @@ def kind_of(records: Records) -> str | None:
     return "supervisions" if {"recording_id", "start", "duration"} <= keys else None
 
 
-def read_cuts(path: Path, cuts: Records) -> Source:
+def read_cuts(path: Path, records: Records) -> Source:
+    """Make a row of each supervision of each cut, and a row without a transcript of a cut that has none."""
     rows = []
-    for where, cut in cuts:
-        with _expecting(where):
-            if "recording" not in cut:
+    for where, record in records:
+        with _explaining_faults(where):
+            if "recording" not in record:
                 raise UserError(
-                    f"{where}: the cut '{cut['id']}' is mixed, padded or has only features. Give cuts of recordings."
+                    f"{where}: the cut '{record['id']}' is mixed, padded or has only features. Give cuts of recordings."
                 )
-            for supervision in cut.get("supervisions") or [{"id": cut["id"], "start": 0, "duration": cut["duration"]}]:
-                rows.append(_row(where, supervision, cut["recording"], cut["start"]))
+            # A MultiCut has the same fields, and the channels are taken from its supervisions.
+            cut = MonoCut.from_dict(_cut_fields(record))
+            supervisions = cut.supervisions or [SupervisionSegment(cut.id, cut.recording.id, 0, cut.duration)]
+            rows += [_row(where, supervision, cut.recording, cut.start) for supervision in supervisions]
     return Source("lhotse cuts", path, [path], rows)
 
 
-def read_pair(paths: list[Path], recordings: Records, supervisions: Records) -> Source:
-    by_id, rows = dict[str, tuple[str, Any]](), []
-    for where, recording in recordings:
-        with _expecting(where):
-            if (name := recording["id"]) in by_id:
-                raise UserError(f"{where}: the id '{name}' is already at {by_id[name][0]}. Remove or rename one.")
-            by_id[name] = where, recording
-    for where, supervision in supervisions:
-        with _expecting(where):
-            found = by_id.get(supervision["recording_id"])
-            rows.append(_row(where, supervision, found[1] if found else None, 0))
-    used = {supervision["recording_id"] for _, supervision in supervisions}
-    rows += [Row(where, None, None, str(name)) for name, (where, _) in by_id.items() if name not in used]
+def read_pair(paths: list[Path], recording_records: Records, supervision_records: Records) -> Source:
+    """Make a row of each supervision, and a row without a transcript of each recording that has none."""
+    recordings: dict[str, Recording] = {}
+    where_by_id: dict[str, str] = {}
+    for where, record in recording_records:
+        with _explaining_faults(where):
+            name = record["id"]
+            if name in recordings:
+                raise UserError(f"{where}: the id '{name}' is already at {where_by_id[name]}. Remove or rename one.")
+            recordings[name] = Recording.from_dict(_recording_fields(record))
+            where_by_id[name] = where
+    rows = []
+    supervised = set()
+    for where, record in supervision_records:
+        with _explaining_faults(where):
+            supervision = SupervisionSegment.from_dict(_fields(SupervisionSegment, record))
+            rows.append(_row(where, supervision, recordings.get(supervision.recording_id), 0))
+            supervised.add(supervision.recording_id)
+    rows += [Row(where, None, None, str(name)) for name, where in where_by_id.items() if name not in supervised]
     return Source("lhotse recordings and supervisions", paths[0], paths, rows)
 
 
+def _cut_fields(record: dict[str, Any]) -> dict[str, Any]:
+    fields = _fields(MonoCut, record)
+    fields["recording"] = _recording_fields(record["recording"])
+    fields["supervisions"] = [_fields(SupervisionSegment, each) for each in record.get("supervisions") or []]
+    return fields
+
+
+def _recording_fields(record: dict[str, Any]) -> dict[str, Any]:
+    fields = _fields(Recording, record)
+    fields["sources"] = [_fields(AudioSource, source) for source in record["sources"]]
+    # Training resamples the audio itself. Any other transform is kept, to be refused.
+    fields["transforms"] = [each for each in record.get("transforms") or [] if each["name"] != "Resample"]
+    return fields
+
+
+def _fields(lhotse_class: type, record: dict[str, Any]) -> dict[str, Any]:
+    """Keep the fields that the class takes, so that a manifest of a later lhotse, or with a user's own keys, opens."""
+    names = _field_names(lhotse_class)
+    return _OPTIONAL_FIELDS.get(lhotse_class, {}) | {name: value for name, value in record.items() if name in names}
+
+
+@cache
+def _field_names(lhotse_class: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(lhotse_class)} - _UNUSED_FIELDS
+
+
 @contextmanager
-def _expecting(where: str) -> Iterator[None]:
+def _explaining_faults(where: str) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+    except UserError:
+        raise
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError, AssertionError) as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{where}: not as lhotse writes it ({fault}). Write the manifest again.") from None
 
 
-def _row(where: str, supervision: dict[str, Any], recording: dict[str, Any] | None, offset: object) -> Row:
-    text, speaker = (None if supervision.get(key) is None else str(supervision[key]) for key in ("text", "speaker"))
-    row = Row(where, None, text, str(supervision["id"]), speaker)
+def _row(where: str, supervision: SupervisionSegment, recording: Recording | None, offset: object) -> Row:
+    """Make the row of a supervision whose times count from `offset` seconds into the recording."""
+    row = Row(where, None, _text_or_none(supervision.text), str(supervision.id), _text_or_none(supervision.speaker))
     if recording is None:
         return row
-    if any(each["name"] != "Resample" for each in recording.get("transforms") or ()):
+    if recording.transforms:
         raise UserError(f"{where}: '{row.id}' has transforms. Give the plain recordings; augment.* perturbs them.")
-    channels = supervision.get("channel", 0)
-    channels = [parse_channel(where, each) for each in (channels if isinstance(channels, list) else [channels])]
-    source = next((each for each in recording["sources"] if channels[0] in each["channels"]), None)
-    if source is None or source["type"] not in ("file", "command"):
+    written_channels = supervision.channel if isinstance(supervision.channel, list) else [supervision.channel]
+    channels = [parse_channel(where, each) for each in written_channels]
+    source = next((each for each in recording.sources if channels[0] in each.channels), None)
+    if source is None or source.type not in ("file", "command"):
         raise UserError(f"{where}: channel {channels[0]} of '{row.id}' is not in a file. Save the audio to files.")
-    row.audio, row.is_command = str(source["source"]).strip(), source["type"] == "command"
-    row.channel = source["channels"].index(channels[0]) if len(channels) == 1 else None
-    row.start = sum(parse_time(where, "start", each) or 0.0 for each in (offset, supervision["start"]))
-    duration = parse_time(where, "duration", supervision["duration"])
-    row.end = None if duration in (None, -1) else row.start + (duration or 0)
+    row.audio = str(source.source).strip()
+    row.is_command = source.type == "command"
+    row.channel = source.channels.index(channels[0]) if len(channels) == 1 else None
+    row.start = sum(parse_time(where, "start", each) or 0.0 for each in (offset, supervision.start))
+    duration = parse_time(where, "duration", supervision.duration)
+    row.end = None if duration is None or duration == -1 else row.start + duration
     return row
+
+
+def _text_or_none(value: object) -> str | None:
+    return None if value is None else str(value)

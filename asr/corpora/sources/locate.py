@@ -14,33 +14,41 @@ _DATA_ROOT = re.compile(r"^(\$\{?data_root\}?|\{data_root\})[/\\]")  # SpeechBra
 
 
 class Locator:
+    """Finds the audio files that one manifest names.
+
+    A relative path is tried from `root`, from the manifest's folder, from the working folder, and then from the usual
+    audio folders inside the first two.
+    """
+
     def __init__(self, manifest_folder: Path, root: str | None) -> None:
         given = [Path(root).expanduser()] if root else []
         inner = [folder / name for folder in (*given, manifest_folder) for name in _AUDIO_FOLDERS]
         self._bases = [str(base) for base in (*given, manifest_folder, Path.cwd(), *inner) if base.is_dir()]
         self._real_folder = cache(os.path.realpath)
-        self.other_suffix = 0  # files that were found only under another suffix
+        self.other_suffix = 0  # counts the files that were found only under another suffix
 
     def find(self, written: str) -> str | None:
-        """The full path, which is the same however the manifest spells it."""
+        """Return the file's full path, which is the same however the manifest spells it, or None if it is missing."""
         name = os.path.expanduser(_DATA_ROOT.sub("", written))
-        if found := self._first([name]):
+        if found := self._first_existing([name]):
             return found
-        # Windows's separators, and macOS's way of storing accents.
-        spellings = list({unicodedata.normalize(form, name.replace("\\", "/")): 0 for form in ("NFC", "NFD")})
-        if found := self._first(spellings):
+        # The manifest may have Windows's separators, or another Unicode form of accents than the file system has.
+        spellings = list(dict.fromkeys(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")))
+        if found := self._first_existing(spellings):
             return found
         stems = [each.rpartition(".")[0] if has_audio_suffix(each) else each for each in spellings]
-        found = self._first([f"{stem}.{suffix}" for suffix in AUDIO_SUFFIXES for stem in stems])
-        self.other_suffix += bool(found) and has_audio_suffix(name)
+        found = self._first_existing([f"{stem}.{suffix}" for suffix in AUDIO_SUFFIXES for stem in stems])
+        if found and has_audio_suffix(name):
+            self.other_suffix += 1
         return found
 
-    def _first(self, names: Sequence[str]) -> str | None:
-        if not (path := next(filter(os.path.isfile, self._places(names)), None)):
+    def _first_existing(self, names: Sequence[str]) -> str | None:
+        path = next(filter(os.path.isfile, self._candidates(names)), None)
+        if path is None:
             return None
         folder, name = os.path.split(path)
         return os.path.join(self._real_folder(folder), name)
 
-    def _places(self, names: Sequence[str]) -> Iterator[str]:
+    def _candidates(self, names: Sequence[str]) -> Iterator[str]:
         for name in names:
             yield from [name] if os.path.isabs(name) else (os.path.join(base, name) for base in self._bases)

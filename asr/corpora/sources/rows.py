@@ -9,9 +9,9 @@ from pathlib import Path
 from asr.errors import UserError
 from asr.files import all_lines
 
-MOST_FILE_BYTES = 2**30
-MOST_LINE_CHARACTERS = 1_000_000
-# Lossless first. The last ones cannot be read, and count as audio so that the user is told why.
+MAX_FILE_BYTES = 2**30
+MAX_LINE_CHARACTERS = 1_000_000
+# In order of preference, lossless first.
 AUDIO_SUFFIXES = (
     "wav", "flac", "sph", "wv1", "aiff", "aif", "au", "caf", "w64", "ogg", "oga", "opus", "mp3",
     "m4a", "aac", "mp4", "webm", "wma", "amr",
@@ -20,6 +20,8 @@ AUDIO_SUFFIXES = (
 
 @dataclass(slots=True)
 class Row:
+    """One utterance as the user's files state it, before any check of its audio."""
+
     where: str  # the file and the line, for messages
     audio: str | None  # a path as written or, with `is_command`, a shell command; None if there is none
     text: str | None  # None if there is no transcript
@@ -35,58 +37,68 @@ class Row:
 
 @dataclass(frozen=True)
 class Source:
-    kind: str  # for the user
+    """The rows of one manifest or folder."""
+
+    kind: str  # the name of the format, for messages
     path: Path  # the manifest or the folder
-    files: list[Path]  # all that was read
+    files: list[Path]  # every file that was read to make the rows
     rows: list[Row]
     warnings: list[str] = field(default_factory=list)
 
     @property
     def folder(self) -> Path:
-        """That relative paths start from."""
+        """The folder that relative audio paths start from."""
         return self.path if self.path.is_dir() else self.path.parent
 
 
 def has_audio_suffix(name: str) -> bool:
+    """Tell whether a name ends like that of an audio file."""
     return "." in name and name.rpartition(".")[2].lower() in AUDIO_SUFFIXES
 
 
 def manifest_lines(path: Path) -> list[str]:
-    lines = all_lines(path, MOST_FILE_BYTES)
+    """Read all lines of a manifest, refusing a file or a line that is over the limits."""
+    lines = all_lines(path, MAX_FILE_BYTES)
     check_lines(path, lines)
     return lines
 
 
 def check_lines(path: Path, lines: list[str]) -> None:
+    """Raise `UserError` if a line is over the limit on its length."""
     for number, line in enumerate(lines, 1):
-        if len(line) > MOST_LINE_CHARACTERS:
+        if len(line) > MAX_LINE_CHARACTERS:
             raise UserError(
-                f"{path}:{number}: the line is over the limit of {MOST_LINE_CHARACTERS:,} characters. "
+                f"{path}:{number}: the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. "
                 "Put each utterance on a line of its own."
             )
 
 
 def numbered(lines: list[str]) -> Iterator[tuple[int, str]]:
-    """The stripped lines that hold more than separators."""
+    """Yield the number and the stripped text of each line that holds more than separators."""
     return ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip().strip(" \t,;|"))
 
 
 def parse_time(where: str, name: str, value: object) -> float | None:
-    """A number, with a decimal point or comma, or [hours:]minutes:seconds. None if it is left empty."""
-    if value is None or not (text := str(value).strip()):
+    """Parse a number with a decimal point or comma, or [hours:]minutes:seconds. An empty value gives None."""
+    text = "" if value is None else str(value).strip()
+    if not text:
         return None
     try:
         parts = [float(part) for part in re.sub(r"(?<=\d),(?=\d+$)", ".", text).split(":")]
     except ValueError:
         parts = [math.nan]
-    if len(parts) > 3 or not math.isfinite(time := sum(part * 60**power for power, part in enumerate(parts[::-1]))):
+    time = math.nan
+    if len(parts) <= 3:
+        time = sum(part * 60**power for power, part in enumerate(reversed(parts)))
+    if not math.isfinite(time):
         raise UserError(f"{where}: the {name} '{text[:40]}' is not a time. Write seconds, such as 1.25.")
     return time
 
 
 def parse_channel(where: str, value: object) -> int | None:
-    """Counted from 0, or A and B as in telephone corpora."""
-    if value is None or not (text := str(value).strip().removesuffix(".0")):
+    """Parse a channel that counts from 0, or is A or B as in telephone corpora. An empty value gives None."""
+    text = "" if value is None else str(value).strip().removesuffix(".0")
+    if not text:
         return None
     if not re.fullmatch("[0-9]{1,4}|[ABab]", text):
         raise UserError(

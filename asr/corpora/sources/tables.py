@@ -21,28 +21,38 @@ _Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
 def read_table(path: Path, lines: list[str], columns: Columns) -> Source:
+    """Read a table, finding its separator and its header, which may stand below a title or be absent."""
     top = [(number, lines[number - 1]) for number, _ in islice(numbered(lines), _TITLE_LINES)]
     for number, line in top:
         for delimiter in _DELIMITERS:
-            if columns.suffice(names := _cells(line, delimiter)):
-                columns.check(f"{path}:{number}", names)
-                records = [each for each in _records(lines, number, delimiter) if each[1] != names]
-                while delimiter == "," and not names[-1]:  # a spare column would catch the text after a comma
-                    names = names[:-1]
-                return Source("a table", path, [path], _rows(path, names, records, columns))
+            if columns.suffice(_cells(line, delimiter)):
+                return _with_header(path, lines, number, delimiter, columns)
     # Commas and semicolons also occur in text, so the rarer separators go first.
-    splits = {each: sum(len(_cells(line, each)) > 1 for _, line in top) for each in _DELIMITERS}
-    delimiter = next((each for each in _DELIMITERS if 2 * splits[each] > max(splits.values())), ",")
+    lines_split_by = {each: len([line for _, line in top if len(_cells(line, each)) > 1]) for each in _DELIMITERS}
+    delimiter = next((each for each in _DELIMITERS if lines_split_by[each] > max(lines_split_by.values()) / 2), ",")
     table = [(number, _cells(line, delimiter)) for number, line in top]
     first = _first_row(path, table, columns)
-    is_list = delimiter == "|" or path.name.startswith("metadata.") or any(has_audio_suffix(c[0]) for _, c in table)
-    if first is None or not splits[delimiter] or not is_list:
+    starts_with_audio = any(has_audio_suffix(cells[0]) for _, cells in table)
+    is_list = delimiter == "|" or path.name.startswith("metadata.") or starts_with_audio
+    if first is None or not lines_split_by[delimiter] or not is_list:
         raise UserError(
             f"{path}: no header names an audio and a text column, such as 'path,text', and it is no Kaldi, lhotse or "
             "JSON manifest. Add a header, or name the columns in corpus.audio_column and corpus.text_column."
         )
-    titles = [f"{path}:{n} is taken for a title, not an utterance: {line[:60]}" for n, line in top if n < first]
-    return replace(_without_header(path, lines, first, delimiter, columns), warnings=titles)
+    warnings = [
+        f"{path}:{number} is taken for a title, not an utterance: {line[:60]}" for number, line in top if number < first
+    ]
+    return replace(_without_header(path, lines, first, delimiter, columns), warnings=warnings)
+
+
+def _with_header(path: Path, lines: list[str], header_number: int, delimiter: str, columns: Columns) -> Source:
+    names = _cells(lines[header_number - 1], delimiter)
+    columns.check(f"{path}:{header_number}", names)
+    # Tables that were joined with cat repeat their header.
+    records = [(number, cells) for number, cells in _records(lines, header_number, delimiter) if cells != names]
+    while delimiter == "," and not names[-1]:  # a spare column would catch the text after a comma
+        names = names[:-1]
+    return Source("a table", path, [path], _rows(path, names, records, columns))
 
 
 def _usual_width(records: list[_Record]) -> int:
@@ -50,27 +60,33 @@ def _usual_width(records: list[_Record]) -> int:
 
 
 def _first_row(path: Path, table: list[_Record], columns: Columns) -> int | None:
-    """The number of the first line that names audio, or has the shape of the lines that do."""
-    locator, width = Locator(path.parent, None), _usual_width(table[len(table) // 2 :])
-    with_suffixes = 2 * sum(has_audio_suffix(cells[0]) for _, cells in table) > len(table)
+    """Return the number of the first line that names audio, or has the shape of the lines that do."""
+    locator = Locator(path.parent, None)
+    width = _usual_width(table[len(table) // 2 :])
+    most_have_suffixes = len([cells for _, cells in table if has_audio_suffix(cells[0])]) > len(table) / 2
     for number, cells in table:
         if any(map(has_audio_suffix, cells[0].split())) or (cells[0] and locator.find(cells[0])):
             return number
         if len(cells) > 1 and columns.among(cells).keys() & {"audio", "text"}:
             columns.check(f"{path}:{number}", cells)
-        if not with_suffixes and len(cells) == width and any(cells[1:]):
+        if not most_have_suffixes and len(cells) == width and any(cells[1:]):
             return number
     return None
 
 
 def _rows(path: Path, names: list[str], records: list[_Record], columns: Columns) -> list[Row]:
     roles = columns.among(names)
-    if twice := next((name for name in map(plain, roles.values()) if list(map(plain, names)).count(name) > 1), None):
-        raise UserError(f"{path}: two columns are named '{twice}'. Rename one.")
-    rows, width, after_text = [], max(len(names), _usual_width(records)), names.index(roles["text"]) + 1
+    plain_names = list(map(plain, names))
+    for name in map(plain, roles.values()):
+        if name and plain_names.count(name) > 1:
+            raise UserError(f"{path}: two columns are named '{name}'. Rename one.")
+    width = max(len(names), _usual_width(records))
+    after_text = names.index(roles["text"]) + 1
+    rows = []
     for number, cells in records:
         # In a row that is too long, even by an empty cell, the next column may hold the rest of the text.
-        if any(cells[len(names) if len(cells) <= width else after_text :]):
+        must_be_empty = cells[after_text:] if len(cells) > width else cells[len(names) :]
+        if any(must_be_empty):
             raise UserError(
                 f"{path}:{number}: there are {len(cells)} cells for {len(names)} columns. Put quotes around a cell "
                 "that holds the separator."
@@ -81,29 +97,42 @@ def _rows(path: Path, names: list[str], records: list[_Record], columns: Columns
 
 
 def _without_header(path: Path, lines: list[str], first: int, delimiter: str, columns: Columns) -> Source:
-    """Its columns are named 1, 2 and so on. LJSpeech's third is its second with the numbers written out."""
+    """Read a list whose columns are named 1, 2 and so on. By default, the first is the audio, the second the text."""
     records = list(_records(lines, first - 1, delimiter))
-    names, kind = [str(index + 1) for index in range(max(2, _usual_width(records)))], "a list of audio and text"
-    if not columns.text and len(names) > 2 and (full := [cells for _, cells in records if any(cells[2:])]):
-        if 2 * sum(_are_alike(*cells[1:3]) for cells in full) < len(full):
+    names = [str(index + 1) for index in range(max(2, _usual_width(records)))]
+    kind = "a list of audio and text"
+    with_third_cell = [cells for _, cells in records if any(cells[2:])]
+    if not columns.text and len(names) > 2 and with_third_cell:
+        # LJSpeech's third column is its second with the numbers written out.
+        alike = [cells for cells in with_third_cell if _share_most_words(cells[1], cells[2])]
+        if len(alike) < len(with_third_cell) / 2:
             raise UserError(
                 f"{path}: there is no header to say which column is the transcript. Add one, such as "
                 f"'{delimiter.join(['path', 'text', 'speaker'])}', or give its number, as in corpus.text_column=2."
             )
-        records = [(n, [cells[0], "".join(cells[2:3]) or "".join(cells[1:2]), "", *cells[3:]]) for n, cells in records]
-        names, kind = names[:3], f"{kind}, with the normalised text in column 3"
+        records = [(number, _with_normalised_text_second(cells)) for number, cells in records]
+        names = names[:3]
+        kind += ", with the normalised text in column 3"
     columns = replace(columns, audio=columns.audio or "1", text=columns.text or "2")
     columns.check(f"{path}:{first}", names)
     return Source(kind, path, [path], _rows(path, names, records, columns))
 
 
-def _are_alike(one: str, other: str) -> bool:
+def _with_normalised_text_second(cells: list[str]) -> list[str]:
+    audio, text, normalised = [*cells, "", ""][:3]
+    return [audio, normalised or text, "", *cells[3:]]
+
+
+def _share_most_words(one: str, other: str) -> bool:
     words = [set(re.findall(r"\w+", text.lower())) for text in (one, other)]
-    return 2 * len(words[0] & words[1]) >= len(words[0] | words[1])
+    return len(words[0] & words[1]) >= len(words[0] | words[1]) / 2
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """Of one line. Common Voice and LJSpeech quote nothing, so there only a whole, well-formed cell is a quoted one."""
+    """Split one line into cells.
+
+    Common Voice (tabs) and LJSpeech (bars) quote nothing, so there only a whole, well-formed cell counts as quoted.
+    """
     if delimiter in ",;":
         try:
             return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
@@ -118,6 +147,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[_Record]:
+    """Yield the records after the first `start` lines, except those that hold only separators."""
     index = start
     while index < len(lines):
         cells, count = _record(lines, index, delimiter)
@@ -127,7 +157,10 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[_Record]:
 
 
 def _record(lines: list[str], index: int, delimiter: str) -> tuple[list[str], int]:
-    """The cells, and the lines that they take. A quote that is not closed properly is text, and swallows no row."""
+    """Return the cells of the record that begins at `lines[index]`, and the number of lines that it takes.
+
+    A quote that is not closed properly is kept as text, so that it cannot swallow the rows after it.
+    """
     split = [_unquoted(cell.strip()) for cell in lines[index].split(delimiter)]
     if not any(cell.startswith('"') for cell in split):
         return split, 1

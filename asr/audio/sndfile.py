@@ -1,0 +1,47 @@
+"""Reading through a whole file with libsndfile, in bounded memory."""
+
+from collections.abc import Iterator
+
+import soundfile
+from numpy.typing import NDArray
+
+BLOCK_SAMPLES = 2**17
+
+
+class SequentialFile(soundfile.SoundFile):
+    """A file that soundfile does not seek in after each read, which would restart MP3's decoder with a click."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def read_blocks(file: soundfile.SoundFile, dtype: str) -> Iterator[NDArray]:
+    """Yield the rest of an open file in blocks of shape (samples, channels)."""
+    while len(block := file.read(BLOCK_SAMPLES, dtype, always_2d=True)):
+        yield block
+
+
+def read_windows(path: str, starts: range, length: int) -> Iterator[NDArray]:
+    """Yield the float32 samples of a file in windows that do not overlap. Those past its end are left out."""
+    with SequentialFile(path) as file:
+        position = 0
+        for start in starts:
+            if file.format == "MP3":  # after a seek, its decoder may write complaints to standard error
+                for skipped in range(position, start, BLOCK_SAMPLES):
+                    file.read(min(BLOCK_SAMPLES, start - skipped), "int16")
+            else:
+                file.seek(start)
+            window = file.read(length, "float32", always_2d=True)
+            position = start + length
+            if len(window):
+                yield window
+
+
+def count_samples(file: soundfile.SoundFile) -> int:
+    """Decode the rest of an open file, and return the number of samples in each channel."""
+    return sum(len(block) for block in read_blocks(file, "int16"))
+
+
+def explain(error: soundfile.LibsndfileError) -> str:
+    """Return libsndfile's reason for an error, without the file's name or a full stop."""
+    return str(error.error_string).rstrip(".")
