@@ -1,3 +1,4 @@
+import importlib
 import itertools
 
 import pytest
@@ -45,7 +46,8 @@ def set_chunk(monkeypatch, device, elements):
         return
     monkeypatch.setattr(body, "CHUNK_BYTES", 4 * elements)
     monkeypatch.setattr(body.gpu_hidden, "ROW_MULTIPLE", 16)
-    monkeypatch.setattr(body.products, "SMALL_TILE", body.products.Tile(16, 16, 16, 4, 3))
+    tiles = importlib.import_module("asr.ops.joint_rnnt.gpu_tiles")
+    monkeypatch.setattr(tiles, "FLOAT32_TILES", tiles.Tiles.all_alike(tiles.Tile(16, 16, 16, 4, 3)))
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,13 @@ def _short_chunks(monkeypatch):
     """So that a few steps already make several launches, with layers at different chunks."""
     pytest.importorskip("triton")
     from asr.ops.lstm import gpu
+    from asr.ops.lstm.gpu_tiles import Tile, Tiles
 
     monkeypatch.setattr(gpu, "CHUNK", 2)
     if not torch.cuda.is_available():  # the interpreter's time goes by the number of tiles
         monkeypatch.setattr(gpu, "ALIGNMENT", 16)
-        monkeypatch.setattr(gpu, "_tiling", lambda *_: gpu.Tiling(4, 8, 16, 4, 1, 2))
+        tile = Tile(rows=4, units=8, depth=16, warps=4, stages=1, programs=2)
+        monkeypatch.setattr(gpu, "tiles_for", lambda *_: Tiles(tile, tile))
 
 
 def weights_of(peer):
@@ -54,8 +56,7 @@ def test_a_width_that_no_tile_divides_and_tiles_that_finish_early(device):
 
 
 def test_autocast(device):
-    # Triton's interpreter has no bfloat16.
-    compare(device, [3, 4], 5, 16, 2, torch.bfloat16 if device.type == "cuda" else torch.float16, 2e-2)
+    compare(device, [3, 4], 5, 16, 2, torch.bfloat16, 2e-2)
 
 
 def test_dropout_follows_the_last_layer_and_spares_the_recurrence(device):

@@ -5,15 +5,17 @@ import sys
 from simulated_gpu import settings
 
 
-def _lstm_tiling(forward, dtype):
-    from asr.ops.lstm.gpu import Tiling
+def _lstm_tiles(dtype, device):
+    """With these tiles, a narrow LSTM need not be widened to 128 units."""
+    from asr.ops.lstm.gpu_tiles import Tile, Tiles
 
-    return Tiling(rows=16, units=16, depth=16, warps=4, stages=1, programs=1)
+    tile = Tile(rows=16, units=16, depth=16, warps=4, stages=1, programs=1)
+    return Tiles(tile, tile)
 
 
 # For each module of the product, the globals to replace.
 LARGE_BLOCKS = {
-    "asr.ops.lstm.gpu": {"ALIGNMENT": 16, "_tiling": _lstm_tiling},
+    "asr.ops.lstm.gpu": {"ALIGNMENT": 16, "tiles_for": _lstm_tiles},
     "asr.ops.resample.gpu": {"_BLOCK": 32768},
     "asr.ops.update.gpu": {"BLOCK": 16384},
 }

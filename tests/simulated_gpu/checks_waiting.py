@@ -8,6 +8,7 @@ from torch import nn
 
 from asr.ops.lfmmi import denominator, reference
 from asr.ops.lstm import LayerWeights, gpu, gpu_steps, lstm
+from asr.ops.lstm.gpu_tiles import Tile, Tiles
 from simulated_gpu import Deadlock, interleaved, simulating
 
 
@@ -15,7 +16,8 @@ from simulated_gpu import Deadlock, interleaved, simulating
 def six_lstm_programs(monkeypatch):
     with simulating(multiprocessors=6):
         monkeypatch.setattr(gpu, "CHUNK", 2)
-        monkeypatch.setattr(gpu, "_tiling", lambda *_: gpu.Tiling(2, 8, 16, 4, 1, 1))
+        tile = Tile(rows=2, units=8, depth=16, warps=4, stages=1, programs=1)
+        monkeypatch.setattr(gpu, "tiles_for", lambda *_: Tiles(tile, tile))
         yield
 
 

@@ -63,7 +63,7 @@ def _hidden(
             if seed is not None:
                 draw = _mix(_mix(key + u.to(tl.uint32)) + h.to(tl.uint32) * _UNIT_STRIDE) >> 8
                 value = tl.where(draw.to(tl.int32) >= threshold, value * scale, 0.0)
-            tl.store(hidden + row * stride + h, tl.where(live, value, 0.0), (row < stop) & (h < units))
+            tl.store(hidden + row * stride + h, tl.where(live, value, 0.0), (row < stop) & (h < stride))
             writes = (row < stop) & (tl.program_id(1) == 0)
             tl.store(cells + row, tl.where(live, first_cell + u, -1), writes)
             tl.store(labels + row, tl.load(targets + b * max_labels + u, writes & live & (u < width - 1), 0), writes)

@@ -1,10 +1,10 @@
 """The joint's matrix products in Triton, each with the work that follows it fused in.
 
-Unlike a BLAS call, they read the number of rows on the device, so the host need not know it.
+Unlike a BLAS call, they read the number of rows on the device, so the host need not know it. Every matrix is contiguous
+and has a `padded_width`, with zeros in the extra columns.
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -12,57 +12,45 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from asr.ops._triton import LOG_ZERO
+from asr.ops._triton import LOG_ZERO, describe_card
 from asr.ops.joint_rnnt.gpu_hidden import Chunk
+from asr.ops.joint_rnnt.gpu_tiles import Tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_WARPS_A_MULTIPROCESSOR = 8  # that fit when each thread takes the most registers
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+def padded_width(columns: int) -> int:
+    """Round up to a multiple of 16, since only then does Triton know that it can load 16 bytes of a row at once."""
+    return triton.cdiv(columns, 16) * 16
 
 
-# For 16-bit inputs on a GPU with Hopper's shared memory; SMALL_TILE serves all else.
-LARGE_TILES = {
-    "scores": Tile(128, 128, 64, 4, 3),
-    "logits": Tile(128, 128, 32, 4, 4),
-    "weight": Tile(128, 256, 64, 8, 4),
-    "hidden": Tile(128, 128, 64, 4, 3),
-}
-SMALL_TILE = Tile(64, 64, 32, 4, 3)
-
-
-@functools.cache
-def _hardware(device: torch.device) -> tuple[int, int]:
-    """Multiprocessors, and the bytes of shared memory that a program may take."""
-    if device.type != "cuda":  # Triton's interpreter
-        return 2, 2**18
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-
-
-def _tile(product: str, like: Tensor) -> Tile:
-    return LARGE_TILES[product] if like.itemsize == 2 and _hardware(like.device)[1] >= 227 * 1024 else SMALL_TILE
-
-
-def _options(tile: Tile, like: Tensor) -> dict[str, Any]:
+def _options(tile: Tile, operand: Tensor) -> dict[str, Any]:
     # Three TF32 products come close to float32; one is enough where torch's own products may use it.
-    exact = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    exact = operand.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     shape = dict(ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth)
     return dict(shape, PRECISION="tf32x3" if exact else "tf32", num_warps=tile.warps, num_stages=tile.stages)
 
 
-def _blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [rows, columns])
+def _in_blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple[Tensor, int, int]:
+    """Make the argument through which a kernel reads and writes blocks of this size, after `_descriptor`.
+
+    Without TMA, Triton turns a descriptor from the host into pointers of unknown alignment, and loads one element at a
+    time. So there the kernel gets the pointer and the sizes, whose alignment Triton sees.
+    """
+    if describe_card(matrix.device).has_tma:
+        return TensorDescriptor.from_tensor(matrix, [rows, columns])
+    return matrix, matrix.shape[0], matrix.shape[1]
 
 
-def empty_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Its rows start at multiples of 16 bytes, as a descriptor needs."""
-    return like.new_empty(rows, triton.cdiv(columns, 16) * 16)[:, :columns]
+@triton.jit
+def _descriptor(matrix: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Turn either result of `_in_blocks` into a descriptor."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix
+    else:
+        pointer, rows, columns = matrix
+        return tl.make_tensor_descriptor(pointer, [rows, columns], [columns, 1], [ROWS, COLUMNS])
 
 
 @triton.jit
@@ -70,12 +58,15 @@ def _logits(
     hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, top: tl.tensor, left: tl.tensor, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of the logits, in bits, which saves a multiplication before each exponential."""
+    """Compute a tile of the logits, in bits, which saves a multiplication before each exponential."""
+    hidden_blocks = _descriptor(hidden, ROWS, DEPTH)
+    weight_blocks = _descriptor(weight, COLUMNS, DEPTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for h in range(0, units, DEPTH):
-        total = tl.dot(hidden.load([top, h]), weight.load([left, h]).T, total, input_precision=PRECISION)
-    v = left + tl.arange(0, COLUMNS)
-    return total * _LOG2_E + (tl.load(bias + v, v < classes, LOG_ZERO) * _LOG2_E)[None, :]
+    for unit in range(0, units, DEPTH):
+        weights = weight_blocks.load([left, unit])
+        total = tl.dot(hidden_blocks.load([top, unit]), weights.T, total, input_precision=PRECISION)
+    column = left + tl.arange(0, COLUMNS)
+    return total * _LOG2_E + (tl.load(bias + column, column < classes, LOG_ZERO) * _LOG2_E)[None, :]
 
 
 @triton.jit(do_not_specialize=["listed", "first", "blank"])
@@ -87,30 +78,35 @@ def _arc_scores(
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
     if top < tl.load(listed) - first:
-        row, v = top + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+        row = top + tl.arange(0, ROWS)
+        column = tl.arange(0, COLUMNS)[None, :]
         label = tl.load(labels + row)
-        peak, total = tl.full((ROWS,), LOG_ZERO, tl.float32), tl.zeros((ROWS,), tl.float32)
-        of_blank, of_label = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+        peak = tl.full((ROWS,), LOG_ZERO, tl.float32)
+        total = tl.zeros((ROWS,), tl.float32)
+        blank_logit = tl.zeros((ROWS,), tl.float32)
+        label_logit = tl.zeros((ROWS,), tl.float32)
         for left in range(0, classes, COLUMNS):
-            x = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
-            of_blank += tl.sum(tl.where(v == blank - left, x, 0.0), 1)
-            of_label += tl.sum(tl.where(v == (label - left)[:, None], x, 0.0), 1)
-            new_peak = tl.maximum(peak, tl.max(x, 1))
-            total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(x - new_peak[:, None]), 1)
+            logits = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
+            blank_logit += tl.sum(tl.where(column == blank - left, logits, 0.0), 1)
+            label_logit += tl.sum(tl.where(column == (label - left)[:, None], logits, 0.0), 1)
+            new_peak = tl.maximum(peak, tl.max(logits, 1))
+            total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
             peak = new_peak
-        cell, norm = tl.load(cells + row), peak + tl.log2(total)
+        cell = tl.load(cells + row)
+        norm = peak + tl.log2(total)
         tl.store(norms + cell, norm, cell >= 0)
-        tl.store(blank_scores + cell, (of_blank - norm) / _LOG2_E, cell >= 0)
-        tl.store(label_scores + cell, (of_label - norm) / _LOG2_E, cell >= 0)
+        tl.store(blank_scores + cell, (blank_logit - norm) / _LOG2_E, cell >= 0)
+        tl.store(label_scores + cell, (label_logit - norm) / _LOG2_E, cell >= 0)
 
 
 def arc_scores(
-    chunk: Chunk, weight: Tensor, bias: Tensor, blank: int, norms: Tensor, blank_scores: Tensor, label_scores: Tensor
-) -> None:
+    tile: Tile, chunk: Chunk, weight: Tensor, bias: Tensor, blank: int,
+    norms: Tensor, blank_scores: Tensor, label_scores: Tensor,
+) -> None:  # fmt: skip
     """Store each cell's log-sum-exp, in bits, and its arcs' log-probabilities. The logits never leave the chip."""
-    tile, (classes, units) = _tile("scores", weight), weight.shape
+    classes, units = weight.shape
     _arc_scores[len(chunk.hidden) // tile.rows,](
-        _blocks(chunk.hidden, tile.rows, tile.depth), _blocks(weight, tile.columns, tile.depth), bias,
+        _in_blocks(chunk.hidden, tile.rows, tile.depth), _in_blocks(weight, tile.columns, tile.depth), bias,
         chunk.cells, chunk.labels, chunk.listed, norms, blank_scores, label_scores, chunk.first, units, classes, blank,
         **_options(tile, weight),
     )  # fmt: skip
@@ -119,32 +115,37 @@ def arc_scores(
 @triton.jit(do_not_specialize=["listed", "first", "blank"])
 def _logit_gradient(
     hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, cells: tl.tensor, labels: tl.tensor, listed: tl.tensor,
-    norms: tl.tensor, by_blank: tl.tensor, by_label: tl.tensor, out: tl.tensor,
+    norms: tl.tensor, by_blank: tl.tensor, by_label: tl.tensor, d_logits: tl.tensor,
     first: int, units: int, classes: int, blank: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     top = tl.program_id(0) * ROWS
     if top < tl.load(listed) - first:
-        row, v = top + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-        cell, label = tl.load(cells + row), tl.load(labels + row)[:, None]
+        gradient_blocks = _descriptor(d_logits, ROWS, COLUMNS)
+        row = top + tl.arange(0, ROWS)
+        column = tl.arange(0, COLUMNS)[None, :]
+        cell = tl.load(cells + row)
+        label = tl.load(labels + row)[:, None]
         norm = tl.load(norms + cell, cell >= 0, -LOG_ZERO)[:, None]
         blank_share = tl.load(by_blank + cell, cell >= 0, 0)[:, None]
         label_share = tl.load(by_label + cell, cell >= 0, 0)[:, None]
         for left in range(0, classes, COLUMNS):
-            x = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
-            taken = tl.where(v == blank - left, blank_share, tl.where(v == label - left, label_share, 0.0))
-            out.store([top, left], (tl.exp2(x - norm) * (blank_share + label_share) - taken).to(out.dtype))
+            logits = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
+            taken = tl.where(column == blank - left, blank_share, tl.where(column == label - left, label_share, 0.0))
+            gradient = tl.exp2(logits - norm) * (blank_share + label_share) - taken
+            gradient_blocks.store([top, left], gradient.to(gradient_blocks.dtype))
 
 
 def logit_gradient(
-    chunk: Chunk, weight: Tensor, bias: Tensor, blank: int,
-    norms: Tensor, by_blank: Tensor, by_label: Tensor, out: Tensor,
+    tile: Tile, chunk: Chunk, weight: Tensor, bias: Tensor, blank: int,
+    norms: Tensor, by_blank: Tensor, by_label: Tensor, d_logits: Tensor,
 ) -> None:  # fmt: skip
-    tile, (classes, units) = _tile("logits", weight), weight.shape
-    _logit_gradient[len(out) // tile.rows,](
-        _blocks(chunk.hidden, tile.rows, tile.depth), _blocks(weight, tile.columns, tile.depth), bias,
-        chunk.cells, chunk.labels, chunk.listed, norms, by_blank, by_label, _blocks(out, tile.rows, tile.columns),
-        chunk.first, units, classes, blank, **_options(tile, weight),
+    """Compute the chunk's logits again, and store their gradient in `d_logits`."""
+    classes, units = weight.shape
+    _logit_gradient[len(d_logits) // tile.rows,](
+        _in_blocks(chunk.hidden, tile.rows, tile.depth), _in_blocks(weight, tile.columns, tile.depth), bias,
+        chunk.cells, chunk.labels, chunk.listed, norms, by_blank, by_label,
+        _in_blocks(d_logits, tile.rows, tile.columns), chunk.first, units, classes, blank, **_options(tile, weight),
     )  # fmt: skip
 
 
@@ -154,37 +155,47 @@ def _weight_gradient(
     first: int, capacity: int, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a tile of the weight and share of the rows. The bias is the weight of a unit that is always 1."""
-    left, top, share = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS, tl.program_id(2)
-    rows = tl.minimum(tl.maximum(tl.load(listed) - first, 0), capacity).to(tl.int32)
-    if share * DEPTH < rows:
-        total, sums = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, 16), tl.float32)
-        ones = tl.full((DEPTH, 16), 1, tl.float32).to(hidden.dtype)
-        for row in range(share * DEPTH, rows, tl.num_programs(2) * DEPTH):
-            gradient = d_logits.load([row, top]).T
-            total = tl.dot(gradient, hidden.load([row, left]), total, input_precision=PRECISION)
-            sums = tl.dot(gradient, ones, sums, input_precision=PRECISION)
-        v, h = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, COLUMNS))[None, :]
-        place, inside = share.to(tl.int64) * classes + v, v < classes
+    """Each program takes one tile of the weight and one share of the cells.
+
+    The bias is treated as the weight of a unit that is always 1.
+    """
+    left = tl.program_id(0) * COLUMNS
+    top = tl.program_id(1) * ROWS
+    share = tl.program_id(2)
+    cells = tl.minimum(tl.maximum(tl.load(listed) - first, 0), capacity).to(tl.int32)
+    if share * DEPTH < cells:
+        gradient_blocks = _descriptor(d_logits, DEPTH, ROWS)
+        hidden_blocks = _descriptor(hidden, DEPTH, COLUMNS)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        bias_total = tl.zeros((ROWS, 16), tl.float32)  # 16 equal columns, since tl.dot takes no fewer
+        ones = tl.full((DEPTH, 16), 1, tl.float32).to(hidden_blocks.dtype)
+        for cell in range(share * DEPTH, cells, tl.num_programs(2) * DEPTH):
+            gradient = gradient_blocks.load([cell, top]).T
+            total = tl.dot(gradient, hidden_blocks.load([cell, left]), total, input_precision=PRECISION)
+            bias_total = tl.dot(gradient, ones, bias_total, input_precision=PRECISION)
+        row = (top + tl.arange(0, ROWS))[:, None]
+        unit = (left + tl.arange(0, COLUMNS))[None, :]
+        place = share.to(tl.int64) * classes + row
         # Each address has one writer, so these additions happen in a fixed order.
-        tl.atomic_add(d_weight + place * units + h, total, inside & (h < units), sem="relaxed")
-        tl.atomic_add(d_bias + place, tl.sum(sums, 1)[:, None] / 16, inside & (left == 0), sem="relaxed")
+        tl.atomic_add(d_weight + place * units + unit, total, (row < classes) & (unit < units), sem="relaxed")
+        tl.atomic_add(d_bias + place, tl.sum(bias_total, 1)[:, None] / 16, (row < classes) & (left == 0), sem="relaxed")
 
 
-def zero_shares(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight's and the bias's gradients, in as many shares as keep every multiprocessor busy."""
-    tile, (classes, units) = _tile("weight", weight), weight.shape
-    programs = _hardware(weight.device)[0] * 8 // tile.warps
+def zero_shares(tile: Tile, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Allocate the weight's and the bias's gradients, in as many shares as keep every multiprocessor busy."""
+    classes, units = weight.shape
+    programs = describe_card(weight.device).multiprocessors * _WARPS_A_MULTIPROCESSOR // tile.warps
     shares = max(1, programs // (triton.cdiv(classes, tile.rows) * triton.cdiv(units, tile.columns)))
-    return weight.new_zeros(shares, classes, units, dtype=torch.float32), weight.new_zeros(
-        shares, classes, dtype=torch.float32
-    )
+    d_weight = weight.new_zeros(shares, classes, units, dtype=torch.float32)
+    d_bias = weight.new_zeros(shares, classes, dtype=torch.float32)
+    return d_weight, d_bias
 
 
-def add_weight_gradient(chunk: Chunk, d_logits: Tensor, d_weight: Tensor, d_bias: Tensor) -> None:
-    tile, (shares, classes, units) = _tile("weight", d_logits), d_weight.shape
+def add_weight_gradient(tile: Tile, chunk: Chunk, d_logits: Tensor, d_weight: Tensor, d_bias: Tensor) -> None:
+    """Add this chunk's part to the gradients that `zero_shares` has allocated."""
+    shares, classes, units = d_weight.shape
     _weight_gradient[triton.cdiv(units, tile.columns), triton.cdiv(classes, tile.rows), shares](
-        _blocks(d_logits, tile.depth, tile.rows), _blocks(chunk.hidden, tile.depth, tile.columns), chunk.listed,
+        _in_blocks(d_logits, tile.depth, tile.rows), _in_blocks(chunk.hidden, tile.depth, tile.columns), chunk.listed,
         d_weight, d_bias, chunk.first, len(d_logits), units, classes, **_options(tile, d_logits),
     )  # fmt: skip
 
@@ -195,20 +206,25 @@ def _hidden_gradient(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     strips = tl.cdiv(units, COLUMNS)
-    top, left = tl.program_id(0) // strips * ROWS, tl.program_id(0) % strips * COLUMNS
+    top = tl.program_id(0) // strips * ROWS
+    left = tl.program_id(0) % strips * COLUMNS
     if top < tl.load(listed) - first:
+        gradient_blocks = _descriptor(d_logits, ROWS, DEPTH)
+        weight_blocks = _descriptor(weight, DEPTH, COLUMNS)
+        hidden_blocks = _descriptor(hidden, ROWS, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for v in range(0, classes, DEPTH):
-            total = tl.dot(d_logits.load([top, v]), weight.load([v, left]), total, input_precision=PRECISION)
-        active = hidden.load([top, left]).to(tl.float32) > 0
-        hidden.store([top, left], tl.where(active, total, 0.0).to(hidden.dtype))
+        for label in range(0, classes, DEPTH):
+            gradient = gradient_blocks.load([top, label])
+            total = tl.dot(gradient, weight_blocks.load([label, left]), total, input_precision=PRECISION)
+        active = hidden_blocks.load([top, left]).to(tl.float32) > 0
+        hidden_blocks.store([top, left], tl.where(active, total, 0.0).to(hidden_blocks.dtype))
 
 
-def hidden_gradient(chunk: Chunk, d_logits: Tensor, weight: Tensor) -> None:
+def hidden_gradient(tile: Tile, chunk: Chunk, d_logits: Tensor, weight: Tensor) -> None:
     """Overwrite `chunk.hidden` with its gradient, which is 0 where the ReLU or dropout gave 0."""
-    tile, (classes, units) = _tile("hidden", weight), weight.shape
+    classes, units = weight.shape
     _hidden_gradient[len(d_logits) // tile.rows * triton.cdiv(units, tile.columns),](
-        _blocks(d_logits, tile.rows, tile.depth), _blocks(weight, tile.depth, tile.columns),
-        _blocks(chunk.hidden, tile.rows, tile.columns), chunk.listed, chunk.first, units, classes,
+        _in_blocks(d_logits, tile.rows, tile.depth), _in_blocks(weight, tile.depth, tile.columns),
+        _in_blocks(chunk.hidden, tile.rows, tile.columns), chunk.listed, chunk.first, units, classes,
         **_options(tile, weight),
     )  # fmt: skip

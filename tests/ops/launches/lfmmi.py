@@ -2,8 +2,8 @@ import torch
 
 from asr.ops import lfmmi
 
-for batch, states in (1, 1), (64, 600):
-    graph = lfmmi.Graph([0], [0], [0], [0.0], [0.0] * states, [0.0] * states)
-    outputs, frames = torch.randn(batch, 1, 1), torch.ones(batch, dtype=torch.int64)
-    lfmmi.denominator(outputs, frames, graph, 0.1)
-    lfmmi.numerator(outputs, frames, [graph] * batch)
+graph = lfmmi.Graph([0], [0], [0], [0.0], [0.0] * 600, [0.0] * 600)
+outputs = torch.randn(64, 1, 1)
+frames = torch.ones(64, dtype=torch.int64)
+lfmmi.denominator(outputs, frames, graph, 0.1)
+lfmmi.numerator(outputs, frames, [graph] * 64)

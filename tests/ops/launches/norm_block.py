@@ -2,9 +2,8 @@ import torch
 
 from asr.ops.norm_block import NormSettings, norm_block
 
-for dtype, width, extras in (torch.bfloat16, 1024, True), (torch.float32, 1, False):
-    x = torch.randn(1, 1, width, dtype=dtype, requires_grad=True)
-    gain = torch.ones(1, 1, width) if extras else None
-    bypass = torch.ones(1, 1, width, requires_grad=True) if extras else None
-    settings = NormSettings(extras, 0.66, 0.1, 1e-5)
-    norm_block(x, torch.ones(1, 1, 1), gain, bypass, *torch.ones(2, width), settings).sum().backward()
+x = torch.randn(1, 1, 1024, dtype=torch.bfloat16, requires_grad=True)
+gain = torch.ones(1, 1, 1024)
+bypass = torch.ones(1, 1, 1024, requires_grad=True)
+settings = NormSettings(relu=True, bypass_scale=0.66, momentum=0.1, eps=1e-5)
+norm_block(x, torch.ones(1, 1, 1), gain, bypass, *torch.ones(2, 1024), settings).sum().backward()

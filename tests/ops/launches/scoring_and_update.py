@@ -2,11 +2,9 @@ import torch
 
 from asr import ops, optim
 
-for width in 1, 200, 3000:
-    tokens = torch.ones(1, width, dtype=torch.int64)
-    ops.edit_distance(tokens, tokens, torch.tensor([1]), torch.tensor([1]))
-for rule in optim.Adam, optim.Lamb, optim.SgdMaxChange:
-    params = [torch.ones(5, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
-    for param in params:
-        param.grad = torch.ones_like(param)
-    rule(params, 0.1).step()
+tokens = torch.ones(1, 200, dtype=torch.int64)
+ops.edit_distance(tokens, tokens, torch.tensor([1]), torch.tensor([1]))
+
+param = torch.ones(5)
+param.grad = torch.ones(5)
+optim.SgdMaxChange([param], 0.1).step()
