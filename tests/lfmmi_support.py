@@ -27,6 +27,14 @@ def random_graph(seed, states, arcs, pdfs, forbidden=0.3):
     return Graph(*draw.integers(states, size=(2, arcs)), draw.integers(pdfs, size=arcs), draw.normal(size=arcs), *ends)
 
 
+def graph_with_hubs():
+    """Half of the arcs lead to three states, and half leave three others, as with a language model's back-off."""
+    graph = random_graph(0, 70, 400, 7)
+    source = np.where(np.arange(400) < 200, graph.source % 3, graph.source)
+    target = np.where(np.arange(400) % 2 == 0, graph.target % 3 + 3, graph.target)
+    return Graph(**graph.arrays() | {"source": source, "target": target})
+
+
 def paths(graph, frames):
     """(states visited, pdfs, log weight without the two ends) of every sequence of arcs."""
     found = [((state,), (), 0.0) for state in range(graph.states)]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lfmmi_support import random_graph
+from lfmmi_support import graph_with_hubs
 from support import assert_close
 from torch import nn
 
@@ -30,7 +30,7 @@ def lstm_results(device):
 
 
 def check_denominator():
-    graph = random_graph(0, 90, 300, 7)
+    graph = graph_with_hubs()
     outputs = torch.randn(3, 7, dtype=torch.float64, requires_grad=True)
     found = denominator(outputs[None].float().cuda(), torch.tensor([3]), graph, leak=0.1)
     expected = reference.log_likelihood(outputs, graph, 0.1)
