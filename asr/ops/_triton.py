@@ -13,6 +13,8 @@ from asr.errors import check_choice
 
 # Stands for log 0. It is finite, so that differences never give NaN.
 LOG_ZERO = tl.constexpr(-1e30)
+# What a count of 1 stands for in `add_probabilities`. An int32 then holds sums below 2.
+PROBABILITY_UNIT = tl.constexpr(2.0**-30)
 
 _Tiles = TypeVar("_Tiles")
 
@@ -20,6 +22,16 @@ _Tiles = TypeVar("_Tiles")
 @triton.jit
 def log_add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b) + tl.log(1 + tl.exp(-tl.abs(a - b)))
+
+
+@triton.jit
+def add_probabilities(counts: tl.tensor, probabilities: tl.tensor, mask: tl.tensor) -> None:
+    """Add probabilities to int32 counts, of which several may have one address. A NaN is left out.
+
+    Atomic additions happen in no fixed order, which would change a sum of floats but does not change one of integers.
+    """
+    rounded = probabilities / PROBABILITY_UNIT + 0.5
+    tl.atomic_add(counts, rounded.to(tl.int32), mask & (rounded >= 1), sem="relaxed")
 
 
 def block_size(count: int, limit: int | None = None) -> int:

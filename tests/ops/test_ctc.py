@@ -32,3 +32,11 @@ def test_matches_brute_force(device):
             total += probs[range(5), path].prod()
     loss, _ = ctc_loss(logits.to(device), torch.tensor([[1, 1, 2]]), torch.tensor([5]), torch.tensor([3]))
     assert loss.item() == pytest.approx(-total.log().item(), rel=1e-5)
+
+
+def test_a_logit_that_is_not_a_number_spoils_the_gradient_of_its_own_utterance_alone(device):
+    logits = torch.randn(2, 4, 3, device=device)
+    logits[0, 1, 2] = torch.nan
+    losses, _ = ctc_loss(logits.requires_grad_(), torch.tensor([[1], [2]]), torch.tensor([4, 4]), torch.tensor([1, 1]))
+    losses.sum().backward()
+    assert losses.isfinite().tolist() == logits.grad.isfinite().flatten(1).all(1).tolist() == [False, True]

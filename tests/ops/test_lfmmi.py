@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from lfmmi_support import enumerated, random_graph, small_lang
+from lfmmi_support import enumerated, graph_with_hubs, random_graph, small_lang
 from support import assert_close
 
 from asr.ops.lfmmi import Graph, denominator, numerator, reference
@@ -76,6 +76,14 @@ def test_graphs_of_many_tiles_and_more_utterances_than_lanes(device, monkeypatch
     check(lambda *args: numerator(*args, [large]), outputs[2:, :2], [2], device, [by_reference(outputs[2, :2], large)])
 
 
+def test_a_few_states_with_far_more_arcs_than_the_rest(device):
+    graph = graph_with_hubs()
+    frames = [3, 2]
+    outputs = padded_with_nan(frames, graph.pdfs)
+    expected = [by_reference(row[:count], graph, 0.1) for row, count in zip(outputs, frames, strict=True)]
+    check(lambda *args: denominator(*args, graph, 0.1), outputs, frames, device, expected)
+
+
 @pytest.mark.parametrize("leak", [0.0, 0.1])
 def test_many_frames_of_extreme_outputs_stay_finite(device, leak, request):
     interpreted = device.type == "cpu" and request.node.callspec.params["device"] == "triton"
@@ -98,7 +106,8 @@ def test_an_output_that_is_not_a_number_shows_in_its_own_utterance_alone(device)
         numerator(outputs, frames, lang.numerators(["I", "I"])),
         denominator(outputs, frames, lang.denominator),
     ):
-        assert found.log_likelihood.isnan().tolist() == [True, False] and found.posteriors[1].isfinite().all()
+        assert found.log_likelihood.isnan().tolist() == [True, False]
+        assert found.posteriors.isfinite().flatten(1).all(1).tolist() == [False, True]
 
 
 def test_half_precision_outputs_get_gradients_of_their_own_kind(device):
