@@ -1,247 +1,306 @@
-"""From a recipe's name and command-line overrides to settings. The only module that knows Hydra."""
+"""Puts a run's settings together from a recipe's name and command-line overrides."""
 
-import hashlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import hydra
 import torch
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from asr.errors import SettingError, UserError, suggestion
-from asr.progress import note, warn
-from asr.settings import Settings, affects_training, flatten, section_fields
-from asr.settings.automatic import AUTO, resolve
+from asr.errors import SettingError, UserError
+from asr.families import family_of
+from asr.optim import Pipeline
+from asr.progress import logger, note, warn
+from asr.runs import RunFolder, naming
+from asr.runs.resuming import started_config, with_started_values
+from asr.settings import Settings, affects_training, flatten, section_fields, training_values
+from asr.settings.catalogue import Catalogue
+from asr.settings.keys import as_override, is_under
+from asr.settings.overrides import Override, parse_overrides
+from asr.settings.sections import takes_encoder
+from asr.stages import automatic
 
-# Hydra's grammar refuses brackets, '=' and accents without a second layer of quotes. These need none.
-_TEXT_KEYS = re.compile(
-    r"exp_dir|cache_dir|lang\.lexicon|lm\.(arpa|text)|corpus\.(root|train|dev|test|url|\w*sha256|\w+_column)"
-    r"|train\.init_from|optim\.groups\.\w+\.match"
-)
-_OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^\s=~+]+)(=(?P<value>.*))?", re.DOTALL)
-_MAX_NAME = 120
-_LR_SCALE = "optim.lr_scale"  # multiplies optim.lr as the settings are put together; only the product is stored
+Tree = dict[str, Any]
+
+_LR_SCALE = "optim.lr_scale"
+_SEARCH_PATH = "hydra.searchpath"
+_REPLACEABLE_CLASSES = ("optim", "loss", "model", "encoder", "features")
 
 
 @dataclass(frozen=True)
-class _Override:
-    key: str
-    text: str | None  # None removes the key, so that its default holds
+class Command:
+    """A recipe with its overrides.
+
+    Attributes:
+        recipe: The recipe's name.
+        choices: The overrides that choose a file of a group, such as optim=lamb.
+        changes: The overrides that set or remove one key, such as optim.lr=0.1.
+        catalogue: The recipes and the groups that there are.
+    """
+
+    recipe: str
+    choices: list[Override]
+    changes: list[Override]
+    catalogue: Catalogue
+
+    @classmethod
+    def parse(cls, recipe: str, overrides: Sequence[str], config_dirs: Sequence[str | Path]) -> "Command":
+        folders: list[object] = list(config_dirs)
+        parsed = []
+        for override in parse_overrides(overrides):
+            if override.key == _SEARCH_PATH:
+                entries = override.value()
+                folders += entries if isinstance(entries, list) else [entries]
+            else:
+                parsed.append(override)
+        catalogue = Catalogue(folders)
+        catalogue.check_recipe(recipe)
+        choices = [override for override in parsed if override.key in catalogue.groups]
+        for choice in choices:
+            catalogue.check_choice(choice)
+        return cls(recipe, choices, [override for override in parsed if override not in choices], catalogue)
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys and the groups that the overrides name."""
+        return [override.key for override in (*self.choices, *self.changes)]
 
 
 def compose(recipe: str = "demo", overrides: Sequence[str] = (), config_dirs: Sequence[str | Path] = ()) -> Settings:
-    """The checked settings, with `exp_dir` filled in. `config_dirs` hold users' own recipes and groups."""
-    parsed = list({override.key: override for override in map(_split, overrides)}.values())
-    extra = [_search_entry(entry) for entry in config_dirs]
-    for override in [override for override in parsed if override.key == "hydra.searchpath"]:
-        parsed.remove(override)
-        entries = _value(override)
-        extra += [_search_entry(entry) for entry in (entries if isinstance(entries, list) else [entries])]
-    folders = [*extra, _search_entry("pkg://asr.recipes"), _search_entry("pkg://asr.conf")]
-    groups, recipes = _catalogue(folders)
-    if recipe not in recipes:
-        raise UserError(
-            f"there is no recipe '{recipe}'.{suggestion(recipe, recipes)} The recipes are {', '.join(recipes)}."
-        )
-    choices = [override for override in parsed if override.key in groups]
-    for choice in choices:
-        if choice.text is None:
-            raise UserError(f"~{choice.key}: a group cannot be removed. Choose one of {', '.join(groups[choice.key])}.")
-        if choice.text not in (options := groups[choice.key]):
-            hint = suggestion(choice.text or "", options)
-            raise UserError(f"there is no {choice.key}={choice.text}.{hint} The choices are {', '.join(options)}.")
+    """Return a run's checked settings, with `exp_dir` filled in. `config_dirs` hold users' own recipes and groups.
+
+    Where the recipe leaves settings `auto`, this reads the corpus. Where training has already started in the run's
+    folder, the training settings that the overrides do not spell out are those that it started with.
+    """
+    command = Command.parse(recipe, overrides, config_dirs)
+    tree = _tree(command)
+    name = _folder_name(command, tree)
+    exp_dir = str(tree.get("exp_dir") or naming.default_folder(recipe, name))
+    folder = RunFolder(Path(exp_dir).expanduser())
+    settings = automatic.resolve(tree, command.keys, folder)
+    settings = _keep_started_settings(command, settings, folder, is_named_after_command=folder.path.name == name)
+    _check_optimizer_fits_model(settings)
+    _warn_of_idle_overrides(command, settings)
+    return settings.in_folder(exp_dir)
+
+
+def folder_name(recipe: str, overrides: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> str:
+    """Return the name of the folder that a run gets if it has no `exp_dir`. This reads no data."""
+    command = Command.parse(recipe, overrides, config_dirs)
+    with _without_messages():
+        return _folder_name(command, _tree(command))
+
+
+# Hydra merges the recipe with the chosen files. The changes of single keys are then applied to the result.
+
+
+def _tree(command: Command) -> Tree:
+    """Return the settings as plain data, unchecked and with `auto` still in them."""
     try:
-        tree = _tree(recipe, choices, [override for override in parsed if override not in choices], folders)
+        config = _merge_files(command)
+        with open_dict(config):
+            _drop_what_other_classes_lack(config, command)
+            for change in command.changes:
+                _apply(config, change)
+            config.recipe = command.recipe
+        tree: Any = OmegaConf.to_container(config, resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         reason = " ".join(str(error).split("\n\n")[0].split())
-        raise UserError(f"the settings of '{recipe}' cannot be put together: {reason}") from None
-    _scale_rate(tree)
-    if isinstance(train := tree.get("train"), dict) and isinstance(train.get("freeze"), str):
+        raise UserError(f"the settings of '{command.recipe}' cannot be put together: {reason}") from None
+    tree.pop("tuned", None)  # it is only there for the optimizers' files to read
+    _scale_learning_rates(tree)
+    train = tree.get("train")
+    if isinstance(train, dict) and isinstance(train.get("freeze"), str):
         train["freeze"] = [train["freeze"]]
-
-    def folder_of(settings: Settings) -> str:
-        return settings.exp_dir or _default_folder(Path("exp", recipe, _folder_name(parsed, choices, settings)))
-
-    settings = resolve(tree, {override.key for override in parsed}, folder_of)
-    if settings.optim.groups:  # their patterns must fit the model, whose names do not depend on the data
-        with torch.device("meta"):
-            model = settings.model.build(settings.features.num_mel_bins, 2, 2 * settings.loss.has_second_head)
-        settings.optim.build(model.named_parameters())
-    for key, reason in _without_effect(settings).items():
-        for override in parsed:
-            if key in (override.key, override.key.partition(".")[0]):
-                warn(f"{override.key} has no effect {reason}")
-    exp_dir = folder_of(settings)
-    return replace(settings, exp_dir=exp_dir, values=settings.values | {"exp_dir": exp_dir})
-
-
-def _scale_rate(tree: dict[str, Any]) -> None:
-    optim = tree.get("optim")
-    if not isinstance(optim, dict) or (scale := optim.pop("lr_scale", None)) is None:
-        return
-    if type(scale) not in (int, float) or not 0 < scale < math.inf:
-        raise SettingError(_LR_SCALE, scale, "a number above 0")
-    if type(optim.get("lr")) not in (int, float):
-        raise UserError(f"{_LR_SCALE} multiplies optim.lr, which is not a number here. Set optim.lr.")
-    for section in optim, *(optim["groups"].values() if isinstance(optim.get("groups"), dict) else ()):
-        if isinstance(section, dict) and type(section.get("lr")) in (int, float):
-            section["lr"] = float(f"{section['lr'] * scale:.12g}")
-
-
-def _without_effect(settings: Settings) -> dict[str, str]:
-    chain = settings.family == "chain"
-    only_chain = "lang lm.text lm.order decode.graph_beam decode.max_active decode.lattice_beam decode.lm_weights"
-    only_chain += " decode.penalties"
-    only_transducer = "units decode.beam decode.max_symbols decode.max_tokens decode.blank_penalty"
-    only_transducer += " decode.fusion_weight decode.fusion_bonus"
-    not_fusing = not (settings.decode.method == "beam" and settings.lm.arpa) and "without decode=beam and lm.arpa"
-    reasons = {
-        "train.batch_seconds": settings.train.global_batch and "unless train.global_batch=null",
-        "augment.any_speed": settings.features.train_from != "audio" and "without features.train_from=audio",
-        "decode.beam": settings.decode.method != "beam" and "without decode=beam",
-        "decode.max_symbols": getattr(settings.model, "monotonic", False) and "unless model.monotonic=false",
-        "units.pieces": settings.units.kind != "sentencepiece" and "without units=sentencepiece",
-        "units.algorithm": settings.units.kind != "sentencepiece" and "without units=sentencepiece",
-        "lm.arpa": settings.decode.method == "greedy" and "without decode=beam",
-        "decode.fusion_weight": not_fusing,
-        "decode.fusion_bonus": not_fusing,
-        "lm.order": settings.lm.arpa and "with lm.arpa",
-        "loss.k2_beam": settings.backend != "k2" and "without backend=k2",
-    }
-    reasons |= dict.fromkeys((only_transducer if chain else only_chain).split(), f"on a {settings.family} model")
-    return {key: reason for key, reason in reasons.items() if isinstance(reason, str)}
-
-
-def _split(argument: str) -> _Override:
-    match = _OVERRIDE.fullmatch(argument)
-    if not match or not all(match["key"].split(".")) or (match["value"] is None and match["prefix"] != "~"):
-        raise UserError(f"'{argument}' is not an override: write KEY=VALUE, without spaces around the '='")
-    if match["value"] == "":
-        raise UserError(f"{argument} has no value: write {match['key']}=VALUE")
-    return _Override(match["key"], None if match["prefix"] == "~" else match["value"])
-
-
-def _is_verbatim(override: _Override) -> bool:
-    quoted = re.fullmatch(r"(['\"]).*\1", override.text or "", re.DOTALL)
-    return bool(_TEXT_KEYS.fullmatch(override.key)) and not quoted and override.text not in (None, "null")
-
-
-def _value(override: _Override) -> Any:
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={override.text}")
-    except HydraException:
-        raise UserError(
-            f"{override.key}={override.text} cannot be read. Quote text twice: \"{override.key}='…'\""
-        ) from None
-    if parsed.is_sweep_override():
-        raise UserError(f"{override.key}={override.text} gives several values. Give one, or write a list as [1,2].")
-    return parsed.value()
-
-
-def _search_entry(entry: object) -> Path:
-    text = str(entry)
-    try:
-        path = Path(str(resources.files(text[6:]) if text.startswith("pkg://") else text.removeprefix("file://")))
-    except ImportError as error:
-        raise UserError(f"the settings in {text} cannot be imported ({error}). Install that package.") from None
-    if not path.expanduser().is_dir():
-        raise UserError(f"--config-dir: {text} is not a folder")
-    return path.expanduser().resolve()
-
-
-def _catalogue(folders: list[Path]) -> tuple[dict[str, list[str]], list[str]]:
-    """The choices of each group, and the recipes: every other YAML file."""
-    names = {
-        path.relative_to(folder).with_suffix("").as_posix() for folder in folders for path in folder.glob("*.yaml")
-    }
-    names |= {f"{path.parent.name}/{path.stem}" for folder in folders for path in folder.glob("*/*.yaml")}
-    groups: dict[str, list[str]] = {path.parent.name: [] for path in folders[-1].glob("*/*.yaml")}
-    recipes: list[str] = []
-    for name in sorted(names - {"base"}):
-        group, _, option = name.partition("/")
-        if option and group in groups:
-            groups[group].append(option)
-        else:
-            recipes.append(name)
-    return groups, recipes
-
-
-def _tree(recipe: str, choices: list[_Override], changes: list[_Override], folders: list[Path]) -> dict[str, Any]:
-    search_path = ",".join(QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders)
-    home = next(folder for folder in folders if (folder / f"{recipe}.yaml").exists())
-    with hydra.initialize_config_dir(str(home), version_base="1.3"):
-        config = hydra.compose(recipe, [f"hydra.searchpath=[{search_path}]", *(f"{c.key}={c.text}" for c in choices)])
-    with open_dict(config):
-        for change in changes:
-            if change.key.endswith("._target_") and change.key.partition(".")[0] == "optim":
-                _drop_foreign_keys(config, "optim", str(change.text))
-        if any(choice.key == "loss" for choice in choices):
-            _drop_foreign_keys(config, "loss", config.loss._target_)
-        for change in changes:
-            _apply(config, change)
-        config.recipe = recipe
-    tree: Any = OmegaConf.to_container(config, resolve=True)
-    tree.pop("tuned", None)  # only there for the optimizers' files to read
     return tree
 
 
-def _drop_foreign_keys(config: DictConfig, section: str, target: str) -> None:
-    """The recipe's settings in this section were written for another class."""
-    fields = {"_target_", *section_fields(section, target)}
-    if foreign := [str(key) for key in config[section] if key not in fields]:
-        note(f"{target} does not take the recipe's {', '.join(f'{section}.{key}' for key in foreign)}: left out")
-    for key in foreign:
-        del config[section][key]
+def _merge_files(command: Command) -> DictConfig:
+    catalogue = command.catalogue
+    folders = ",".join(QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in catalogue.folders)
+    with hydra.initialize_config_dir(str(catalogue.folder_of(command.recipe)), version_base="1.3"):
+        return hydra.compose(command.recipe, [f"{_SEARCH_PATH}=[{folders}]", *map(str, command.choices)])
 
 
-def _apply(config: DictConfig, change: _Override) -> None:
-    parent, _, last = change.key.rpartition(".")
-    if change.key.partition(".")[0] in ("recipe", "tuned"):
-        raise UserError(f"there is no setting '{change.key}'. Name the recipe first, and set a rate with optim.lr.")
+def _drop_what_other_classes_lack(config: DictConfig, command: Command) -> None:
+    """Where the command gives a section another class, leave out the recipe's keys that only the old class had."""
+    texts = {change.key: change.text for change in command.changes}
+    for section in _REPLACEABLE_CLASSES:
+        target = texts.get(f"{section}._target_")
+        if target is None and section in command.keys:
+            target = OmegaConf.select(config, f"{section}._target_")
+        if target is None or not isinstance(config.get(section), DictConfig):
+            continue
+        fields = section_fields(section, target)
+        foreign = [str(key) for key in config[section] if key not in fields and f"{section}.{key!s}" != _LR_SCALE]
+        for key in foreign:
+            del config[section][key]
+        left_out = [f"{section}.{key}" for key in foreign]
+        if section == "model" and "encoder" in config and "encoder" not in command.keys and not takes_encoder(target):
+            del config["encoder"]
+            left_out.append("encoder")
+        if left_out:
+            note(f"{target} does not take the recipe's {', '.join(left_out)}: left out")
+
+
+def _apply(config: DictConfig, change: Override) -> None:
+    if is_under(change.key, "recipe") or is_under(change.key, "tuned"):
+        raise UserError(
+            f"there is no setting '{change.key}'. Name the recipe first, and set the learning rate with optim.lr."
+        )
     if change.text is None:
+        parent, _, name = change.key.rpartition(".")
         section = OmegaConf.select(config, parent) if parent else config
-        if not isinstance(section, DictConfig) or last not in section:
-            raise UserError(f"~{change.key}: the recipe does not set that key, so there is nothing to remove")
-        del section[last]
+        if not isinstance(section, DictConfig) or name not in section:
+            raise UserError(f"{change}: the recipe does not set that key, so there is nothing to remove")
+        del section[name]
         return
-    # An escaped "${" is no interpolation; backslashes before it double.
-    value = re.sub(r"(\\*)\$\{", r"\1\1\\${", change.text) if _is_verbatim(change) else _value(change)
+    value = change.value()
+    if change.is_verbatim:
+        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # an escaped "${" is no interpolation
     try:
         OmegaConf.update(config, change.key, value, force_add=True)
     except (ValueError, TypeError, IndexError):
         raise UserError(f"there is no setting '{change.key}'. Give a list as a whole, such as [1,2].") from None
 
 
-def _default_folder(folder: Path) -> str:
-    """A sweep gives a name that was cut short another beginning, and the same hash."""
-    swept = folder.parent.glob(f"*,id={folder.name[-8:]}") if folder.name[-9:-8] == "-" else ()
-    return str(folder if folder.exists() else min(swept, default=folder))
+def _scale_learning_rates(tree: Tree) -> None:
+    """Multiply every learning rate by `optim.lr_scale`, and remove that key."""
+    optim = tree.get("optim")
+    if not isinstance(optim, dict):
+        return
+    scale = optim.pop("lr_scale", None)
+    if scale is None:
+        return
+    if type(scale) not in (int, float) or not 0 < scale < math.inf:
+        raise SettingError(_LR_SCALE, scale, "a number above 0")
+    if type(optim.get("lr")) not in (int, float):
+        raise UserError(f"{_LR_SCALE} multiplies optim.lr, which is not a number here. Set optim.lr.")
+    groups = optim["groups"].values() if isinstance(optim.get("groups"), dict) else ()
+    for section in optim, *groups:
+        if isinstance(section, dict) and type(section.get("lr")) in (int, float):
+            section["lr"] = float(f"{section['lr'] * scale:.12g}")
 
 
-def _folder_name(overrides: list[_Override], choices: list[_Override], settings: Settings) -> str:
-    """The overrides that affect training, in a fixed order and spelling."""
-    values, parts = flatten(settings.values), []
-    for override in sorted(overrides, key=lambda override: override.key):
-        if affects_training(override.key):
-            as_typed = override in choices or override.text == AUTO
-            value = override.text if as_typed else values.get(override.key, override.text)
-            if override.key == _LR_SCALE and override.text not in (None, "null"):
-                value = f"{_value(override):.12g}"
-            if isinstance(value, tuple):
-                value = "_".join(map(str, value))
-            parts.append(f"{override.key}={value}")
-    exact = ",".join(parts) or "default"
-    name = re.sub(r"[^\w.,=+-]+", "_", exact)
-    if name == exact and len(name.encode()) <= _MAX_NAME:
-        return name
-    return f"{name.encode()[: _MAX_NAME - 9].decode(errors='ignore')}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+def _folder_name(command: Command, tree: Tree) -> str:
+    """Name the run after its overrides. Their checked values are used, so that 1e-3 and 0.001 give the same name."""
+    values = flatten(tree)
+    with suppress(UserError):  # a key may be one that only a fine-tuned run's source has; other faults come up again
+        values = flatten(automatic.draft(tree).values)
+    named: dict[str, object] = {choice.key: choice.text for choice in command.choices}
+    for change in command.changes:
+        if change.text == automatic.AUTO:
+            named[change.key] = change.text
+        elif change.key == _LR_SCALE and change.value() is not None:
+            named[change.key] = f"{change.value():.12g}"
+        else:
+            named[change.key] = values.get(change.key, change.text)
+    return naming.folder_name(named)
+
+
+# A run keeps the training settings that it started with.
+
+
+def _keep_started_settings(
+    command: Command, settings: Settings, folder: RunFolder, is_named_after_command: bool
+) -> Settings:
+    started = started_config(folder)
+    if started is None or started.get("recipe") != command.recipe:
+        return settings
+    typed = {change.key for change in command.changes}
+    now = flatten(settings.values)
+    before = flatten(started)
+    typed |= {key.partition(".")[0] for key in typed if key.endswith("._target_") and now.get(key) != before.get(key)}
+    if not is_named_after_command:  # otherwise, the folder's name shows that the run started with these overrides
+        if _LR_SCALE in typed:
+            typed |= {key for key in now if is_under(key, "optim") and key.endswith(".lr")}
+        typed |= {each.key for each in command.choices if _is_another_choice(command, each, settings, folder, started)}
+        if "model" in typed:
+            typed.add("encoder")
+    try:
+        kept = Settings.parse(with_started_values(settings.values, started, typed))
+        family_of(kept)
+    except UserError:
+        return settings  # claiming the folder will say how the two differ
+    before = training_values(kept)
+    now = training_values(settings)
+    keys = [key for key in before if before[key] != now.get(key)]
+    if keys:
+        new = " ".join(as_override(key, now[key]) for key in keys if key in now)
+        warn(
+            f"keeping {' '.join(as_override(key, before[key]) for key in keys)}, with which {folder.path} began. "
+            f"In another exp_dir, this command would give {new or 'none of these'}."
+        )
+    return kept
+
+
+def _is_another_choice(
+    command: Command, choice: Override, settings: Settings, folder: RunFolder, started: Tree
+) -> bool:
+    """Return whether a choice such as optim=lamb is not the one that the run started with.
+
+    A folder stores values, not the names of choices. If the values differ, either the chosen file has changed since,
+    or another one was chosen. It is the latter if the class differs, or if another file of the group fits better.
+    """
+    before = flatten(started)
+
+    def differences(candidate: Settings) -> set[str]:
+        stored = {key: value for key, value in before.items() if is_under(key, choice.key)}
+        values = {key: value for key, value in training_values(candidate).items() if is_under(key, choice.key)}
+        keys = (stored.keys() | values.keys()) - set(command.keys)
+        return {key for key in keys if as_override(key, stored.get(key)) != as_override(key, values.get(key))}
+
+    if not affects_training(choice.key):
+        return False
+    own = differences(settings)
+    if not own or f"{choice.key}._target_" in own:
+        return bool(own)
+    others = [each for each in command.choices if each != choice]
+    for option in command.catalogue.groups[choice.key]:
+        rival = replace(command, choices=[*others, Override(choice.key, option)])
+        with suppress(UserError), _without_messages():
+            if len(differences(automatic.resolve(_tree(rival), rival.keys, folder))) < len(own):
+                return True
+    return False
+
+
+@contextmanager
+def _without_messages() -> Iterator[None]:
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+# The last checks, which need all sections together.
+
+
+def _check_optimizer_fits_model(settings: Settings) -> None:
+    """Build the optimizer on a model without memory, so that a wrong pattern or shape is refused before any work."""
+    if settings.optim.groups or not issubclass(settings.optim.optimizer_class, Pipeline):
+        with torch.device("meta"):
+            model = family_of(settings).build_model(2, 2)  # the parameters' names do not depend on the data
+        settings.optim.build(model.named_parameters())
+
+
+def _warn_of_idle_overrides(command: Command, settings: Settings) -> None:
+    idle = family_of(settings).idle_settings()
+    if settings.train.global_batch:
+        idle["train.batch_seconds"] = "unless train.global_batch=null"
+    if settings.features.train_from != "audio":
+        idle["augment.any_speed"] = "without features.train_from=audio"
+    for key in command.keys:
+        for name, reason in idle.items():
+            if is_under(key, name):
+                warn(f"{key} has no effect {reason}")

@@ -17,11 +17,11 @@ import yaml
 
 from asr.audio.segments import read_audio
 from asr.files import read_json
+from asr.runs import RunFolder
 from asr.scoring import score
 from asr.settings import Settings
 from asr.stages import prepare
 from asr.stages.context import Context
-from asr.stages.run_folder import RunFolder
 
 ASR = sys.executable, "-m", "asr"
 RATE = 16000

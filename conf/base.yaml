@@ -1,4 +1,4 @@
-# What every recipe starts from. Keys left out take their class's default; `asr run --show` prints them all.
+# Every recipe starts from this file. A key that no file sets takes its class's default; `asr run --show` prints them all.
 defaults:
   - _self_
   - corpus: demo
@@ -6,6 +6,7 @@ defaults:
   - augment: standard
   - units: char
   - model: tdnnf_small
+  - encoder: null  # model=transducer and model=chain need one; the other models have theirs built in
   - loss: rnnt
   - optim: adam
   - schedule: cosine
@@ -16,9 +17,10 @@ defaults:
 seed: 1
 device: auto
 
-# The peak rate of each optimizer, and SGD's weight decay. A recipe replaces these by the ones that it has tuned.
+# The files in optim/ read these values, so that optim=NAME brings a learning rate that suits the recipe.
+# A recipe replaces them by the ones that it has tuned. On the command line, set optim.lr instead.
 tuned:
-  adam: 3e-3
-  lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3
+  adam: 3e-3  # the peak learning rate of optim=adam
+  lamb: 1e-2  # the peak learning rate of optim=lamb
+  max_change: 0.2  # the peak learning rate of optim=max_change, which is SGD; this is not the cap optim.max_change
+  max_change_decay: 1e-3  # the weight decay of optim=max_change

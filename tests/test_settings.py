@@ -17,7 +17,10 @@ RECIPES = [recipe for recipe in RECIPES if not recipe.startswith(("librispeech/"
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_builds_and_survives_being_stored(choice):
-    settings = compose("an4/tdnn" if re.search("chain_|lfmmi|=graph", choice) else "demo", [choice])
+    needs = {"model=transducer": ["encoder=tdnnf"], "model=chain": ["encoder=lstm"]}.get(choice, [])
+    if choice.startswith("encoder="):
+        needs = ["model=transducer"]
+    settings = compose("an4/tdnn" if re.search("=chain|lfmmi|=graph", choice) else "demo", [choice, *needs])
     model = settings.model.build(settings.features.num_mel_bins, 10, 5)
     assert settings.optim.build(model.named_parameters()).layer_names
     assert Settings.parse(yaml.safe_load(yaml.safe_dump(settings.values))) == settings
@@ -87,6 +90,13 @@ def test_mlperfs_values_for_lamb_hold_with_lamb_alone():
         ("an4/tdnn decode.lm_weights=[]", "one or more numbers"),
         ("an4/tdnn lang.phone_order=5", "lang.phone_order=5 .* at most 4"),
         ("an4/tdnn lm.arpa=a lm.text=b", "null when lm.arpa is set"),
+        ("model=transducer", "a head without an encoder. Add one, such as encoder=tdnnf"),
+        ("encoder=lstm", "has its own encoder built in.* add model=transducer"),
+        ("encoder.width=8", "encoder._target_ has no value: choose one with encoder=NAME"),
+        ("model=transducer encoder=tdnnf encoder.widht=8", "Did you mean 'encoder.width'"),
+        ("model=transducer encoder=lstm parallel=tp", "cannot split an LSTM"),
+        ("features._target_=pathlib.Path", "not a class for features"),
+        ("optim.groups.a.match=additive_joint.*", "fits no parameter"),
         ("loss.prune_range=5", "needs backend=k2"),
         ("demo epochs", "'epochs' is not KEY=VALUE"),
         ("--stage trian", "Did you mean 'train'"),

@@ -1,4 +1,4 @@
-"""asr export"""
+"""`asr export`: writes a trained transducer as ONNX files for sherpa-onnx."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,6 +14,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     from asr.export.sherpa import export
 
-    folders = Path(options.exp_dir).expanduser(), Path(options.out_dir).expanduser()
-    print(export(*folders, options.overrides), end="")
+    loading_code = export(Path(options.exp_dir).expanduser(), Path(options.out_dir).expanduser(), options.overrides)
+    print(loading_code, end="")
     return 0

@@ -1,4 +1,4 @@
-"""asr run"""
+"""`asr run`: runs the stages of a recipe, once or as a sweep."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -22,8 +22,9 @@ def main(options: Namespace) -> int:
     import yaml
 
     from asr.compose import compose
-    from asr.sweep.grid import alternatives, key_of
-    from asr.sweep.jobs import run_alone
+    from asr.settings.overrides import key_of
+    from asr.stages import run_stages
+    from asr.stages.launch import flushing_subnormals
 
     overrides = [word for word in options.words if "=" in word or word.startswith("~")]
     recipes = [word for word in options.words if word not in overrides]
@@ -41,11 +42,21 @@ def main(options: Namespace) -> int:
     try:
         settings = compose(recipe, overrides, options.config_dir)
     except UserError as error:
-        if any(word in str(error) and len(alternatives(word, options.config_dir)) > 1 for word in overrides):
+        if any(word in str(error) and _has_several_values(word, options.config_dir) for word in overrides):
             raise UserError(f"{error} For a run with each value, add -m.") from None
         raise
     if options.show:
         print(yaml.safe_dump(settings.values, sort_keys=False, allow_unicode=True), end="")
     else:
-        run_alone(settings, options.stage, options.stop_stage)
+        with flushing_subnormals():
+            run_stages(settings, options.stage, options.stop_stage)
     return 0
+
+
+def _has_several_values(word: str, config_dirs: list[str]) -> bool:
+    from asr.sweep.grid import alternatives
+
+    try:
+        return len(alternatives(word, config_dirs)) > 1
+    except UserError:
+        return False

@@ -1,4 +1,4 @@
-"""asr transcribe"""
+"""`asr transcribe`: prints the words of audio files, or writes them to a folder."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    overrides = [word for word in options.words if re.match(r"~[a-z]|\+*[\w.]+=", word) and not os.path.exists(word)]
+    overrides = [word for word in options.words if _is_override(word)]
     files = [Path(word).expanduser() for word in options.words if word not in overrides]
     if not files:
         raise UserError("name the audio files after the run's folder: asr transcribe EXP_DIR FILE ...")
@@ -65,12 +65,18 @@ def main(options: Namespace) -> int:
     return 0
 
 
+def _is_override(word: str) -> bool:
+    """Return whether a word looks like KEY=VALUE or ~KEY, and is not the name of a file."""
+    return bool(re.match(r"~[a-z]|\+*[\w.]+=", word)) and not os.path.exists(os.path.expanduser(word))
+
+
 def _output(path: Path, options: Namespace) -> Path:
-    # Not .txt alone, which beside a recording is its reference transcript.
+    # The suffix is not .txt alone, since such a file beside a recording is its reference transcript.
     return Path(options.out, f"{path.stem}.{'hyp.txt' if options.format == 'text' else options.format}")
 
 
 def _check_names(files: list[Path], options: Namespace) -> None:
+    """Refuse, or warn of, files whose names would mix up their results."""
     if options.format == "srt" and len(files) > 1 and not options.out:
         raise UserError("an SRT file holds one recording. Add --out DIR to write one for each.")
     name: Callable[[Path], str] = formats.ctm_name if options.format == "ctm" else formats.stem

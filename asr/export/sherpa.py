@@ -1,4 +1,4 @@
-"""A trained run as a folder that sherpa-onnx loads."""
+"""Exports a trained transducer as a folder that sherpa-onnx loads."""
 
 import os
 import tempfile
@@ -10,38 +10,44 @@ import onnx
 from asr.errors import UserError
 from asr.export.check import check_graphs
 from asr.export.onnx_graphs import write_graphs
+from asr.families.trained import TrainedRun
+from asr.features import FrontEndSettings
 from asr.features.fbank import FeatureSettings
 from asr.files import make_folder, write_text
 from asr.models.transducer import StatelessPredictor, Transducer
 from asr.progress import note, warn
-from asr.settings import Settings
-from asr.stages.trained_run import TrainedRun
+from asr.settings import ModelSettings
+from asr.settings.overrides import parse_overrides
+from asr.text.transducer_lang import Lang
 
 FILES = {"encoder": "encoder.onnx", "decoder": "decoder.onnx", "joiner": "joiner.onnx", "tokens": "tokens.txt"}
 _OVERRIDES = ("decode.checkpoint", "decode.averaged", "device")
 
 
 def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
-    """Returns the Python code that loads the export."""
-    if foreign := [each for each in overrides if each.partition("=")[0] not in _OVERRIDES]:
-        raise UserError(f"'{foreign[0]}' does not change an export: only decode.checkpoint and decode.averaged do")
-    run = TrainedRun.open(exp_dir, [*overrides, "device=cpu"])
-    settings = run.context.settings
-    if settings.family == "chain":
-        _refuse(exp_dir, ["it is a chain model, whose outputs are pdfs for an HMM's graph and not tokens"])
+    """Write the ONNX files and tokens.txt into `out_dir`, and return the Python code that loads them."""
+    for override in parse_overrides(overrides):
+        if override.key not in _OVERRIDES:
+            raise UserError(f"'{override}' does not change an export: only decode.checkpoint and decode.averaged do")
+    run = TrainedRun(exp_dir, [*overrides, "device=cpu"])
+    settings = run.settings
+    if run.family.export_obstacle:
+        _refuse(exp_dir, [run.family.export_obstacle])
     lang, model = run.load()
+    assert isinstance(lang, Lang) and isinstance(model, Transducer), "only transducers have an export"
     _refuse(exp_dir, _obstacles(settings, model))
     if not all(weights.isfinite().all() for weights in model.state_dict().values()):
         raise UserError(f"the weights in {exp_dir} are not finite: training diverged. Train with a lower optim.lr.")
     _check_room(out_dir)
-    features, existed = settings.features, out_dir.exists()
+    features = settings.features
+    existed = out_dir.exists()
     make_folder(out_dir, "OUT_DIR")
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out_dir) as name:
             scratch = Path(name)
-            write_graphs(model, features.sample_rate, features.num_mel_bins, scratch)
+            write_graphs(model, features.sample_rate, features.dimension, scratch)
             write_text(scratch / "tokens.txt", "".join(f"{each} {n}\n" for n, each in enumerate(lang.units.symbols)))
-            difference = check_graphs(model, features.num_mel_bins, scratch)
+            difference = check_graphs(model, features.dimension, scratch)
             for file in FILES.values():
                 (scratch / file).replace(out_dir / file)
     finally:
@@ -54,8 +60,8 @@ def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
     return _loading_code(settings, out_dir)
 
 
-def _obstacles(settings: Settings, model: Transducer) -> list[str]:
-    features, theirs = settings.features, FeatureSettings()
+def _obstacles(settings: ModelSettings, model: Transducer) -> list[str]:
+    """Return the reasons why sherpa-onnx cannot run this transducer."""
     reasons = []
     if not isinstance(model.predictor, StatelessPredictor):
         reasons.append("its predictor has a state, as an LSTM does, and sherpa-onnx passes on only the last tokens")
@@ -63,15 +69,23 @@ def _obstacles(settings: Settings, model: Transducer) -> list[str]:
         reasons.append(
             "it may emit several tokens in a frame (model.monotonic=false), and sherpa-onnx would drop all but one"
         )
+    return reasons + _feature_obstacles(settings.features)
+
+
+def _feature_obstacles(features: FrontEndSettings) -> list[str]:
+    theirs = FeatureSettings()
+    if type(features) is not FeatureSettings:
+        return [f"its front end is {type(features).__name__}, and sherpa-onnx computes Kaldi's filter bank"]
     if features.kind != theirs.kind:
-        reasons.append(f"it takes features.kind={features.kind}, and sherpa-onnx computes Kaldi's filter bank")
-    top = features.high_freq - features.sample_rate / 2 * (features.high_freq > 0)
-    if features.kind == theirs.kind and (features.low_freq, top) != (theirs.low_freq, theirs.high_freq):
-        reasons.append(
+        return [f"it takes features.kind={features.kind}, and sherpa-onnx computes Kaldi's filter bank"]
+    # sherpa-onnx states its highest frequency as an offset from half the sample rate.
+    offset = features.high_freq - features.sample_rate / 2 if features.high_freq > 0 else features.high_freq
+    if (features.low_freq, offset) != (theirs.low_freq, theirs.high_freq):
+        return [
             f"sherpa-onnx's mel filters are those of features.low_freq={theirs.low_freq:g} and features.high_freq="
             f"{theirs.high_freq:g}, not {features.low_freq:g} and {features.high_freq:g}"
-        )
-    return reasons
+        ]
+    return []
 
 
 def _refuse(exp_dir: Path, reasons: list[str]) -> None:
@@ -83,8 +97,9 @@ def _refuse(exp_dir: Path, reasons: list[str]) -> None:
 
 
 def _check_room(out_dir: Path) -> None:
-    """Only an earlier export may be replaced."""
-    if not (taken := [file for file in FILES.values() if (out_dir / file).exists()]):
+    """Refuse to replace any file that an earlier export did not write."""
+    taken = [file for file in FILES.values() if (out_dir / file).exists()]
+    if not taken:
         return
     try:
         facts = onnx.load(out_dir / FILES["encoder"], load_external_data=False).metadata_props
@@ -94,10 +109,11 @@ def _check_room(out_dir: Path) -> None:
         raise UserError(f"{out_dir} holds {taken[0]}, which `asr export` did not write. Name another folder.")
 
 
-def _caveats(settings: Settings) -> list[str]:
+def _caveats(settings: ModelSettings) -> list[str]:
     caveats = []
-    if (factor := getattr(settings.model, "subsampling", 4)) != 4:
-        caveats.append(f"sherpa-onnx takes a frame for 40 ms, so multiply its timestamps by {factor / 4:g}")
+    subsampling = getattr(settings.model, "subsampling", 4)
+    if subsampling != 4:
+        caveats.append(f"sherpa-onnx takes a frame for 40 ms, so multiply its timestamps by {subsampling / 4:g}")
     if settings.features.trim_db:
         caveats.append("the model was trained with features.trim_db, and sherpa-onnx trims no silence: do it before")
     if settings.lm.arpa and settings.decode.method == "beam":
@@ -105,9 +121,9 @@ def _caveats(settings: Settings) -> list[str]:
     return caveats
 
 
-def _loading_code(settings: Settings, out_dir: Path) -> str:
+def _loading_code(settings: ModelSettings, out_dir: Path) -> str:
     arguments: dict[str, object] = {key: os.fspath(out_dir / file) for key, file in FILES.items()}
-    arguments |= {"sample_rate": settings.features.sample_rate, "feature_dim": settings.features.num_mel_bins}
+    arguments |= {"sample_rate": settings.features.sample_rate, "feature_dim": settings.features.dimension}
     if settings.decode.blank_penalty:
         arguments["blank_penalty"] = settings.decode.blank_penalty
     listed = "".join(f"    {key}={value!r},\n" for key, value in arguments.items())

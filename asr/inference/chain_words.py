@@ -1,98 +1,88 @@
-"""A chain model's words, with their times and confidences."""
+"""Finds the times and the confidences of the words on the best path of a chain model's lattice."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from asr.data.batch import Padded
-from asr.features.fbank import FRAME_SHIFT
 from asr.graphs.chain_lang import ChainLang
-from asr.graphs.hclg import DecodingGraph
 from asr.graphs.pronouncer import SILENCE, Phones
 from asr.graphs.tree import UNSEEN
-from asr.inference.decoding import check_finite
-from asr.inference.graph_decoding import EVEN_WEIGHT
-from asr.inference.pauses import without_pauses
+from asr.inference.pauses import LOUDNESS_FRAME_SECONDS, without_pauses
 from asr.inference.transcript import Word
-from asr.models.chain import SUBSAMPLING, ChainModel
-from asr.search import DecodeSettings
-from asr.search.lattice import Lattice, search_graph
+from asr.search.lattice import Lattice
 
-_TEMPERATURE = 2.0  # LF-MMI's posteriors are too sure of themselves
-_SLACK = 3  # frames by which another path's label may miss a word and still be that word
+_TEMPERATURE = 2.0  # LF-MMI's posteriors are overconfident
+_SLACK = 3  # the output frames by which another path's label may miss a word and still count as that word
 
 
 @dataclass(frozen=True)
-class ChainWords:
-    model: ChainModel
-    lang: ChainLang
-    graph: DecodingGraph
-    settings: DecodeSettings
-    lm_weight: int
-    penalty: float
+class ChainWordTimer:
+    """Times words by their phones. `frame_seconds` is the time from one output frame of the model to the next."""
 
-    def __call__(self, features: Padded, loudness: Sequence[NDArray]) -> Iterator[list[Word]]:
-        outputs, frames, _ = self.model(features.values, features.lengths)
-        check_finite(outputs)
-        rows = [row[:count].numpy() for row, count in zip(outputs.float().cpu(), frames.tolist(), strict=True)]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            yield from pool.map(self._words, rows, loudness)
+    lang: ChainLang
+    frame_seconds: float
 
     @cached_property
     def _phone_of(self) -> dict[int, int]:
-        """From the input label of a phone's first frame."""
+        """The phone that begins with each of the graph's input labels, for those labels that begin one."""
         return {pdf + 1: phone for row in self.lang.tree.tolist() for phone, pdf in enumerate(row) if pdf != UNSEEN}
 
-    def _words(self, outputs: NDArray, loudness: NDArray) -> list[Word]:
-        settings, weights = self.settings, (EVEN_WEIGHT / self.lm_weight, self.penalty)
-        lattice = search_graph(self.graph, outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
-        path = lattice.best_path(*weights)
-        if not (labels := path["word"][path["word"] > 0].tolist()):
+    def timed_words(
+        self, lattice: Lattice, vocabulary: Sequence[str], acoustic_scale: float, penalty: float, loudness: NDArray
+    ) -> list[Word]:
+        """Return the words of the lattice's best path. `vocabulary` holds the word of each output label."""
+        path = lattice.best_path(acoustic_scale, penalty)
+        labels = path["word"][path["word"] > 0].tolist()
+        if not labels:
             return []
+        texts = [vocabulary[label] for label in labels]
         # Determinising has moved the word labels, so the phones have to say where a word lies.
         inputs = path["input"][path["input"] > 0].tolist()
-        begins = [frame for frame, label in enumerate(inputs) if label in self._phone_of]
-        texts = [self.graph.words[label] for label in labels]
-        phones = tuple(self._phone_of[inputs[frame]] for frame in begins)
-        places = match_phones(phones, [self.lang.pronouncer.variants(text) for text in texts])
-        spans = np.array([*begins, len(inputs)])[np.array(places)]
-        confidences = _confidences(lattice, lattice.posteriors(*weights, _TEMPERATURE), labels, spans)
-        # Nothing in LF-MMI keeps a word's phones from taking in the pauses around it.
-        times = (np.array([without_pauses(loudness, *span) for span in spans * SUBSAMPLING]) * FRAME_SHIFT).tolist()
-        return [
-            Word(text, start, end, sure) for text, (start, end), sure in zip(texts, times, confidences, strict=True)
-        ]
+        phone_starts = [frame for frame, label in enumerate(inputs) if label in self._phone_of]
+        phones = tuple(self._phone_of[inputs[frame]] for frame in phone_starts)
+        phone_ranges = match_phones(phones, [self.lang.pronouncer.variants(text) for text in texts])
+        spans = np.array([*phone_starts, len(inputs)])[np.array(phone_ranges)]
+        posteriors = lattice.posteriors(acoustic_scale, penalty, _TEMPERATURE)
+        confidences = _confidences(lattice, posteriors, labels, spans)
+        loudness_spans = np.rint(spans * self.frame_seconds / LOUDNESS_FRAME_SECONDS).astype(int)
+        words = []
+        for text, span, confidence in zip(texts, loudness_spans.tolist(), confidences, strict=True):
+            # Nothing in LF-MMI keeps a word's phones from taking in the pauses around it.
+            start, stop = without_pauses(loudness, *span)
+            words.append(Word(text, start * LOUDNESS_FRAME_SECONDS, stop * LOUDNESS_FRAME_SECONDS, confidence))
+        return words
 
 
 def match_phones(phones: Phones, words: list[list[Phones]]) -> list[tuple[int, int]]:
-    """The range of `phones` that each word takes, in one of its pronunciations and with optional silences between.
+    """Return the range of `phones` that each word takes, given its pronunciations. A silence may precede a word.
 
     A path that the beam left unfinished may stop inside a word, whether or not that word's label has come.
     """
-    ways: dict[int, list[tuple[int, int]]] = {0: []}  # by the number of phones that they use up
+    ways: dict[int, list[tuple[int, int]]] = {0: []}  # the ranges so far, by the number of phones that they use up
     for count, variants in enumerate(words, 1):
+        is_last = count == len(words)
         longer = {}
-        for used, spans in ways.items():
-            for start in range(used, used + 1 + (phones[used : used + 1] == (SILENCE,))):
+        for used, ranges in ways.items():
+            starts = [used, used + 1] if phones[used : used + 1] == (SILENCE,) else [used]
+            for start in starts:
                 for variant in variants:
                     heard = phones[start : start + len(variant)]
-                    if heard == variant or (count == len(words) and heard and heard == variant[: len(heard)]):
-                        longer[start + len(heard)] = [*spans, (start, start + len(heard))]
+                    if heard == variant or (is_last and heard and heard == variant[: len(heard)]):
+                        longer[start + len(heard)] = [*ranges, (start, start + len(heard))]
         ways = longer
     return ways[max(ways)]
 
 
 def _confidences(lattice: Lattice, posteriors: NDArray, labels: list[int], spans: NDArray) -> list[float]:
-    """The probability of the paths that have the same word in about the same place."""
-    named = np.flatnonzero(lattice.links["word"])
-    words, frames = lattice.links["word"][named, None], lattice.link_frames()[named, None]
+    """Return, for each word, the probability of the paths that have the same word in about the same place."""
+    word_links = np.flatnonzero(lattice.links["word"])
+    words = lattice.links["word"][word_links, None]
+    frames = lattice.link_frames()[word_links, None]
     # A label comes no earlier than its word's first frame, and no later than the epsilons after its last.
     distances = np.maximum(spans[:, 0] - frames, frames + 0.5 - spans[:, 1]).clip(0)
     distances = np.where(words == labels, distances, np.inf)
     near = distances.min(1) <= _SLACK
-    return list(np.bincount(distances.argmin(1)[near], posteriors[named[near]], len(labels)).clip(0, 1).tolist())
+    return list(np.bincount(distances.argmin(1)[near], posteriors[word_links[near]], len(labels)).clip(0, 1).tolist())

@@ -1,38 +1,100 @@
-"""Decoding a whole set."""
+"""The interface of a family's decoder, which validation, the decode stage and transcription all use."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from asr.data.batch import Batch, SpeechDataset
+from asr.data.batch import Batch, Padded, SpeechDataset
 from asr.data.sampler import evaluation_batches
 from asr.devices import full_precision
-from asr.errors import DIVERGED, UserError
-from asr.models.transducer import Transducer
-from asr.search import DecodeSettings, search
-from asr.search.fusion import Fusion
-from asr.text.units import Units
+from asr.errors import TrainingDiverged
+from asr.inference.transcript import Word
+
+Weights = tuple[int, float]  # an LM weight and a word insertion penalty
+ModelT = TypeVar("ModelT", bound=nn.Module)
 
 
-def check_finite(outputs: torch.Tensor) -> None:
-    if not outputs.isfinite().all():
-        raise UserError(f"the model's outputs are not finite: {DIVERGED}. Train with a lower optim.lr.")
+class Recognition(NamedTuple):
+    """What a decoder found in one utterance.
+
+    Attributes:
+        hypotheses: The words for each pair of weights that the decoder sweeps, or under None if it sweeps none.
+        timed_words: The words of the first hypothesis with their times and confidences, if those were asked for.
+        complete: Whether the search reached the end of a sentence. If not, the best unfinished path was taken.
+    """
+
+    hypotheses: dict[Weights | None, list[str]]
+    timed_words: list[Word] | None = None
+    complete: bool = True
+
+    @property
+    def words(self) -> list[str]:
+        """The words of the first hypothesis, which is the only one unless weights are swept."""
+        return next(iter(self.hypotheses.values()))
 
 
-@torch.no_grad()
-def decode_set(
-    model: Transducer,
-    dataset: SpeechDataset,
-    units: Units,
-    settings: DecodeSettings,
-    device: torch.device,
-    fusion: Fusion | None = None,
-) -> Iterator[tuple[Batch, torch.Tensor, torch.Tensor, list[list[str]]]]:
-    """For each batch: itself, the encoder's output and its lengths, and the words found."""
-    batches = evaluation_batches([utterance.duration for utterance in dataset.utterances], settings.batch_seconds)
-    for batch in dataset.load(batches, device):
+class DecodedBatch(NamedTuple):
+    """What a decoder made of one batch.
+
+    Attributes:
+        outputs: The network's outputs, of shape (batch, frames, width), from which a loss can be computed.
+        frames: The number of real output frames in each utterance.
+        recognitions: The result for each utterance. It may be read once, and reading may wait for the search.
+    """
+
+    outputs: Tensor
+    frames: Tensor
+    recognitions: Iterable[Recognition]
+
+
+class Decoder(ABC, Generic[ModelT]):
+    """Turns features into words, with any model of one family. It holds the search's settings and language model."""
+
+    @abstractmethod
+    def run_network(self, model: ModelT, features: Padded) -> tuple[Tensor, Tensor]:
+        """Return the outputs that the search reads, and the number of real frames in each utterance."""
+
+    @abstractmethod
+    def search(
+        self, model: ModelT, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
+    ) -> Iterable[Recognition]:
+        """Return what is found in each utterance.
+
+        With `loudness`, which is each utterance's `asr.inference.pauses.loudness`, also find the words' times.
+        """
+
+    @torch.no_grad()
+    def decode(
+        self, model: ModelT, features: Padded, loudness: Sequence[NDArray] | None = None, check_finite: bool = True
+    ) -> DecodedBatch:
+        """Run the network and the search on one batch of features."""
         # Rounding to fewer bits would let a transcript depend on the batch that it is in.
         with full_precision():
-            enc, frames, _ = model.encode(batch.inputs.values, batch.inputs.lengths)
-            words = [units.decode(tokens) for tokens in search(model, enc, frames, settings, fusion)]
-        yield batch, enc, frames, words
+            outputs, frames = self.run_network(model, features)
+            if check_finite and not outputs.isfinite().all():
+                raise TrainingDiverged(
+                    "the model's outputs are not finite: training diverged. Train with a lower optim.lr."
+                )
+            return DecodedBatch(outputs, frames, self.search(model, outputs, frames, loudness))
+
+    def decode_set(
+        self,
+        model: ModelT,
+        dataset: SpeechDataset,
+        batch_seconds: float,
+        device: torch.device,
+        check_finite: bool = True,
+    ) -> Iterator[tuple[Batch, DecodedBatch]]:
+        """Yield each batch of a data set, with what it was decoded to."""
+        batches = evaluation_batches([utterance.duration for utterance in dataset.utterances], batch_seconds)
+        # Each batch is handed out once the next has begun, so that no search thread waits for a long utterance.
+        waiting = []
+        for batch in dataset.load(batches, device):
+            waiting.append((batch, self.decode(model, batch.inputs, check_finite=check_finite)))
+            if len(waiting) > 1:
+                yield waiting.pop(0)
+        yield from waiting

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from filelock import FileLock, Timeout
 
-from asr.errors import DIVERGED, UserError
+from asr.errors import TrainingDiverged, UserError
 from asr.files import make_folder, read_json, write_text
 from asr.runs.folder import RunFolder
 from asr.runs.provenance import provenance
@@ -39,7 +39,7 @@ def claim(folder: RunFolder, settings: Settings, device: torch.device) -> Iterat
         try:
             yield
         except UserError as error:
-            if DIVERGED in str(error):
+            if isinstance(error, TrainingDiverged):
                 folder.update_info(failure={"kind": "diverged", "message": str(error)})
             if not folder.has_started():
                 folder.config.unlink()  # nothing came of the run, so corrected settings may have the folder

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from asr.data.corpus import Corpus
 from asr.devices import DEVICES
 from asr.errors import UserError, check_choice, check_range, suggestion
+from asr.features import FrontEndSettings
 from asr.features.augment import AugmentSettings
-from asr.features.fbank import FeatureSettings
 from asr.graphs.chain_lang import LangSettings
 from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
+from asr.models.encoders import EncoderSettings
+from asr.models.encoders.lstm import LstmEncoderSettings
 from asr.models.lstm import LstmTransducer
 from asr.optim.schedules import Schedule
 from asr.parallel.settings import ParallelSettings
@@ -20,11 +23,7 @@ from asr.settings.schema import Field, UnknownKey, checked
 from asr.settings.sections import SECTIONS, TOP_FIELDS, build_section, section_fields, section_values
 from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
-from asr.training.settings import TrainSettings
-from asr.training.step_log import LogSettings
-
-if TYPE_CHECKING:
-    from asr.data.corpus import Corpus  # which loads lhotse
+from asr.training.settings import LogSettings, TrainSettings
 
 __all__ = ["ModelSettings", "Settings", "affects_training", "flatten", "section_fields", "training_values"]
 
@@ -34,7 +33,8 @@ class ModelSettings:
     """The part of a run's settings that building its model and decoding with it need.
 
     `values` holds the same settings as plain data, with the defaults filled in. The classes of `model` and `loss`
-    are those that their `_target_` names; the model's family knows their types.
+    are those that their `_target_` names; the model's family knows their types. `encoder` is None for a model that
+    has its encoder built in.
     """
 
     values: dict[str, Any]
@@ -42,10 +42,11 @@ class ModelSettings:
     device: str
     backend: str
     cache_dir: str
-    features: FeatureSettings
+    features: FrontEndSettings
     units: UnitSettings
     lang: LangSettings
     lm: LmSettings
+    encoder: EncoderSettings | None
     model: Any
     loss: Any
     decode: DecodeSettings
@@ -82,10 +83,13 @@ class ModelSettings:
         wanted = {field.name for field in fields(cls)}
         values = {name: value for name, value in given.items() if name in wanted}
         objects = dict(values)
+        if not values["encoder"]:
+            del values["encoder"]
+            objects["encoder"] = None
         for name in SECTIONS:
-            if name in wanted:
+            if name in values:
                 values[name] = section_values(name, given[name])
-                objects[name] = build_section(name, values[name])
+                objects[name] = build_section(name, values[name], objects["encoder"] if name == "model" else None)
         return cls(values, **objects)
 
 
@@ -95,7 +99,7 @@ class Settings(ModelSettings):
 
     seed: int
     exp_dir: str | None
-    corpus: "Corpus"
+    corpus: Corpus
     augment: AugmentSettings
     optim: OptimizerSettings
     schedule: Schedule
@@ -104,8 +108,8 @@ class Settings(ModelSettings):
     parallel: ParallelSettings
 
     def __post_init__(self) -> None:
-        _check_together(self)
-        if self.parallel.splits_layers and isinstance(self.model, LstmTransducer):
+        has_lstm = isinstance(self.model, LstmTransducer) or isinstance(self.encoder, LstmEncoderSettings)
+        if self.parallel.splits_layers and has_lstm:
             raise UserError(
                 f"parallel={self.parallel.layout} cannot split an LSTM, whose ranks would have to meet at every "
                 "frame. Use parallel=fsdp or parallel=ddp."
@@ -119,26 +123,3 @@ class Settings(ModelSettings):
 def training_values(settings: Settings) -> dict[str, Any]:
     """Return the settings that affect training, by dotted key."""
     return {key: value for key, value in flatten(settings.values).items() if affects_training(key)}
-
-
-def _check_together(settings: Settings) -> None:
-    chain = {
-        "model": getattr(settings.model, "family", "transducer") == "chain",
-        "loss": settings.family == "chain",
-        "decode": settings.decode.method == "graph",
-    }
-    if len(set(chain.values())) > 1:
-        kinds = ", ".join(
-            f"{name} is for {'a chain model' if flag else 'a transducer'}" for name, flag in chain.items()
-        )
-        raise UserError(
-            f"{kinds}. A model=chain_* needs loss=lfmmi and decode=graph, and only it can use them: "
-            "start from a recipe that ends in /tdnn for these, or in /rnnt for a transducer."
-        )
-    if settings.parallel.splits_layers and isinstance(settings.model, LstmTransducer):
-        raise UserError(
-            f"parallel={settings.parallel.layout} cannot split an LSTM, whose ranks would have to meet at every frame. "
-            "Use parallel=fsdp or parallel=ddp."
-        )
-    if getattr(settings.loss, "prune_range", None) and settings.backend != "k2":
-        raise UserError("loss.prune_range needs backend=k2: the native loss is exact, and prunes nothing")

@@ -1,23 +1,25 @@
 """Lists the sections of the settings, and builds the object of each from its plain values."""
 
+import inspect
 from typing import Any
 
 import torch
 
 from asr.errors import UserError
+from asr.features import FrontEndSettings
 from asr.features.augment import AugmentSettings
 from asr.features.fbank import FeatureSettings
 from asr.graphs.chain_lang import LangSettings
 from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
+from asr.models.encoders.base import EncoderSettings, check_encoder_settings
 from asr.optim import Pipeline
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
 from asr.settings.schema import REQUIRED, Field, checked, fields_of, import_class
 from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
-from asr.training.settings import TrainSettings
-from asr.training.step_log import LogSettings
+from asr.training.settings import LogSettings, TrainSettings
 
 TOP_FIELDS = {
     "recipe": Field(str, REQUIRED, "The name of the recipe. It is the first word after `asr run`, not an override."),
@@ -33,9 +35,17 @@ TOP_FIELDS = {
 }
 
 # Sections whose `_target_` names their class, each with an attribute that such a class must have.
-PLUGGABLE_SECTIONS = {"corpus": "prepare", "model": "build", "loss": "family", "optim": "step", "schedule": "rate"}
+# `encoder` is optional, and comes before the model that is built around it.
+PLUGGABLE_SECTIONS = {
+    "corpus": "prepare",
+    "encoder": "build",
+    "model": "build",
+    "loss": "family",
+    "optim": "step",
+    "schedule": "rate",
+}
 
-# Sections that need no `_target_`, each with its class.
+# Sections that need no `_target_`, each with its class. `features` may have one, which names another front end.
 FIXED_SECTIONS: dict[str, type] = {
     "features": FeatureSettings,
     "augment": AugmentSettings,
@@ -50,6 +60,12 @@ FIXED_SECTIONS: dict[str, type] = {
 }
 SECTIONS = (*PLUGGABLE_SECTIONS, *FIXED_SECTIONS)
 
+_DEFAULT_FRONT_END = f"{FeatureSettings.__module__}.{FeatureSettings.__name__}"
+_BASE_CLASSES: dict[str, type] = {
+    "encoder": EncoderSettings,
+    "features": FrontEndSettings,
+    "optim": torch.optim.Optimizer,
+}
 _TARGET_FIELD = Field(str, REQUIRED, "The class, as package.module.Class. Its arguments are the section's other keys.")
 
 # The keys that `optim` has under every optimizer, beside the arguments of its class.
@@ -81,7 +97,8 @@ def section_fields(name: str, target: object = None) -> dict[str, Field]:
     if target is None:
         return fields_of(FIXED_SECTIONS[name])
     cls = import_class(name, target)
-    if not hasattr(cls, PLUGGABLE_SECTIONS[name]) or (name == "optim" and not issubclass(cls, torch.optim.Optimizer)):
+    lacks_attribute = name in PLUGGABLE_SECTIONS and not hasattr(cls, PLUGGABLE_SECTIONS[name])
+    if lacks_attribute or not issubclass(cls, _BASE_CLASSES.get(name, object)) or inspect.isabstract(cls):
         raise UserError(f"{name}._target_={target} is not a class for {name}. See conf/{name} for some that are.")
     fields = {"_target_": _TARGET_FIELD} | fields_of(cls)
     if name == "optim":
@@ -89,14 +106,24 @@ def section_fields(name: str, target: object = None) -> dict[str, Field]:
             fields.setdefault(key, field)
         del fields["params"], fields["defaults"]
         fields |= OPTIM_FIELDS
+    if name == "model" and takes_encoder(target):
+        del fields["encoder"]
     return fields
+
+
+def takes_encoder(model_target: object) -> bool:
+    """Return whether a model's class is a head, whose argument `encoder` is supplied by the `encoder` section."""
+    field = fields_of(import_class("model", model_target)).get("encoder")
+    return field is not None and isinstance(field.kind, type) and issubclass(field.kind, EncoderSettings)
 
 
 def section_values(name: str, given: object) -> dict[str, Any]:
     """Check the keys and the types of a section, and return its values with the defaults filled in."""
     if not isinstance(given, dict):
         raise UserError(f"{name}={given} is not allowed: {name} is a section, so set {name}.KEY=VALUE")
-    if name in FIXED_SECTIONS:
+    if name == "features" and given.get("_target_") in (None, _DEFAULT_FRONT_END):
+        given = {key: value for key, value in given.items() if key != "_target_"}  # so that it has one spelling
+    if name in FIXED_SECTIONS and not (name == "features" and "_target_" in given):
         return checked(name, given, section_fields(name))
     if given.get("_target_") in (None, "???"):
         raise UserError(f"{name}._target_ has no value: choose one with {name}=NAME, or name a class")
@@ -114,11 +141,13 @@ def _group_values(groups: dict[str, Any], optim_fields: dict[str, Field]) -> dic
     return {label: checked(f"optim.groups.{label}", group, fields, fill=False) for label, group in groups.items()}
 
 
-def build_section(name: str, values: dict[str, Any]) -> Any:
-    """Build a section's object from its `section_values`. The class itself checks their ranges."""
+def build_section(name: str, values: dict[str, Any], encoder: EncoderSettings | None = None) -> Any:
+    """Build a section's object from its `section_values`, whose ranges the class checks. A model gets `encoder`."""
     arguments = dict(values)
     target = arguments.pop("_target_", None)
     cls = import_class(name, target) if target else FIXED_SECTIONS[name]
+    if name == "model":
+        arguments |= _encoder_argument(target, encoder)
     try:
         if name == "optim":
             loss_per = arguments.pop("loss_per")
@@ -127,3 +156,18 @@ def build_section(name: str, values: dict[str, Any]) -> Any:
         return cls(**arguments)
     except ValueError as error:
         raise UserError(f"{name}.{error}") from None
+
+
+def _encoder_argument(model_target: str, encoder: EncoderSettings | None) -> dict[str, EncoderSettings]:
+    model = model_target.rpartition(".")[2]
+    if takes_encoder(model_target):
+        if encoder is None:
+            raise UserError(f"the model {model} is a head without an encoder. Add one, such as encoder=tdnnf.")
+        check_encoder_settings(encoder)
+        return {"encoder": encoder}
+    if encoder is not None:
+        raise UserError(
+            f"the model {model} has its own encoder built in, and takes no other. To choose the encoder, add "
+            "model=transducer or, with loss=lfmmi, model=chain."
+        )
+    return {}

@@ -1,4 +1,4 @@
-"""The stages from a corpus to its error rates. Each does only the work that is not done yet."""
+"""The stages from a corpus to its error rates. Each stage does only the work that is not done yet."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -12,18 +12,26 @@ from asr.kernel_choice import choices_without_trial
 from asr.ops import k2_backend, use_kernels
 from asr.processes import interruptible
 from asr.progress import note
+from asr.runs import RunFolder
 from asr.runs.claim import claim
-from asr.settings import Settings, flatten
+from asr.settings import Settings, flatten, training_values
 from asr.stages import assembly, decode, download, features, lang, prepare, score, train
 from asr.stages.context import Context
-from asr.stages.run_folder import RunFolder
 from asr.training.trainer import Trainer
 
-__all__ = ["STAGES", "prepared_trainer", "run_stages"]
+__all__ = ["STAGES", "has_same_training", "is_finished", "prepared_trainer", "run_stages", "stage_numbers"]
 
 _MODULES = (download, prepare, features, lang, train, decode, score)
 STAGES = tuple(module.__name__.rpartition(".")[2] for module in _MODULES)
 _OWN_TO_A_MACHINE = {"exp_dir", "cache_dir", "train.workers", "parallel.processes"}
+
+
+def stage_numbers(first: int | str, last: int | str) -> range:
+    """Return the numbers of the stages from `first` to `last`, which are given by number or by name."""
+    numbers = range(_number(first), _number(last) + 1)
+    if not numbers:
+        raise UserError(f"--stage {first} comes after --stop-stage {last}, so nothing would run")
+    return numbers
 
 
 def _number(stage: int | str) -> int:
@@ -35,24 +43,23 @@ def _number(stage: int | str) -> int:
 
 
 def run_stages(settings: Settings, first: int | str = 0, last: int | str = "score") -> Path:
-    """Run the stages from `first` to `last`, given by number or name. Returns the run's folder."""
-    numbers = range(_number(first), _number(last) + 1)
-    if not numbers:
-        raise UserError(f"--stage {first} comes after --stop-stage {last}, so nothing would run")
+    """Run the stages from `first` to `last`, which are given by number or by name. Return the run's folder."""
+    numbers = stage_numbers(first, last)
     context = Context.of(settings)
-    ranks, folder = context.ranks, context.folder
+    ranks = context.ranks
     if settings.backend == "k2" and numbers[0] <= _number("train"):
         k2_backend.check_device(context.device)
     with interruptible(), ranks.explaining_lost_contact(), ExitStack() as stack:
-        _check_same_settings(context)
-        ranks.on_rank_zero(lambda: stack.enter_context(claim(folder, settings, context.device)))
+        _check_ranks_have_same_settings(context)
+        ranks.on_rank_zero(lambda: stack.enter_context(claim(context.folder, settings, context.device)))
         for number in numbers:
             note(f"== stage {number}: {STAGES[number]}")
-            if (module := _MODULES[number]) is train:
+            stage = _MODULES[number]
+            if stage is train:
                 train.run(context)
             else:
-                ranks.on_rank_zero(partial(_run_outside_training, module, context), takes_long=True)
-    return folder.path
+                ranks.on_rank_zero(partial(_run_outside_training, stage, context), takes_long=True)
+    return context.folder.path
 
 
 def _run_outside_training(stage: ModuleType, context: Context) -> None:
@@ -61,17 +68,35 @@ def _run_outside_training(stage: ModuleType, context: Context) -> None:
         stage.run(context)
 
 
-def _check_same_settings(context: Context) -> None:
-    """Each machine has its own command line. Another seed there would silently deal other batches."""
+def _check_ranks_have_same_settings(context: Context) -> None:
+    """Each machine has its own command line. Another seed on one of them would silently give it other batches."""
     values = flatten(context.settings.values)
     first, *others = context.ranks.gather({key: repr(values[key]) for key in values.keys() - _OWN_TO_A_MACHINE})
     for rank, other in enumerate(others, 1):
-        if keys := sorted(key for key in first | other if first.get(key) != other.get(key)):
+        keys = sorted(key for key in first | other if first.get(key) != other.get(key))
+        if keys:
             raise UserError(f"ranks 0 and {rank} differ in {some(keys)}. Give every machine the same command.")
 
 
 def prepared_trainer(settings: Settings, device: torch.device) -> Trainer:
-    """Run the stages before training, and return the trainer, for callers that take the steps themselves."""
+    """Run the stages before training and return the trainer, for callers that take the steps themselves."""
     folder = RunFolder(run_stages(settings, last="lang"))
-    context = Context(settings, folder, Path(settings.cache_dir).expanduser(), device)
+    context = Context(settings, folder, settings.cache_path, device)
     return assembly.build_trainer(context, lang.load(context))
+
+
+def has_same_training(settings: Settings) -> bool:
+    """Return whether the run's folder holds these training settings. Raises `UserError` if it cannot be read."""
+    return training_values(RunFolder.of(settings).read_settings()) == training_values(settings)
+
+
+def is_finished(settings: Settings) -> bool:
+    """Return whether the run's results are those of these decoding settings and of the present data.
+
+    The folder is only read. Raises `UserError` if the data has not been prepared, or differs from the training data.
+    """
+    context = Context(settings, RunFolder.of(settings), settings.cache_path, torch.device("cpu"))
+    if not context.folder.results.exists():
+        return False
+    train.check_same_data(context)
+    return decode.is_up_to_date(context)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from asr.errors import UserError
 from asr.files import make_folder
-from asr.stages.cache import fingerprint
+from asr.runs.cache import fingerprint
 
 
 def check_python_can_unpack() -> None:

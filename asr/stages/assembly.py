@@ -1,62 +1,65 @@
-"""From a run's settings and cached data to its model, data sets and trainer."""
+"""Builds a run's model, data sets and trainer from its settings and its cached data."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from asr.data.batch import SpeechDataset
 from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.errors import UserError
+from asr.families import Lang
 from asr.features.front_end import TrainingFrontEnd
-from asr.files import write_text
 from asr.parallel.model import ParallelModel
-from asr.progress import warn
+from asr.progress import note, warn
+from asr.runs import RunFolder
 from asr.seeds import derive_seed
 from asr.stages import features, fine_tuning, prepare
 from asr.stages.context import Context
-from asr.stages.families import family_of
-from asr.stages.validation import validate
-from asr.training.invariance import plain_front_end
-from asr.training.trainer import Trainer, Validation
+from asr.training.trainer import Trainer
+from asr.training.validation import Validator
 
 
-def build_model(context: Context, lang: Any) -> Any:
+def build_model(context: Context, lang: Lang) -> nn.Module:
+    """Return the run's model on its device, with the initial weights that its seed gives."""
     torch.manual_seed(derive_seed(context.settings.seed, "weights"))
-    return family_of(context).model(lang).to(context.device)
+    return context.family.build_model(*context.family.output_sizes(lang)).to(context.device)
 
 
-def evaluation_set(context: Context, name: str, lang: Any) -> SpeechDataset:
+def evaluation_set(context: Context, name: str, lang: Lang) -> SpeechDataset:
+    """Return the whole of dev or test, with its cached features."""
     utterances = prepare.utterances(context, name)
-    return family_of(context).dataset(lang, utterances, features.reader(context, name, utterances), training=False)
+    return context.family.dataset(lang, utterances, features.reader(context, name, utterances), training=False)
 
 
-def build_trainer(context: Context, lang: Any) -> Trainer:
-    settings, train = context.settings, context.settings.train
+def build_trainer(context: Context, lang: Lang) -> Trainer:
+    """Return a trainer that stands before its first step. All ranks must call this together."""
+    settings = context.settings
     model = build_model(context, lang)
     fine_tuning.prepare_model(context, model, lang)
     parallel = ParallelModel(model, settings.parallel, context.ranks)
     optimizer = settings.optim.build((name, param) for name, param in model.named_parameters() if param.requires_grad)
-    optimizer.constrain(weight for weight in model.semi_orthogonal_weights() if weight.requires_grad)
+    semi_orthogonal = getattr(model, "semi_orthogonal_weights", list)()
+    optimizer.constrain(weight for weight in semi_orthogonal if weight.requires_grad)
     dataset = _training_set(context, lang)
-    if train.rank_invariant:
-        front_end = plain_front_end(settings.features)
+    if settings.train.rank_invariant:
+        front_end = TrainingFrontEnd.without_randomness(settings.features)
     else:
         front_end = TrainingFrontEnd(settings.features, settings.augment)
     return Trainer(
         parallel=parallel,
-        criterion=family_of(context).criterion(lang),
+        criterion=context.family.criterion(lang),
         optimizer=optimizer,
         schedule=settings.schedule,
         front_end=front_end.to(context.device),
         dataset=dataset,
         sampler=_sampler(context, dataset),
-        validate=_validation(context, lang),
-        settings=train,
+        validate=_validator(context, lang),
+        settings=settings.train,
         log_settings=settings.log,
         loss_per=settings.optim.loss_per,
         seed=settings.seed,
@@ -65,7 +68,8 @@ def build_trainer(context: Context, lang: Any) -> Trainer:
 
 
 def _sampler(context: Context, dataset: SpeechDataset) -> BucketSampler:
-    train, durations = context.settings.train, durations_of(dataset.utterances)
+    train = context.settings.train
+    durations = durations_of(dataset.utterances)
     sampler = BucketSampler(
         durations, context.settings.seed, train.buckets, train.batch_seconds, train.global_batch, train.last_batch
     )
@@ -78,33 +82,55 @@ def _sampler(context: Context, dataset: SpeechDataset) -> BucketSampler:
     return sampler
 
 
-def _validation(context: Context, lang: Any) -> Callable[[Any], Validation]:
-    """The ranks' parts of dev are uneven, or empty, rather than padded: each utterance counts once."""
-    family, dev, ranks = family_of(context), prepare.utterances(context, "dev"), context.ranks
-    own = np.sort(np.argsort(dev.durations, kind="stable")[ranks.rank :: ranks.count])
-    read = partial(_read_kept, features.reader(context, "dev", dev), own)
-    validator = family.validator(lang, family.dataset(lang, dev.select(own), read, training=False))
-    return partial(validate, context, dev, validator)
+def _validator(context: Context, lang: Lang) -> Validator:
+    family = context.family
+    dev = prepare.utterances(context, "dev")
+    # The ranks' parts of dev are uneven, or empty, rather than padded, so that each utterance counts once.
+    by_duration = np.argsort(dev.durations, kind="stable")
+    own = np.sort(by_duration[context.ranks.rank :: context.ranks.count])
+    read = partial(_read_selected, features.reader(context, "dev", dev), own)
+    return Validator(
+        dev=dev,
+        own_part=family.dataset(lang, dev.select(own), read, training=False),
+        decoder=family.validation_decoder(lang, prepare.prepared_corpus(context)),
+        losses=partial(family.validation_losses, lang),
+        batch_seconds=context.settings.decode.batch_seconds,
+        shown_transcripts=context.settings.log.transcripts,
+        report_unalignable=partial(_list_unalignable_dev, context.folder, len(dev)),
+        ranks=context.ranks,
+        device=context.device,
+    )
 
 
-def _training_set(context: Context, lang: Any) -> SpeechDataset:
-    train, everything = context.settings.train, prepare.utterances(context, "train")
-    short, long = everything.durations < train.min_seconds, everything.durations > train.max_seconds
-    kept, aside = np.flatnonzero(~(short | long)), []
-    for index in np.flatnonzero(short | long).tolist():
-        each, limit = everything[index], "under train.min_seconds" if short[index] else "over train.max_seconds"
-        aside.append(f"{each.id} {each.duration:.2f} s is {limit}\n")
+def _list_unalignable_dev(folder: RunFolder, dev_size: int, ids: list[str]) -> None:
+    """List the dev utterances that the loss leaves out. They are the same at every validation, so once is enough."""
+    if not folder.listing("unalignable_dev").exists():
+        listing = folder.write_listing("unalignable_dev", ids)
+        note(f"dev/loss leaves out {len(ids)} of {dev_size} utterances, which have no path: see {listing}")
+
+
+def _training_set(context: Context, lang: Lang) -> SpeechDataset:
+    train = context.settings.train
+    everything = prepare.utterances(context, "train")
+    too_short = everything.durations < train.min_seconds
+    too_long = everything.durations > train.max_seconds
+    kept = np.flatnonzero(~(too_short | too_long))
     if not len(kept):
         raise UserError(
             "no training utterance lasts between train.min_seconds and train.max_seconds. Widen that range."
         )
-    if aside and context.ranks.is_rank_zero:
-        listing = context.folder.path / "set_aside.txt"
-        write_text(listing, "".join(aside))
-        warn(f"{len(aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")
-    read = partial(_read_kept, features.reader(context, "train", everything), kept)
-    return family_of(context).dataset(lang, everything.select(kept), read, training=True)
+    set_aside = []
+    for index in np.flatnonzero(too_short | too_long).tolist():
+        utterance = everything[index]
+        limit = "under train.min_seconds" if too_short[index] else "over train.max_seconds"
+        set_aside.append(f"{utterance.id} {utterance.duration:.2f} s is {limit}")
+    if set_aside and context.ranks.is_rank_zero:
+        listing = context.folder.write_listing("set_aside", set_aside)
+        warn(f"{len(set_aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")
+    read = partial(_read_selected, features.reader(context, "train", everything), kept)
+    return context.family.dataset(lang, everything.select(kept), read, training=True)
 
 
-def _read_kept(read: Callable[[int], torch.Tensor], kept: NDArray, index: int) -> torch.Tensor:
-    return read(int(kept[index]))
+def _read_selected(read: Callable[[int], torch.Tensor], selected: NDArray, index: int) -> torch.Tensor:
+    """Read an utterance by its index in a selection. `read` takes its index in the whole set."""
+    return read(int(selected[index]))

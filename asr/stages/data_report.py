@@ -1,4 +1,4 @@
-"""What the data holds, before any training: data_report.txt for people and data_report.json for programs.
+"""Reports what the data holds, before any training: in data_report.txt for people, and as JSON for programs.
 
 Every utterance that the corpus names is either kept, or listed with the reason.
 """
@@ -8,43 +8,29 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some
-from asr.features.fbank import FRAME_SHIFT
-from asr.files import read_json, write_json, write_text
-from asr.graphs.chain_lang import ChainLang
-from asr.models.chain import SUBSAMPLING
+from asr.families import Lang
+from asr.families.base import Spelling
 from asr.progress import note, warn
+from asr.runs.cache import fingerprint
 from asr.stages import prepare
-from asr.stages.cache import fingerprint
 from asr.stages.context import Context
-from asr.stages.families import family_of
-from asr.text.units import UNKNOWN
-from asr.training.checkpoints import has_begun
 
-FORMAT = 1
+VERSION = 1
 _LISTED_WORDS = 50
 _SHARED_TEXT_WORDS = 4  # shorter transcripts are alike by chance
 
 
-class _Spelling(NamedTuple):
-    """A model's units, as far as the report needs them."""
-
-    kind: str
-    symbols: list[str]
-    split: Callable[[str], list[str]]  # a transcript into words
-    labels: Callable[[str], tuple[int, bool]]  # the fewest that a word takes, and whether the units can spell it
-    label_frames: int | None  # feature frames that a label needs, if there is such a bound
-
-
 @dataclass
 class _Tally:
+    """The kept utterances of one set, summed up, and the id and the reason of each one that is set aside."""
+
     seconds: list[float] = field(default_factory=list)
     speakers: set[str] = field(default_factory=set)
     texts: Counter[str] = field(default_factory=Counter)
@@ -52,78 +38,75 @@ class _Tally:
     aside: list[list[str]] = field(default_factory=list)
 
 
-def write(context: Context, lang: Any) -> None:
-    folder, train = context.folder, context.settings.train
-    data = family_of(context).training_data()
-    if has_begun(folder.checkpoints) and folder.read_info().get("training_data") != data:
+def write(context: Context, lang: Lang) -> None:
+    """Write the report and print its summary. The figures are counted again only if their inputs have changed."""
+    folder = context.folder
+    data = prepare.training_data(context)
+    if folder.can_resume() and folder.read_info().get("training_data") != data:
         return  # training will refuse these data, and the report stays that of the model
-    path, report = folder.path / "data_report.json", {}
-    key = fingerprint([FORMAT, prepare.entry(context).key, data, train.min_seconds, train.max_seconds])
-    key = fingerprint([key, *(context.settings.values[name] for name in ("units", "lang", "model")), train.init_from])
+    report = {}
     with contextlib.suppress(OSError, UserError):
-        report = read_json(path)
+        report = folder.read_data_report()
+    key = _key(context, data)
     if report.get("key") != key:
-        report = {"format": FORMAT, "key": key} | _report(context, _spelling(context, lang))
-        write_json(path, report)
-    write_text(text := path.with_suffix(".txt"), "\n".join([*_summary(report), *_details(report)]) + "\n")
+        report = {"key": key} | _report(context, context.family.spelling(lang))
+    path = folder.write_data_report(report, [*_summary(report), *_details(report)])
     note("\n".join(_summary(report)))
-    if count := sum(map(len, report["set_aside"].values())):
-        note(f"{count} utterances are set aside; {text} gives each one's reason")
+    count = sum(map(len, report["set_aside"].values()))
+    if count:
+        note(f"{count} utterances are set aside; {path} gives each one's reason")
     for pair, shared in report["overlap"].items():
         if shared["speakers"]:
             warn(f"{pair} share {len(shared['speakers'])} speakers: {some(shared['speakers'])}")
 
 
-def _spelling(context: Context, lang: Any) -> _Spelling:
-    if isinstance(lang, ChainLang):
-        pronouncer = lang.pronouncer
-
-        def phones(word: str) -> tuple[int, bool]:
-            variants = pronouncer.variants(word)
-            return min(map(len, variants), default=1), bool(variants)
-
-        kind = "letters" if pronouncer.spells and context.settings.lang.lexicon != "words" else "phones"
-        return _Spelling(kind, pronouncer.phones[1:], pronouncer.split, cache(phones), SUBSAMPLING)
-
-    def tokens(word: str) -> tuple[int, bool]:
-        ids = lang.units.encode(word)
-        return len(ids), UNKNOWN not in ids
-
-    model = context.settings.model
-    bound = getattr(model, "subsampling", None) if getattr(model, "monotonic", False) else None
-    return _Spelling(lang.units.kind, lang.units.symbols, str.split, cache(tokens), bound)
+def _key(context: Context, training_data: dict[str, str]) -> str:
+    """Return a fingerprint of all that the report's figures depend on."""
+    settings = context.settings
+    train = settings.train
+    data = fingerprint([VERSION, prepare.entry(context).key, training_data, train.min_seconds, train.max_seconds])
+    sections = [settings.values[name] for name in ("units", "lang", "model")]
+    if settings.encoder:
+        sections.append(settings.values["encoder"])
+    if "_target_" in settings.values["features"]:  # another front end may have another frame shift
+        sections.append(settings.values["features"])
+    return fingerprint([data, *sections, train.init_from])
 
 
-def _reason_to_leave(context: Context, spelling: _Spelling, utterance: Utterance, words: list[str]) -> str | None:
-    train, seconds = context.settings.train, utterance.duration
+def _reason_to_leave(context: Context, spelling: Spelling, utterance: Utterance, words: list[str]) -> str | None:
+    """Return why training leaves an utterance out, or None if it does not."""
+    train = context.settings.train
+    seconds = utterance.duration
     if seconds < train.min_seconds:
         return f"lasts {seconds:.2f} s, under train.min_seconds={train.min_seconds:g}"
     if seconds > train.max_seconds:
         return f"lasts {seconds:.2f} s, over train.max_seconds={train.max_seconds:g}"
-    if spelling.label_frames:
-        frames = math.ceil(round(seconds / FRAME_SHIFT) / spelling.label_frames)
-        if (labels := sum(spelling.labels(word)[0] for word in words)) > frames:
+    if spelling.frames_per_label:
+        frames = math.ceil(round(seconds / context.settings.features.frame_shift) / spelling.frames_per_label)
+        labels = sum(spelling.labels(word)[0] for word in words)
+        if labels > frames:
             return f"has {frames} frames for {labels} labels, so the loss leaves it out"
     return None
 
 
-def _tally(context: Context, name: str, spelling: _Spelling, aside: list[list[str]]) -> _Tally:
+def _tally(context: Context, name: str, spelling: Spelling, aside: list[list[str]]) -> _Tally:
     tally = _Tally(aside=list(aside))
     for each in prepare.utterances(context, name):
         words = spelling.split(each.text)
-        if name == "train" and (reason := _reason_to_leave(context, spelling, each, words)):
+        reason = _reason_to_leave(context, spelling, each, words) if name == "train" else None
+        if reason:
             tally.aside.append([each.id, reason])
             continue
         tally.seconds.append(each.duration)
         tally.words.update(words)
-        if each.speaker != each.id:  # which stands in for a missing label
+        if each.speaker != each.id:  # the id stands in for a missing speaker label
             tally.speakers.add(each.speaker)
         if len(words) >= _SHARED_TEXT_WORDS:
             tally.texts[each.text] += 1
     return tally
 
 
-def _report(context: Context, spelling: _Spelling) -> dict[str, Any]:
+def _report(context: Context, spelling: Spelling) -> dict[str, Any]:
     listed = prepare.set_aside(context)
     tallies = {name: _tally(context, name, spelling, listed.get(name, [])) for name in SETS}
     listed |= {name: sorted(tally.aside) for name, tally in tallies.items()}
@@ -144,7 +127,7 @@ def _report(context: Context, spelling: _Spelling) -> dict[str, Any]:
     }
 
 
-def _figures(tally: _Tally, trained: Counter[str], spelling: _Spelling) -> dict[str, Any]:
+def _figures(tally: _Tally, trained: Counter[str], spelling: Spelling) -> dict[str, Any]:
     unknown = Counter({word: count for word, count in tally.words.items() if word not in trained})
     lengths = np.quantile(tally.seconds or [0], [0, 0.5, 0.99, 1]).round(3).tolist()
     return {

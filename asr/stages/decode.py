@@ -1,158 +1,163 @@
-"""Stage 5: transcribe dev and test with the trained model. Where weights are swept, dev chooses them."""
+"""Stage 5: transcribe dev and test with the trained model. Where the decoder sweeps weights, dev chooses them."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from asr.errors import UserError
-from asr.files import read_json, write_json
-from asr.inference.graph_decoding import EVEN_WEIGHT
+from asr.errors import UserError, some
+from asr.families import Lang
+from asr.inference.chain_decoder import EVEN_WEIGHT
+from asr.inference.decoding import Decoder, Weights
 from asr.progress import bar, note, warn
-from asr.scoring import score, write_transcripts
+from asr.runs.cache import file_sha256
+from asr.scoring import score
 from asr.search import DecodeSettings
 from asr.stages import download, prepare
 from asr.stages.assembly import build_model, evaluation_set
-from asr.stages.cache import file_sha256
 from asr.stages.context import Context, once
-from asr.stages.families import family_of
-from asr.stages.families.base import Weights
-from asr.stages.train import check_same_data
-from asr.stages.trained_run import checkpoint_path
-from asr.training import checkpoints
+from asr.stages.train import check_same_data, keep_for_transcribing
 
 VERSION = 1
 DECODED_SETS = ("dev", "test")
 
-_Sweep = dict[Weights | None, dict[str, list[str]]]
+_Sweep = dict[Weights | None, dict[str, list[str]]]  # for each pair of weights, the words of each utterance
 
 
-def output_folder(context: Context, name: str) -> Path:
-    return context.folder.path / "decode" / name
+def run(context: Context) -> None:
+    check_same_data(context)
+    _model_digest(context)  # which says so if there is no model yet
+    lang = context.family.read_lang(context.folder.lang)
+    decoder = None
+    for name in DECODED_SETS:
+        record = _model_and_settings(context, name) | _data(context, name, lang)
+        if _was_decoded_from(context, name, record):
+            note(f"reusing {context.folder.decoded(name).path}")
+        else:
+            decoder = decoder or context.family.decoder(lang, prepare.prepared_corpus(context))
+            _decode(context, name, lang, decoder, record)
+    keep_for_transcribing(context, lang)
 
 
-def label(weights: Weights) -> str:
-    """As in Kaldi's wer_10_0.5."""
-    return f"{weights[0]}_{weights[1]}"
-
-
-def chosen_weights(context: Context) -> Weights | None:
-    chosen = read_json(output_folder(context, "dev") / "done.json").get("weights")
-    return chosen and (chosen[0], chosen[1])
-
-
-def is_done(context: Context, name: str, **more: Any) -> bool:
-    """Whether the set was decoded with this model and these settings."""
-    folder = output_folder(context, name)
-    if not all((folder / file).exists() for file in ("done.json", "hyp.txt", "ref.txt", "utt2spk")):
-        return False
-    done = read_json(folder / "done.json")
-    done["decode"] = _plain(DecodeSettings()) | done.get("decode", {})  # a key added since then had its default
-    return all(done.get(key) == value for key, value in (_inputs(context, name) | more).items())
+def is_up_to_date(context: Context) -> bool:
+    """Return whether dev and test were decoded with the present model, settings and data."""
+    lang = context.family.read_lang(context.folder.lang)
+    return all(
+        _was_decoded_from(context, name, _model_and_settings(context, name) | _data(context, name, lang))
+        for name in DECODED_SETS
+    )
 
 
 def check_done(context: Context) -> None:
-    """Refuse transcripts of another model or other settings and, where the corpus is at hand, of other data."""
-    _model_digest(context)
+    """Refuse transcripts of another model or of other settings and, where the corpus is at hand, of other data."""
+    _model_digest(context)  # which says so if there is no model yet
     try:
         download.corpus_root(context)
     except UserError:
-        note(f"the corpus is not at hand, so each ref.txt under {context.folder.path / 'decode'} is taken as it is")
+        note(f"the corpus is not at hand, so each ref.txt under {context.folder.decodings} is taken as it is")
         lang = None
     else:
-        lang = family_of(context).read_lang(context.folder.lang)
+        lang = context.family.read_lang(context.folder.lang)
     for name in DECODED_SETS:
-        if not is_done(context, name, **(current_data(context, name, lang) if lang else {})):
+        record = _model_and_settings(context, name)
+        if lang is not None:
+            record |= _data(context, name, lang)
+        if not _was_decoded_from(context, name, record):
             raise UserError(f"{name} has not been decoded with these settings and data. Run with --stage decode.")
 
 
 def lm_in_use(context: Context) -> dict[str, Any] | None:
-    settings = context.settings
-    used = settings.family == "chain" or (settings.lm.arpa and settings.decode.method == "beam")
-    return asdict(settings.lm) if used else None
+    """Return the `lm` section, if decoding uses it."""
+    return asdict(context.settings.lm) if context.family.uses_lm() else None
+
+
+def _checkpoint(context: Context) -> Path:
+    return context.folder.find_checkpoint(context.settings.decode.checkpoint)
 
 
 @once
 def _model_digest(context: Context) -> str:
-    return file_sha256(checkpoint_path(context))
+    return file_sha256(_checkpoint(context))
 
 
-def _plain(settings: DecodeSettings) -> dict[str, Any]:
+def _as_json(settings: DecodeSettings) -> dict[str, Any]:
     return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(settings).items()}
 
 
-def _inputs(context: Context, name: str) -> dict[str, Any]:
+def _model_and_settings(context: Context, name: str) -> dict[str, Any]:
+    """Return what a set's transcripts depend on, as far as that can be known without the corpus."""
     return {
         "version": VERSION,
-        "decode": _plain(context.settings.decode),
+        "decode": _as_json(context.settings.decode),
         "model": _model_digest(context),
         "part": getattr(context.settings.corpus, name),
         "lm": lm_in_use(context),
     }
 
 
-def current_data(context: Context, name: str, lang: Any) -> dict[str, Any]:
-    """What the set's transcripts depend on, besides the model and the settings."""
-    data: dict[str, Any] = {"content": prepare.contents(context)[name], **family_of(context).decoding_data(lang)}
-    if name != "dev" and (weights := chosen_weights(context)):
+def _data(context: Context, name: str, lang: Lang) -> dict[str, Any]:
+    """Return the rest of what a set's transcripts depend on: its content, the language model and dev's weights."""
+    corpus = prepare.prepared_corpus(context)
+    data: dict[str, Any] = {"content": corpus.fingerprints[name], **context.family.decoding_data(lang, corpus)}
+    weights = None if name == "dev" else context.folder.decoded("dev").chosen_weights()
+    if weights:
         data["weights"] = list(weights)
     return data
 
 
-def run(context: Context) -> None:
-    check_same_data(context)
-    _model_digest(context)
-    lang = family_of(context).read_lang(context.folder.lang)
-    for name in DECODED_SETS:
-        data = current_data(context, name, lang)
-        if is_done(context, name, **data):
-            note(f"reusing {output_folder(context, name)}")
-        else:
-            _decode(context, name, lang, _inputs(context, name) | data)
-    family_of(context).store_for_transcribing(lang)
+def _was_decoded_from(context: Context, name: str, record: dict[str, Any]) -> bool:
+    decoded = context.folder.decoded(name)
+    if not decoded.is_complete():
+        return False
+    stored = decoded.read_record()
+    stored["decode"] = _as_json(DecodeSettings()) | stored.get("decode", {})  # a key added since then had its default
+    return all(stored.get(key) == value for key, value in record.items())
 
 
-def _decode(context: Context, name: str, lang: Any, inputs: dict[str, Any]) -> None:
-    settings, folder = context.settings, output_folder(context, name)
-    model, dataset = build_model(context, lang).eval(), evaluation_set(context, name, lang)
-    model.load_state_dict(
-        checkpoints.load(checkpoint_path(context))["average" if settings.decode.averaged else "model"]
-    )
-    refs = {each.id: each.text.split() for each in dataset.utterances}
+def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: dict[str, Any]) -> None:
+    settings = context.settings.decode
+    model = build_model(context, lang).eval()
+    model.load_state_dict(context.folder.read_weights(_checkpoint(context), settings.averaged))
+    dataset = evaluation_set(context, name, lang)
     sweep: _Sweep = {}
-    with bar(f"decode {name}", len(refs), "utt") as progress:
-        for utterance, hypotheses in family_of(context).decode(lang, model, dataset):
-            for weights, words in hypotheses.items():
-                sweep.setdefault(weights, {})[utterance] = words
-            progress.update()
-    chosen = _choose(context, refs, sweep) if name == "dev" else chosen_weights(context)
-    # Scores of the earlier transcripts must not stand beside the new ones.
-    (folder / "done.json").unlink(missing_ok=True)
-    context.folder.results.unlink(missing_ok=True)
-    for outdated in "scoring_kaldi", "sweep":
-        shutil.rmtree(folder / outdated, ignore_errors=True)
-    for weights, hyps in sweep.items():
-        if weights:
-            write_transcripts(folder / "sweep" / f"{label(weights)}.txt", hyps)
-    write_transcripts(folder / "hyp.txt", sweep[chosen])
-    write_transcripts(folder / "ref.txt", refs)
-    write_transcripts(folder / "utt2spk", {each.id: [each.speaker] for each in dataset.utterances})
-    write_json(folder / "done.json", inputs | ({"weights": chosen} if chosen else {}))
+    unfinished = []
+    with bar(f"decode {name}", len(dataset.utterances), "utt") as progress:
+        for batch, decoded in decoder.decode_set(model, dataset, settings.batch_seconds, context.device):
+            for utterance, recognition in zip(batch.ids, decoded.recognitions, strict=True):
+                for weights, words in recognition.hypotheses.items():
+                    sweep.setdefault(weights, {})[utterance] = words
+                if not recognition.complete:
+                    unfinished.append(utterance)
+                progress.update()
+    if unfinished:
+        warn(
+            f"for {len(unfinished)} utterance(s) no path within the beam ended a sentence, so the best unfinished "
+            f"one stands: {some(unfinished)}. Raise decode.graph_beam or decode.max_active."
+        )
+    references = {utterance.id: utterance.text.split() for utterance in dataset.utterances}
+    speakers = {utterance.id: utterance.speaker for utterance in dataset.utterances}
+    if name == "dev":
+        chosen = _choose_weights(context, references, sweep)
+    else:
+        chosen = context.folder.decoded("dev").chosen_weights()
+    context.folder.results.unlink(missing_ok=True)  # the earlier scores must not stand beside the new transcripts
+    context.folder.decoded(name).write(sweep, chosen, references, speakers, record)
 
 
-def _choose(context: Context, refs: dict[str, list[str]], sweep: _Sweep) -> Weights | None:
-    """The fewest errors. A small dev set has many ties, which go to the weights nearest to the model's own."""
+def _choose_weights(context: Context, references: dict[str, list[str]], sweep: _Sweep) -> Weights | None:
+    """Return the weights with the fewest errors. A tie, common on a small dev set, goes to the most even weights."""
     if len(sweep) == 1:
         return next(iter(sweep))
     settings = context.settings.decode
     errors = {
-        weights: score(refs, hyps, settings.choose_by == "cer", device=context.device).errors
-        for weights, hyps in sweep.items()
+        weights: score(references, hypotheses, settings.choose_by == "cer", device=context.device).errors
+        for weights, hypotheses in sweep.items()
         if weights
     }
     chosen = min(errors, key=lambda each: (errors[each], abs(each[0] - EVEN_WEIGHT), abs(each[1])))
-    note(f"dev chooses the LM weight {chosen[0]} and the insertion penalty {chosen[1]}")
-    ends = min(settings.lm_weights), max(settings.lm_weights)
-    if errors[chosen] < min((count for (weight, _), count in errors.items() if weight not in ends), default=0):
-        warn(f"the LM weight {chosen[0]} is at the edge of the sweep: widen decode.lm_weights")
+    lm_weight, penalty = chosen
+    note(f"dev chooses the LM weight {lm_weight} and the insertion penalty {penalty}")
+    edges = min(settings.lm_weights), max(settings.lm_weights)
+    fewest_inside = min((count for (weight, _), count in errors.items() if weight not in edges), default=0)
+    if errors[chosen] < fewest_inside:
+        warn(f"the LM weight {lm_weight} is at the edge of the sweep: widen decode.lm_weights")
     return chosen

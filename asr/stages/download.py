@@ -13,8 +13,8 @@ from asr.corpora.probe_store import audio_store
 from asr.data.corpus import Corpus
 from asr.errors import UserError
 from asr.progress import bar, note, warn
+from asr.runs.cache import Entry, content_digests, file_digest, file_sha256
 from asr.stages.archives import check_python_can_unpack, join, unpack
-from asr.stages.cache import Entry, content_digests, file_digest, file_sha256
 from asr.stages.context import Context, once
 
 VERSION = 1

@@ -1,27 +1,18 @@
-"""Stage 3: what the model's family makes of the training text."""
+"""Stage 3: make what the model's family needs from the training text, and write the data report."""
 
-from typing import Any
-
-from asr.progress import note
-from asr.stages import data_report, fine_tuning
+from asr.families import Lang
+from asr.stages import data_report, fine_tuning, prepare
 from asr.stages.context import Context
-from asr.stages.families import family_of
-from asr.text.transducer_lang import Lang
-
-
-def _needs_fitting(context: Context) -> bool:
-    return fine_tuning.kept_units(context) is None or context.settings.loss.ctc_units == "phones"
-
-
-def load(context: Context) -> Any:
-    fitted = family_of(context).cached_lang() if _needs_fitting(context) else None
-    units = fine_tuning.kept_units(context)
-    return fitted if units is None else Lang(units, fitted and fitted.lexicon)
 
 
 def run(context: Context) -> None:
-    if _needs_fitting(context):
-        family_of(context).make_lang()
-    if (units := fine_tuning.kept_units(context)) is not None:
-        note(f"fine-tuning with {len(units)} units ({units.kind})")
-    data_report.write(context, load(context))
+    corpus = prepare.prepared_corpus(context)
+    lang = context.family.make_lang(corpus, fine_tuning.source_of_lang(context))
+    if context.family.uses_lm() and not context.folder.model.exists():
+        context.family.decoder(lang, corpus)  # a bad language model is better found before training than after it
+    data_report.write(context, lang)
+
+
+def load(context: Context) -> Lang:
+    """Return the lang that this stage has made."""
+    return context.family.cached_lang(prepare.prepared_corpus(context), fine_tuning.source_of_lang(context))

@@ -1,4 +1,4 @@
-"""Stage 1: the corpus's files -> for each set a lhotse manifest, and the table that the later stages read."""
+"""Stage 1: read the corpus. Each set gets a lhotse manifest, and a table of utterances for the later stages."""
 
 import gc
 import os
@@ -16,10 +16,11 @@ from asr.data.manifests import check_cut, manifest_path, utterance_of, write_man
 from asr.data.utterance import SETS, Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
 from asr.errors import UserError, some, suggestion
+from asr.families import PreparedCorpus
 from asr.files import read_json, write_json, write_text
 from asr.inference.pieces import Lengths
 from asr.progress import bar, note, warn
-from asr.stages.cache import Entry, content_digests, fingerprint
+from asr.runs.cache import Entry, content_digests, fingerprint
 from asr.stages.context import Context, once
 from asr.stages.download import corpus_root
 
@@ -28,12 +29,13 @@ NO_SET = "no set"
 _SET_ASIDE = "set_aside.json"
 _HEADROOM = 1.25  # a recording may be this much longer than the longest utterance before it is cut
 _LONGEST_PIECE_SECONDS = 120.0
+_LEXICON = "lexicon.txt"
 _WHERE_FROM = ("root", "url", "sha256", "content_sha256")
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """The garbage collector would go through millions of new objects again and again, and find no cycle."""
+    """Pause the garbage collector, which would scan millions of new objects again and again and find no cycle."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -46,14 +48,21 @@ def _without_collection() -> Iterator[None]:
 @once
 @_without_collection()
 def _digests(context: Context) -> dict[str, str]:
-    corpus, root = context.settings.corpus, corpus_root(context)
-    # A downloaded corpus's root changes with the choice of parts.
-    place = os.path.abspath(corpus.train) if corpus.names_its_files else (corpus.root is None and corpus.url) or root
+    """Return the SHA-256 of each file of the corpus, by its full path."""
+    corpus = context.settings.corpus
+    root = corpus_root(context)
+    if corpus.names_its_files:
+        place = os.path.abspath(corpus.train)
+    elif corpus.root is None and corpus.url:
+        place = corpus.url  # the root of a downloaded corpus changes with the choice of its parts
+    else:
+        place = str(root)
     return content_digests(context.cache_dir, place, corpus.inputs(root))
 
 
 @once
 def entry(context: Context) -> Entry:
+    """Return the cache entry of the manifests."""
     corpus = context.settings.corpus
     settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _WHERE_FROM}
     # The digests are by full path, because the manifests hold those paths.
@@ -62,14 +71,35 @@ def entry(context: Context) -> Entry:
 
 
 def contents(context: Context) -> dict[str, str]:
-    """A fingerprint of each set and of the lexicon, which stays the same when the corpus moves."""
+    """Return a fingerprint of each set and of the lexicon, which stays the same when the corpus moves."""
     return dict(entry(context).result()["contents"])
 
 
 def utterances(context: Context, name: str) -> UtteranceTable:
+    """Return the utterances of train, dev or test."""
     prepared = entry(context)
-    prepared.result()
+    prepared.result()  # which says so if this stage has not run
     return UtteranceTable(prepared.folder / name)
+
+
+@once
+def prepared_corpus(context: Context) -> PreparedCorpus:
+    """Return what a model's family is told of the corpus."""
+    corpus = context.settings.corpus
+    lexicon = entry(context).folder / _LEXICON
+    return PreparedCorpus(
+        train=utterances(context, "train"),
+        dev=utterances(context, "dev"),
+        fingerprints=contents(context),
+        lexicon=lexicon if lexicon.exists() else None,
+        normalise=corpus.normalise,
+        normalisation=corpus.normalisation(),
+    )
+
+
+def training_data(context: Context) -> dict[str, str]:
+    """Return the fingerprints of the data that the model's weights depend on."""
+    return context.family.training_data(prepared_corpus(context))
 
 
 def lengths(context: Context) -> Lengths:
@@ -82,7 +112,7 @@ def lengths(context: Context) -> Lengths:
 
 
 def set_aside(context: Context) -> dict[str, list[list[str]]]:
-    """For each set, the utterances that the corpus names and its manifest lacks: the id, then the reason."""
+    """Return, for each set, the id and the reason of each utterance that the corpus names and its manifest lacks."""
     prepared = entry(context)
     listed = _listed(prepared)
     for message, listing in prepared.result().get("remarks", []):
@@ -92,7 +122,8 @@ def set_aside(context: Context) -> dict[str, list[list[str]]]:
 
 
 def _listed(prepared: Entry) -> dict[str, list[list[str]]]:
-    return dict(read_json(path)["sets"]) if (path := prepared.folder / _SET_ASIDE).exists() else {}
+    path = prepared.folder / _SET_ASIDE
+    return dict(read_json(path)["sets"]) if path.exists() else {}
 
 
 def run(context: Context) -> None:
@@ -100,11 +131,16 @@ def run(context: Context) -> None:
     prepared.fill(lambda folder: _prepare(context, folder))
     label = " of synthetic speech" if context.settings.corpus.synthetic else ""
     for name, size in prepared.result()["sizes"].items():
-        minutes, speakers = size["seconds"] / 60, f"{size['speakers']} speakers, " * bool(size["speakers"])
+        minutes = size["seconds"] / 60
+        speakers = f"{size['speakers']} speakers, " if size["speakers"] else ""
         note(f"{name}: {size['utterances']} utterances, {speakers}{minutes:.1f} min{label}")
     for message, listing in prepared.result().get("remarks", []):
-        warn(f"{message}: see {prepared.folder / listing}") if listing else note(message)
-    if count := sum(map(len, _listed(prepared).values())):
+        if listing:
+            warn(f"{message}: see {prepared.folder / listing}")
+        else:
+            note(message)
+    count = sum(map(len, _listed(prepared).values()))
+    if count:
         warn(f"{count} utterances are set aside: {prepared.folder / _SET_ASIDE} gives each one's reason")
     for message in prepared.result()["warnings"]:
         warn(message)
@@ -112,13 +148,16 @@ def run(context: Context) -> None:
 
 @_without_collection()
 def _prepare(context: Context, folder: Path) -> dict[str, Any]:
-    corpus, root, digests = context.settings.corpus, corpus_root(context), _digests(context)
+    corpus = context.settings.corpus
+    root = corpus_root(context)
+    digests = _digests(context)
     sets: dict[str, list[Utterance]] = {}
     with bar("prepare", len(SETS) + 1, "step") as progress:
         parts = corpus.prepare(root)
         for name in SETS:
             progress.update()
-            if not parts.get(part := corpus.part(name)):
+            part = corpus.part(name)
+            if not parts.get(part):
                 known = [key for key, cuts in parts.items() if cuts]
                 raise UserError(
                     f"corpus.{name}={part} has no utterances.{suggestion(part, known)} These have: {some(known)}."
@@ -131,15 +170,11 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
             write_manifest(manifest_path(folder, name), cuts)
             write_table(folder / name, sets[name])
         progress.update()
-    if lexicon := corpus.lexicon(root):
-        lexicon.write(folder / "lexicon.txt")
+    lexicon = corpus.lexicon(root)
+    if lexicon:
+        lexicon.write(folder / _LEXICON)
     fingerprints = {name: _fingerprint(members, digests) for name, members in sets.items()}
-    # By content: ids repeat between sets that share nothing, and a copy of a file has another name.
-    heard = {name: [(digests[each.audio], each.start, each.channel) for each in sets[name]] for name in SETS}
-    shared = {
-        f"{second} are also in {first}": sum(map(set(heard[first]).__contains__, heard[second]))
-        for first, second in combinations(SETS, 2)
-    }
+    shared = _shared_audio(sets, digests)
     more = parts if isinstance(parts, Parts) else Parts({}, {})
     write_json(folder / _SET_ASIDE, {"format": 1, "sets": more.set_aside})
     remarks = [*corpus.remarks(root, parts), *map(Remark, more.notes)]
@@ -152,6 +187,17 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
     }
 
 
+def _shared_audio(sets: dict[str, list[Utterance]], digests: dict[str, str]) -> dict[str, int]:
+    """Count, for each pair of sets, the utterances of the second whose audio is also in the first."""
+    # They are compared by content: ids repeat between sets that share nothing, and a copy of a file has another name.
+    audio = {name: [(digests[each.audio], each.start, each.channel) for each in sets[name]] for name in SETS}
+    shared = {}
+    for first, second in combinations(SETS, 2):
+        in_first = set(audio[first])
+        shared[f"{second} are also in {first}"] = len([each for each in audio[second] if each in in_first])
+    return shared
+
+
 def _fingerprint(members: list[Utterance], digests: dict[str, str]) -> str:
     return fingerprint(
         [
@@ -162,9 +208,11 @@ def _fingerprint(members: list[Utterance], digests: dict[str, str]) -> str:
 
 
 def _record(remark: Remark, folder: Path, number: int) -> tuple[str, str | None]:
+    """Write the ids that a remark leaves out, if any. Return its message and the name of that file."""
     if not remark.left_out:
         return remark.message, None
-    write_text(listing := folder / f"left_out_{number}.txt", "".join(f"{name}\n" for name in remark.left_out))
+    listing = folder / f"left_out_{number}.txt"
+    write_text(listing, "".join(f"{name}\n" for name in remark.left_out))
     return remark.message, listing.name
 
 

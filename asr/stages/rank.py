@@ -5,8 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-import torch
-
 from asr.processes import end_with_parent, interruptible
 from asr.settings import Settings
 from asr.stages import launch, train
@@ -15,9 +13,8 @@ from asr.stages.context import Context
 
 def main(scratch: Path, launcher: int) -> None:
     end_with_parent(launcher)
-    torch.set_flush_denormal(True)  # as `asr run` does
     try:
-        with interruptible():
+        with launch.flushing_subnormals(), interruptible():
             context = Context.of(Settings.parse(json.loads((scratch / "settings.json").read_text())))
             with context.ranks.explaining_lost_contact():
                 train.run(context)

@@ -1,4 +1,4 @@
-"""Stage 4: train, or go on from the newest checkpoint."""
+"""Stage 4: train the model, or go on from the newest checkpoint. This is the only stage that all ranks run."""
 
 import contextlib
 import shlex
@@ -6,17 +6,17 @@ from functools import partial
 from typing import Any, NoReturn
 
 from asr.devices import device_name
-from asr.errors import UserError, some
-from asr.files import write_text
+from asr.errors import TrainingDiverged, UserError, some
+from asr.families import Lang
 from asr.ops import use_kernels
 from asr.progress import note, warn
+from asr.runs.kept import keep_lengths
 from asr.runs.provenance import provenance
 from asr.settings import flatten, training_values
 from asr.stages import kernels, launch, prepare
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
-from asr.stages.families import family_of
 from asr.training import checkpoints, dashboard, mlperf_log
 from asr.training.events import EventFile
 from asr.training.health import Diverged
@@ -24,9 +24,10 @@ from asr.training.trainer import Trainer
 
 
 def run(context: Context) -> None:
-    """The only stage that all ranks run."""
     check_same_data(context)
-    if _agreed(context, _is_trained(context)):
+    is_trained = context.folder.has_final_model()
+    _check_ranks_see_the_same(context, is_trained)
+    if is_trained:
         note(f"reusing {context.folder.model}")
     elif context.settings.parallel.layout == "single" or context.ranks.joined:
         _train(context)
@@ -34,50 +35,56 @@ def run(context: Context) -> None:
         launch.train_on_ranks(context)
 
 
-def _agreed(context: Context, found: Any) -> Any:
-    """What every rank has found in the run's folder."""
+def check_same_data(context: Context) -> None:
+    """Refuse to go on with a run whose training data has changed since it started."""
+    folder = context.folder
+    if folder.can_resume() and folder.read_info().get("training_data") != prepare.training_data(context):
+        raise UserError(
+            f"{folder.path} was trained on other data than the corpus holds now: "
+            "audio, transcripts or lexicon differ. Set another exp_dir, or restore the data."
+        )
+
+
+def keep_for_transcribing(context: Context, lang: Lang) -> None:
+    """Put into the run's folder what transcription needs beside the weights and the lang. Decoding may change it."""
+    keep_lengths(context.folder, prepare.lengths(context))
+    context.family.keep_lm(lang, prepare.prepared_corpus(context), context.folder)
+
+
+def _check_ranks_see_the_same(context: Context, found: object) -> None:
+    """Refuse to train unless every rank has found the same in the run's folder."""
     if len(set(context.ranks.gather((context.folder.info.exists(), found)))) > 1:
         raise UserError(
             f"the ranks see different files in {context.folder.path}. Put exp_dir and cache_dir on a file system "
             "that all machines share."
         )
-    return found
-
-
-def _is_trained(context: Context) -> bool:
-    if not (final := context.folder.model).exists():
-        return False
-    try:
-        checkpoints.load(final)
-    except checkpoints.DamagedCheckpoint:
-        if not any(context.folder.checkpoints.glob("step-*.pt")):
-            raise
-        warn(f"{final} is damaged; going back to the checkpoint before it")
-        return False
-    return True
 
 
 def _train(context: Context) -> None:
-    folder, settings, first = context.folder, context.settings, context.ranks.is_rank_zero
-    saved = checkpoints.CheckpointFolder(folder.checkpoints, settings.train.keep_checkpoints)
-    state = saved.newest()
-    _agreed(context, state and state["position"]["step"])
-    with mlperf_log.open_log(folder.path / "mlperf.log", first and settings.log.mlperf, bool(state)) as log:
+    folder = context.folder
+    settings = context.settings
+    writes_logs = context.ranks.is_rank_zero
+    state = folder.read_training_state()
+    _check_ranks_see_the_same(context, state and state["position"]["step"])
+    with mlperf_log.open_log(folder.mlperf_log, writes_logs and settings.log.mlperf, bool(state)) as log:
         trainer = _start(context, state)
-        del state
+        del state  # the checkpoint's copy of the weights would take memory for the whole of training
         kernel_choices = kernels.choose_for_training(context, trainer)
         if log:
             log.describe(flatten(settings.values), trainer, len(prepare.utterances(context, "dev")))
-        events = EventFile(folder.path / "tensorboard" if first else None, trainer.position.step + 1)
+        events = EventFile(folder.tensorboard if writes_logs else None, trainer.position.step + 1)
         with contextlib.closing(events), use_kernels(**kernel_choices):
             if trainer.position.step == 0:
                 events.add_summary(1, dashboard.layout())
                 events.add_summary(1, dashboard.settings_entry(str(folder.path), training_values(settings)))
                 events.add_summary(1, dashboard.scalars({"train/samples_per_epoch": trainer.sampler.samples}))
             try:
-                trainer.fit(events, saved, log)
+                trainer.fit(
+                    events, checkpoints.CheckpointFolder(folder.checkpoints, settings.train.keep_checkpoints), log
+                )
             except Diverged as error:
-                context.ranks.on_rank_zero(partial(_explain, context, trainer, error, trainer.parallel.state_dict()))
+                weights = trainer.parallel.state_dict()  # all ranks take part in gathering them
+                context.ranks.on_rank_zero(partial(_explain_divergence, context, trainer, error, weights))
     context.ranks.on_rank_zero(partial(_finish, context, trainer, trainer.weights()))
 
 
@@ -96,32 +103,43 @@ def _parameter_count(trainer: Trainer) -> int:
     return sum(param.numel() for param in trainer.model.parameters())
 
 
-def _record_start(context: Context, trainer: Trainer, lang: Any) -> None:
-    folder, parallel = context.folder, trainer.parallel
-    # These may change between calls, and they do change the random draws and batch norm's statistics.
+def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
+    """Record in run.json how this call trains. A first start also stores the lang."""
+    folder = context.folder
+    parallel = trainer.parallel
+    # A micro-batch's limits may change between calls, and they affect the random draws and batch norm's statistics.
     limits = {key: value for key, value in vars(context.settings.train).items() if key.startswith("pass_")}
     layout = {"layout": parallel.layout, "ranks": context.ranks.count, "sharded_share": parallel.sharded_share}
-    facts = provenance(context.device) | limits | layout | {"precision": trainer.precision}
-    epoch = {"train_utterances": len(trainer.dataset.utterances), "samples_per_epoch": trainer.sampler.samples}
-    always = layout | epoch | {"failure": None}
-    if step := trainer.position.step:
-        folder.update_info(resumed=[*folder.read_info().get("resumed", []), {"step": step, **facts}], **always)
+    this_call = provenance(context.device) | limits | layout | {"precision": trainer.precision}
+    entries = layout | {
+        "train_utterances": len(trainer.dataset.utterances),
+        "samples_per_epoch": trainer.sampler.samples,
+        "failure": None,
+    }
+    if trainer.position.step:
+        earlier_calls = folder.read_info().get("resumed", [])
+        folder.update_info(resumed=[*earlier_calls, {"step": trainer.position.step, **this_call}], **entries)
         return
-    data = family_of(context).training_data()
-    folder.update_info(parameters=_parameter_count(trainer), training_data=data, **facts | always)
-    for outdated in folder.results, folder.checkpoints / checkpoints.BEST:  # of an earlier model
-        outdated.unlink(missing_ok=True)
-    family_of(context).store_lang(lang)
+    folder.update_info(
+        parameters=_parameter_count(trainer), training_data=prepare.training_data(context), **this_call | entries
+    )
+    for of_an_earlier_model in folder.results, folder.best_model:
+        of_an_earlier_model.unlink(missing_ok=True)
+    lang.save(folder.lang)
+    keep_for_transcribing(context, lang)
 
 
 def _announce(context: Context, trainer: Trainer) -> None:
-    precision = trainer.precision
-    where, parallel, sampler = device_name(context.device), trainer.parallel, trainer.sampler
-    note(f"{_parameter_count(trainer):,} parameters in {precision} on {where}; the loss is per {trainer.loss_per}")
+    parallel = trainer.parallel
+    sampler = trainer.sampler
+    note(
+        f"{_parameter_count(trainer):,} parameters in {trainer.precision} on {device_name(context.device)}; "
+        f"the loss is per {trainer.loss_per}"
+    )
     if parallel.layout != "single":
         note(
-            f"parallel={parallel.layout} on {context.ranks.count} rank(s): each batch is dealt into "
-            f"{parallel.data_parallel_size} share(s), and {parallel.sharded_share:.1%} of the parameters are sharded"
+            f"parallel={parallel.layout} on {context.ranks.count} rank(s): each batch is divided into "
+            f"{parallel.data_parallel_size} part(s), and {parallel.sharded_share:.1%} of the parameters are sharded"
         )
     if trainer.settings.rank_invariant:
         warn("train.rank_invariant turns off augmentation, dropout and batch statistics: use it for checks only")
@@ -134,41 +152,33 @@ def _announce(context: Context, trainer: Trainer) -> None:
     note(f"watch with: tensorboard --logdir {shlex.quote(str(context.folder.path))}")
 
 
-def _explain(context: Context, trainer: Trainer, error: Diverged, weights: dict[str, Any]) -> NoReturn:
-    """Saves the first of the bad batches, with the weights at the stop."""
-    members, path = trainer.loader.batch_at(error.first), context.folder.path / "failed_batch.pt"
-    chosen, inputs = [trainer.dataset.utterances[index] for index in members], list(map(trainer.dataset.read, members))
-    ids, texts = [each.id for each in chosen], [each.text for each in chosen]
+def _explain_divergence(context: Context, trainer: Trainer, error: Diverged, weights: dict[str, Any]) -> NoReturn:
+    """Save the first batch whose gradients were not finite, with the weights at the stop, and raise the error anew."""
+    members = trainer.loader.batch_at(error.first)
+    utterances = [trainer.dataset.utterances[index] for index in members]
+    inputs = [trainer.dataset.read(index) for index in members]
+    ids = [utterance.id for utterance in utterances]
+    texts = [utterance.text for utterance in utterances]
+    path = context.folder.failed_batch
     checkpoints.save(path, {"step": error.first, "ids": ids, "texts": texts, "inputs": inputs, "model": weights})
-    if broken := [name for name, values in zip(ids, inputs, strict=True) if not values.isfinite().all()]:
+    broken = [name for name, values in zip(ids, inputs, strict=True) if not values.isfinite().all()]
+    if broken:
         cure = f"The features of {some(broken)} are not finite: remove their entry from cache_dir/features."
     else:
         cure = "Check those utterances, lower optim.lr, or set optim.max_grad_norm or optim.max_change."
     context.folder.update_info(bounds=trainer.tally.counts())
-    raise UserError(f"{error}. Step {error.first} had {some(ids, 10)}, and is saved in {path}. {cure}")
+    raise TrainingDiverged(f"{error}. Step {error.first} had {some(ids, 10)}, and is saved in {path}. {cure}")
 
 
 def _finish(context: Context, trainer: Trainer, weights: dict[str, Any]) -> None:
-    folder, position = context.folder, trainer.position
+    folder = context.folder
+    position = trainer.position
     if position.unalignable:
-        listing = folder.path / "unalignable.txt"
-        write_text(listing, "".join(f"{name} {count}\n" for name, count in sorted(position.unalignable.items())))
-        warn(
-            f"{sum(position.unalignable.values())} of {position.samples} samples were left out of a loss: see {listing}"
-        )
+        lines = [f"{name} {count}" for name, count in sorted(position.unalignable.items())]
+        listing = folder.write_listing("unalignable", lines)
+        left_out = sum(position.unalignable.values())
+        warn(f"{left_out} of {position.samples} samples were left out of a loss: see {listing}")
     folder.update_info(
         steps=position.step, samples=position.samples, train_seconds=position.seconds, bounds=trainer.tally.counts()
     )
     checkpoints.save(folder.model, weights)
-
-
-def check_same_data(context: Context) -> None:
-    folder = context.folder
-    if (
-        checkpoints.has_begun(folder.checkpoints)
-        and folder.read_info()["training_data"] != family_of(context).training_data()
-    ):
-        raise UserError(
-            f"{folder.path} was trained on other data than the corpus holds now: "
-            "audio, transcripts or lexicon differ. Set another exp_dir, or restore the data."
-        )

@@ -1,1 +1,1 @@
-"""`asr run -m`: a run for each combination of values. Nothing here is public."""
+"""Implements `asr run -m`, which does a run for each combination of values. Nothing here is public."""

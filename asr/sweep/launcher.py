@@ -1,4 +1,4 @@
-"""Runs side by side, through one of Hydra's launchers.
+"""Starts the runs of a sweep side by side, through one of Hydra's launchers.
 
 Hydra sees only the numbers of the jobs. Their settings are put together beforehand, and travel with the task.
 """
@@ -24,49 +24,60 @@ from omegaconf.errors import OmegaConfBaseException
 from asr.errors import UserError
 from asr.files import make_folder
 from asr.progress import note
+from asr.runs import RunFolder
 from asr.settings import Settings
-from asr.sweep.jobs import Outcome, attempt, earlier_outcome, folder_of
+from asr.sweep.jobs import Outcome, attempt, earlier_outcome
 
-LOG = "sweep.log"
 _PACKAGES = {"joblib": "hydra-joblib-launcher", "submitit": "hydra-submitit-launcher"}
 _QUIET = ("hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=.")
 
 
 @dataclass(frozen=True)
 class _Task:
+    """The function that Hydra calls in each job. `configs` holds the settings of every run, as YAML."""
+
     configs: list[str]
     first: str
     last: str
 
     def __call__(self, job: DictConfig) -> Outcome:
         settings = Settings.parse(yaml.safe_load(self.configs[job.number]))
-        folder = folder_of(settings).path
-        make_folder(folder, "exp_dir")
-        note(f"started; progress in {folder / LOG}")
+        folder = RunFolder.of(settings)
+        make_folder(folder.path, "exp_dir")
+        note(f"started; progress in {folder.sweep_log}")
         with (
-            (folder / LOG).open("a", buffering=1, encoding="utf-8") as log,
+            folder.sweep_log.open("a", buffering=1, encoding="utf-8") as log,
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
         ):
             outcome = attempt(settings, self.first, self.last)
-        note(f"{outcome.status}: {folder}")
+        note(f"{outcome.status}: {folder.path}")
         return outcome
 
 
 @dataclass(frozen=True)
 class Launcher:
-    overrides: Sequence[str]  # hydra/launcher=NAME and hydra.launcher.*
+    """The launcher that a command line chooses.
+
+    Attributes:
+        overrides: The overrides hydra/launcher=NAME and hydra.launcher.*.
+        config_dirs: The user's own folders of YAML files, which may hold launchers' settings.
+        root: The folder above the runs, where the launcher keeps its own files.
+    """
+
+    overrides: Sequence[str]
     config_dirs: Sequence[str]
     root: Path
 
     def is_basic(self) -> bool:
-        """Whether the runs go one by one in this process. Raises if the overrides are wrong."""
+        """Return whether the runs go one by one in this process. Raises `UserError` if the overrides are wrong."""
         if not self.overrides:
             return True
         with self._config() as config:
             return str(config.hydra.launcher._target_).endswith(".BasicLauncher")
 
     def launch(self, runs: Sequence[Settings], first: str, last: str) -> list[Outcome]:
+        """Start a job for each run, wait for all of them, and return how each ended."""
         task = _Task([yaml.safe_dump(settings.values, sort_keys=False) for settings in runs], first, last)
         with self._config() as config, _terminate_as_interrupt():
             context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
@@ -93,7 +104,8 @@ class Launcher:
             try:
                 config = hydra.compose(None, [*_QUIET, *places, *self.overrides], return_hydra_config=True)
             except (HydraException, OmegaConfBaseException) as error:
-                reason, given = " ".join(str(error).split("\n\n")[0].split()), " ".join(self.overrides)
+                reason = " ".join(str(error).split("\n\n")[0].split())
+                given = " ".join(self.overrides)
                 if "Could not find 'hydra/launcher" in reason:
                     names = [package for name, package in _PACKAGES.items() if name in given] or _PACKAGES.values()
                     reason = f"there is no such launcher. Check its name, or pip install {' or '.join(names)}."
@@ -107,7 +119,7 @@ def _quoted(text: str) -> str:
 
 @contextlib.contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
-    """joblib stops its workers at an interrupt. After a plain SIGTERM they would train on as orphans."""
+    """Treat SIGTERM as an interrupt, at which joblib stops its workers. They would otherwise train on as orphans."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

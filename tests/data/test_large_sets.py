@@ -19,7 +19,7 @@ from asr.data.utterance import Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
 from asr.data.workers import load_in_workers
 from asr.errors import UserError
-from asr.stages.cache import content_digests
+from asr.runs.cache import content_digests
 from asr.text.units import Units, UnitSettings
 
 TEXT = st.sampled_from(["", "a", "é 中", "\udcff\n", "\0"])

@@ -94,7 +94,7 @@ def test_a_run_killed_in_every_stage_equals_an_unbroken_one(tmp_path, corpus_url
         ("train", (STEP, [8], jobs.die)),  # in the second epoch, after a validation
         ("train", (SAVE, [2], jobs.die_in_writing)),
         ("train", ("asr.stages.train._finish", [1], jobs.die)),
-        ("decode", ("asr.stages.decode.write_transcripts", [2], jobs.die)),
+        ("decode", ("asr.runs.decoded.write_transcripts", [2], jobs.die)),
         ("score", ("asr.stages.score.write_details", [2], jobs.die)),
     ]
     for stage, fault in kills:

@@ -13,10 +13,12 @@ from support import ROOT
 from asr.audio.probe import Probe
 from asr.compose import compose
 from asr.corpora.intake import Clip
-from asr.data import sizing
+from asr.families import family_of
+from asr.families.profile import Profile
 from asr.features.fbank import FeatureSettings
 from asr.graphs.pronouncer import Pronouncer
 from asr.settings import Settings, flatten
+from asr.stages import automatic, sizing
 
 
 def settings_of(folder, family, *overrides):
@@ -150,11 +152,14 @@ def test_more_data_gets_a_larger_model_for_fewer_epochs(tmp_path, family, recipe
     draw, write = np.random.default_rng(0), write_folder(tmp_path / "data")
     words = ["".join(draw.choice(list("abcdefghijkl"), draw.integers(2, 7))) for _ in range(2000)]
     clip = Clip("u", "", None, "r", Probe(str(write[0][1]), 1, 16000, 1, 0), 0, 0, 0)
-    base, sizes, epochs = settings_of(tmp_path, recipe).values, [], []
+    settings = settings_of(tmp_path, recipe)
+    base, sizes, epochs = settings.values, [], []
     for hours in 0.5, 5, 100, 1000:
         clips = [replace(clip, text=" ".join(draw.choice(words, 8)), duration=hours * 12) for _ in range(300)]
-        chosen = sizing.choose(sizing.Profile(clips), family, FeatureSettings())
-        assert chosen.keys() <= sizing.STAND_INS.keys()
+        profile = Profile(clips)
+        chosen = sizing.model_sizes(family, hours) | sizing.training_settings(profile)
+        chosen |= family_of(settings).automatic_settings(profile, str.lower, None)
+        assert chosen.keys() <= automatic.stand_ins().keys()
         assert chosen.get("units.kind", chosen.get("lang.lexicon")) in ("sentencepiece", "letters")
         model = {key[6:]: value for key, value in chosen.items() if key.startswith("model.")}
         built = Settings.parse(base | {"model": base["model"] | model}).model.build(80, 50, 50)

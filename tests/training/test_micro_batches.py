@@ -102,7 +102,7 @@ def test_running_out_of_memory_names_a_setting_that_cures_it(mlperf, tmp_path, m
 
 def test_running_out_of_memory_in_validation_loses_no_step(mlperf, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("asr.stages.families.transducer.decode_set", lambda *_: torch.empty(2**60))
+        patch.setattr("asr.inference.transducer_decoder.search", lambda *_: torch.empty(2**60))
         status, err = mlperf()
     assert status == 2 and "Lower decode.batch_seconds" in err
     assert "resuming after step 3" in mlperf("decode.batch_seconds=1")[1]

@@ -1,0 +1,209 @@
+"""The chain family: hybrid models that are trained with LF-MMI from a flat start, and decoded with a graph."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from asr.criteria.lfmmi import K2LfmmiCriterion, LfmmiCriterion, LfmmiLoss
+from asr.data.batch import Batch, SpeechDataset
+from asr.data.utterance import Utterance
+from asr.families import chain_graph, chain_lang
+from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
+from asr.families.profile import TELEPHONE_SAMPLE_RATE, TOLERATED_TOO_FAST, Profile
+from asr.families.transfer import Rows, SharedRows, rows_by_name
+from asr.graphs.chain_lang import ChainLang
+from asr.graphs.hclg import DecodingGraph
+from asr.graphs.pronouncer import NO_PHONE
+from asr.graphs.tree import UNSEEN
+from asr.inference.chain_decoder import EVEN_WEIGHT, ChainDecoder
+from asr.inference.chain_words import ChainWordTimer
+from asr.inference.decoding import DecodedBatch
+from asr.models.chain import ChainModel
+from asr.progress import note
+from asr.runs import RunFolder
+from asr.runs.kept import KeptLm
+from asr.search import DecodeSettings
+from asr.settings import ModelSettings
+
+_VALIDATION_MAX_ACTIVE = 1000  # an untrained model would otherwise keep every state of the graph alive
+_UNUSED_KEYS = (
+    "units", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.blank_penalty",
+    "decode.fusion_weight", "decode.fusion_bonus",
+)  # fmt: skip
+
+
+class ChainFamily(Family[ChainLang, ChainModel]):
+    description = "a chain model"
+    example_recipe = "custom/tdnn"
+    decode_methods = ("graph",)
+    training_heads = ("xent",)
+    export_obstacle = "it is a chain model, whose outputs are pdfs for an HMM's graph and not tokens"
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        self.loss: LfmmiLoss = settings.loss
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = dict.fromkeys(_UNUSED_KEYS, "on a chain model")
+        if self.settings.lm.arpa:
+            idle["lm.order"] = "with lm.arpa"
+        if self.settings.backend != "k2":
+            idle["loss.k2_beam"] = "without backend=k2"
+        return idle
+
+    def training_data(self, corpus: PreparedCorpus) -> dict[str, str]:
+        return chain_lang.training_data(self.settings, corpus)
+
+    def make_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> ChainLang:
+        chain_lang.make_lang(self.settings, corpus)
+        lang = self.cached_lang(corpus, source)
+        chain_graph.make_graph(self.settings, corpus, lang)
+        return lang
+
+    def cached_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> ChainLang:
+        entry = chain_lang.lang_entry(self.settings, corpus)
+        entry.result()
+        return ChainLang.load(entry.folder)
+
+    def read_lang(self, folder: Path) -> ChainLang:
+        return ChainLang.load(folder)
+
+    def spelling(self, lang: ChainLang) -> Spelling:
+        pronouncer = lang.pronouncer
+
+        @cache
+        def labels(word: str) -> tuple[int, bool]:
+            variants = pronouncer.variants(word)
+            return min(map(len, variants), default=1), bool(variants)
+
+        kind = chain_lang.kind_of_phones(self.settings, pronouncer)
+        return Spelling(kind, pronouncer.phones[1:], pronouncer.split, labels, self.settings.model.subsampling)
+
+    def output_sizes(self, lang: ChainLang) -> tuple[int, int]:
+        return lang.pdfs, lang.pdfs
+
+    def criterion(self, lang: ChainLang) -> LfmmiCriterion:
+        criterion_class = K2LfmmiCriterion if self.settings.backend == "k2" else LfmmiCriterion
+        return criterion_class(self.loss, lang.denominator)
+
+    def dataset(
+        self, lang: ChainLang, utterances: Sequence[Utterance], read: Callable[[int], Tensor], training: bool
+    ) -> SpeechDataset:
+        return SpeechDataset(utterances, read, _no_tokens, None, lang.numerators)
+
+    def validation_losses(
+        self, lang: ChainLang, model: ChainModel, batch: Batch, decoded: DecodedBatch
+    ) -> tuple[Tensor, Tensor]:
+        criterion = LfmmiCriterion(self.loss, lang.denominator)
+        losses, has_path, _ = criterion.mmi_losses(decoded.outputs, decoded.frames, batch.numerators)
+        return losses, has_path
+
+    def decoder(self, lang: ChainLang, corpus: PreparedCorpus) -> ChainDecoder:
+        return self._decoder_with(lang, self._graph(lang, corpus), self.settings.decode)
+
+    def validation_decoder(self, lang: ChainLang, corpus: PreparedCorpus) -> ChainDecoder:
+        max_active = min(self.settings.decode.max_active, _VALIDATION_MAX_ACTIVE)
+        quick = replace(
+            self.settings.decode, max_active=max_active, lattice_beam=0.0, lm_weights=(EVEN_WEIGHT,), penalties=(0.0,)
+        )
+        return self._decoder_with(lang, self._graph(lang, corpus), quick)
+
+    def stored_decoder(self, lang: ChainLang, folder: RunFolder, other_lm: bool) -> ChainDecoder:
+        chosen = None
+        if other_lm:
+            graph = chain_graph.graph_of_arpa(self.settings, lang)
+        else:
+            dev = folder.decoded("dev")
+            key_on_dev = dev.read_record().get("graph")
+            graph, key = chain_graph.kept_graph(self.settings, folder, key_on_dev)
+            if key == key_on_dev:
+                chosen = dev.chosen_weights()
+        settings = self.settings.decode
+        best_weight, best_penalty = chosen or (EVEN_WEIGHT, 0.0)
+        weight = min(settings.lm_weights, key=lambda each: abs(each - best_weight))
+        penalty = min(settings.penalties, key=lambda each: abs(each - best_penalty))
+        if not chosen:
+            note(f"dev has chosen no weights for this graph: using the LM weight {weight} and the penalty {penalty}")
+        return self._decoder_with(lang, graph, replace(settings, lm_weights=(weight,), penalties=(penalty,)))
+
+    def _decoder_with(self, lang: ChainLang, graph: DecodingGraph, settings: DecodeSettings) -> ChainDecoder:
+        frame_seconds = self.settings.features.frame_shift * self.settings.model.subsampling
+        return ChainDecoder(graph, settings, ChainWordTimer(lang, frame_seconds))
+
+    def _graph(self, lang: ChainLang, corpus: PreparedCorpus) -> DecodingGraph:
+        return DecodingGraph.load(chain_graph.graph_folder(self.settings, corpus, lang))
+
+    def uses_lm(self) -> bool:
+        return True
+
+    def decoding_data(self, lang: ChainLang, corpus: PreparedCorpus) -> dict[str, str]:
+        return {"graph": chain_graph.graph_entry(self.settings, corpus, lang).key}
+
+    def keep_lm(self, lang: ChainLang, corpus: PreparedCorpus, folder: RunFolder) -> None:
+        kept = KeptLm(folder)
+        key = chain_graph.graph_entry(self.settings, corpus, lang).key
+        if kept.key() != key:
+            cached = chain_graph.graph_folder(self.settings, corpus, lang)
+            kept.keep(key, {name: cached / name for name in DecodingGraph.FILES})
+
+    def shared_rows(self, lang: ChainLang, source_lang: ChainLang) -> SharedRows:
+        rows = _pdf_rows(lang, source_lang)
+        return SharedRows({"chain.output": rows, "xent.output": rows}, f"{len(rows)} of the {lang.pdfs} pdfs")
+
+    def learnt_words(self, lang: ChainLang) -> list[str]:
+        return list(lang.pronouncer.words)
+
+    def automatic_settings(
+        self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None
+    ) -> dict[str, Any]:
+        letter_counts = [len(clip.text.replace(" ", "")) for clip in profile.sample]
+        frame_shift = self.settings.features.frame_shift
+        too_fast = profile.share_too_fast(letter_counts, frame_shift, self.settings.model.subsampling)
+        whole_words = profile.has_closed_vocabulary or too_fast > 4 * TOLERATED_TOO_FAST
+        return {
+            "features.sample_rate": TELEPHONE_SAMPLE_RATE if profile.is_narrowband else 16000,
+            "lang.lexicon": "words" if whole_words else "letters",
+            "lang.split_words": profile.is_unspaced,
+            "lang.min_count": 50.0 if profile.hours < 2 else 100.0,
+            "lang.phone_order": _phone_order(profile.hours),
+            "decode.choose_by": "cer" if profile.is_unspaced else "wer",
+        }
+
+
+def _no_tokens(text: str) -> list[int]:
+    """A chain model's targets are the numerator graphs, so its batches hold no tokens."""
+    return []
+
+
+def _phone_order(hours: float) -> int:
+    if hours < 2:
+        return 2
+    return 3 if hours < 30 else 4
+
+
+def _pdf_rows(new: ChainLang, old: ChainLang) -> Rows:
+    """Match each phone's pair of pdfs to the pair that the source uses for that phone in most of the same contexts."""
+    old_phones = rows_by_name(new.pronouncer.phones, old.pronouncer.phones)
+    graph = new.denominator
+    arcs = zip(graph.source.tolist(), graph.target.tolist(), graph.pdf.tolist(), new.begun.tolist(), strict=True)
+    phone_starts = [(state, target, pdf, phone) for state, target, pdf, phone in arcs if phone != NO_PHONE]
+    phone_before = {target: phone for _, target, _, phone in phone_starts}
+    votes: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    for state, _, pdf, phone in phone_starts:
+        if phone in old_phones and old.tree[NO_PHONE, old_phones[phone]] != UNSEEN:
+            old_context = old_phones.get(phone_before.get(state, NO_PHONE), NO_PHONE)
+            votes[pdf][int(old.tree[old_context, old_phones[phone]])] += 1
+    rows = {}
+    for pdf, candidates in votes.items():
+        [(old_pdf, _)] = candidates.most_common(1)
+        rows[pdf] = old_pdf  # the phone's first frame
+        rows[pdf + 1] = old_pdf + 1  # its further frames
+    return rows
+
+
+FAMILY = ChainFamily

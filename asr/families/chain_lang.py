@@ -1,0 +1,142 @@
+"""Makes a chain model's lang in the cache: its pronunciations, its tree of pdfs and its denominator graph."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from asr.errors import UserError, some, suggestion
+from asr.families.base import PreparedCorpus
+from asr.files import write_text
+from asr.graphs.chain_lang import ChainLang
+from asr.graphs.pronouncer import NOISE, Pronouncer
+from asr.graphs.tree import UNSEEN
+from asr.progress import bar, note, warn
+from asr.runs.cache import Entry, content_digest
+from asr.settings import ModelSettings
+from asr.text.lexicon import Lexicon
+
+VERSION = 1
+_BUILT_IN_LEXICONS = ("auto", "letters", "words")
+_USUAL_FRAMES = [0.01, 3]  # Kaldi's frame shift and subsampling, which the cache key leaves out
+
+
+def input_file(key: str, name: str) -> Path:
+    """Return the file that the setting `key` names. Raises `UserError` if there is none."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        hint = suggestion(name, _BUILT_IN_LEXICONS) if key == "lang.lexicon" else ""
+        raise UserError(f"{key}: {path} is not a file.{hint or ' Check the path.'}")
+    return path.resolve()
+
+
+def list_words(path: Path, counts: Counter[str]) -> str:
+    """Write words and their counts to a file. Return the first few of them and the file's name, for a message."""
+    write_text(path, "".join(f"{word} {count}\n" for word, count in counts.most_common()))
+    shown = some([f"{word} ({count}×)" if count else word for word, count in counts.most_common()])
+    return f"{shown}; see {path.name}"
+
+
+def report(entry: Entry) -> None:
+    """Print the summary and the warnings that were stored when a cache entry was filled."""
+    result = entry.result()
+    note(result["summary"])
+    for message in result["warnings"]:
+        warn(f"{message} in {entry.folder}")
+
+
+def kind_of_phones(settings: ModelSettings, pronouncer: Pronouncer) -> str:
+    """Return the word by which messages call the model's phones."""
+    return "letters" if pronouncer.spells and settings.lang.lexicon != "words" else "phones"
+
+
+def training_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, str]:
+    """Return the fingerprints of the data that the lang is made from."""
+    lexicon = settings.lang.lexicon
+    if lexicon == "auto":
+        lexicon = corpus.fingerprints["lexicon"]
+    elif lexicon not in _BUILT_IN_LEXICONS:
+        lexicon = content_digest(settings.cache_path, input_file("lang.lexicon", lexicon))
+    return {"train": corpus.fingerprints["train"], "lexicon": lexicon}
+
+
+def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
+    inputs = {"version": VERSION, "chain": asdict(settings.lang) | training_data(settings, corpus)}
+    frames = [settings.features.frame_shift, settings.model.subsampling]
+    if settings.lang.lexicon == "words" and frames != _USUAL_FRAMES:  # only that lexicon depends on the frame rate
+        inputs["frames"] = frames
+    return Entry(settings.cache_path, "lang", inputs | dict(corpus.normalisation))
+
+
+def make_lang(settings: ModelSettings, corpus: PreparedCorpus) -> None:
+    """Fill the lang's cache entry if need be, and report on it."""
+    entry = lang_entry(settings, corpus)
+    entry.fill(partial(_build, settings, corpus))
+    report(entry)
+
+
+def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dict[str, Any]:
+    texts = corpus.training_texts()
+    with bar("lang", 2, "step") as progress:
+        pronouncer = _pronouncer(settings, corpus, texts)
+        sentences = [pronouncer.split(text) for text in texts]
+        warnings = _check_pronunciations(pronouncer, sentences, folder)
+        progress.update()
+        lang = ChainLang.fit(pronouncer, sentences, settings.lang)
+        lang.save(folder)
+        progress.update()
+    if lang.pdfs > settings.lang.max_pdfs:
+        warnings.append(
+            f"there are {lang.pdfs} pdfs, not lang.max_pdfs={settings.lang.max_pdfs}, since each phone needs two. "
+            "Name a lexicon with fewer phones in lang.lexicon; see phones.txt"
+        )
+    phones = int((lang.tree[0, NOISE + 1 :] != UNSEEN).sum())
+    summary = (
+        f"{len(pronouncer.words)} words in {phones} {kind_of_phones(settings, pronouncer)}, {lang.pdfs} pdfs; "
+        f"the denominator has {lang.denominator.states} states and {len(lang.denominator.pdf)} arcs"
+    )
+    return {"summary": summary, "warnings": warnings}
+
+
+def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str]) -> Pronouncer:
+    choice = settings.lang.lexicon
+    if choice == "words":
+        feature_frames = [round(seconds / settings.features.frame_shift) for seconds in corpus.train.durations]
+        return Pronouncer.of_words(texts, [math.ceil(count / settings.model.subsampling) for count in feature_frames])
+    if choice == "letters":
+        path = None
+    elif choice == "auto":
+        path = corpus.lexicon
+    else:
+        path = input_file("lang.lexicon", choice)
+    if path is None:
+        return Pronouncer.of_letters(texts, settings.lang.split_words)
+    return Pronouncer.of_lexicon(_normalised(Lexicon.read(path), corpus.normalise), settings.lang.split_words)
+
+
+def _normalised(lexicon: Lexicon, normalise: Callable[[str], str]) -> Lexicon:
+    """Return the lexicon with its words spelt as the transcripts would spell them."""
+    merged: dict[str, list[list[str]]] = {}
+    for word, variants in lexicon.pronunciations.items():
+        spelt = normalise(word).split()
+        merged.setdefault(spelt[0] if len(spelt) == 1 else word, []).extend(variants)
+    return Lexicon(merged)
+
+
+def _check_pronunciations(pronouncer: Pronouncer, sentences: list[list[str]], folder: Path) -> list[str]:
+    """Return a warning if some training words have no pronunciation. Raises `UserError` if most have none."""
+    counts = Counter(word for sentence in sentences for word in sentence)
+    missing = Counter({word: count for word, count in counts.items() if not pronouncer.variants(word)})
+    if not missing:
+        return []
+    fault = f"{missing.total()} of the {counts.total()} training words have no pronunciation"
+    listing = list_words(folder / "missing_words.txt", missing)
+    if missing.total() > counts.total() / 2:
+        raise UserError(
+            f"{fault}: {listing} in {folder}. Match the lexicon's case and spelling to the transcripts, "
+            "or set lang.lexicon=letters, or for text without spaces lang.split_words=true."
+        )
+    return [f"{fault}, and are trained as noise: {listing}"]

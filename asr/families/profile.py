@@ -1,0 +1,73 @@
+"""Describes the training data by the figures from which automatic settings are chosen."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from asr.text.normalise import is_unspaced
+
+if TYPE_CHECKING:
+    from asr.corpora.intake import Clip  # which loads lhotse
+
+TELEPHONE_SAMPLE_RATE = 8000
+TOLERATED_TOO_FAST = 0.005  # the share of utterances that may have more labels than frames
+_SAMPLE_SIZE = 5000  # units are tried on at most this many utterances
+_HIGHEST_SPEED = 1.15  # that of the standard speed perturbation
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The training utterances of a custom corpus, before their text is normalised."""
+
+    clips: Sequence["Clip"]
+
+    @cached_property
+    def seconds(self) -> float:
+        return sum(clip.duration for clip in self.clips)
+
+    @property
+    def hours(self) -> float:
+        return self.seconds / 3600
+
+    @cached_property
+    def words(self) -> Counter[str]:
+        return Counter(word for clip in self.clips for word in clip.text.split())
+
+    @cached_property
+    def sample(self) -> Sequence["Clip"]:
+        """Evenly spaced utterances, few enough to try a tokenizer on."""
+        return self.clips[:: math.ceil(len(self.clips) / _SAMPLE_SIZE)]
+
+    @cached_property
+    def is_unspaced(self) -> bool:
+        """Whether the text is in a script without spaces and is not cut into words, so that most "words" are new."""
+        lengths = [len(word) for clip in self.sample for word in clip.text.split()]
+        in_such_a_script = is_unspaced(" ".join(clip.text for clip in self.sample))
+        return in_such_a_script and sum(lengths) > 3 * len(lengths) and not self.has_closed_vocabulary
+
+    @cached_property
+    def has_closed_vocabulary(self) -> bool:
+        """Whether there are few words, and new text is unlikely to hold another."""
+        # The share of words that were seen once estimates the chance that the next word is new (Good, 1953).
+        seen_once = [word for word, count in self.words.items() if count == 1]
+        return len(self.words) <= 500 and len(seen_once) <= 0.02 * self.words.total()
+
+    @cached_property
+    def is_narrowband(self) -> bool:
+        """Whether nearly all of the audio was recorded at a telephone's sample rate."""
+        narrow = [clip.duration for clip in self.clips if clip.probe.rate <= TELEPHONE_SAMPLE_RATE]
+        return sum(narrow) > 0.9 * self.seconds
+
+    def describe(self) -> str:
+        amount = f"{self.hours:.1f} hours" if self.hours >= 2 else f"{self.seconds / 60:.1f} minutes"
+        band = " at 8 kHz" if self.is_narrowband else ""
+        return f"{len(self.clips)} training utterances ({amount}{band}, {len(self.words)} different words)"
+
+    def share_too_fast(self, label_counts: Sequence[int], frame_shift: float, subsampling: int) -> float:
+        """Return the share of the sample's utterances that, when sped up, have more labels than output frames."""
+        frames = [math.ceil(clip.duration / _HIGHEST_SPEED / frame_shift / subsampling) for clip in self.sample]
+        too_fast = [count for count, room in zip(label_counts, frames, strict=True) if count > room]
+        return len(too_fast) / len(label_counts)

@@ -1,0 +1,112 @@
+"""Opens the trained model in a run's folder. That needs no corpus, cache or training setting, and writes nothing."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from asr.devices import choose_device
+from asr.errors import UserError, some, suggestion
+from asr.families import Lang, family_of
+from asr.inference.decoding import Decoder
+from asr.runs import RunFolder
+from asr.settings import ModelSettings
+from asr.settings.catalogue import Catalogue
+from asr.settings.overrides import Override, parse_overrides
+from asr.training.checkpoints import DamagedCheckpoint
+
+_CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.arpa|device|cache_dir")
+
+
+class TrainedRun:
+    """A run whose model is to be used.
+
+    Args:
+        path: The run's folder.
+        overrides: Changes to the stored settings, spelt as on a command line. They may only concern decoding.
+    """
+
+    def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
+        changes = parse_overrides(overrides)
+        self.folder = RunFolder(path.expanduser())
+        self.settings = ModelSettings.parse(_overridden(_stored_settings(self.folder), changes))
+        self.family = family_of(self.settings)
+        self.device = choose_device(self.settings.device)
+        self._has_other_lm = any(change.key == "lm.arpa" for change in changes)
+
+    def load(self) -> tuple[Lang, nn.Module]:
+        """Return the lang, and the model in evaluation mode on its device."""
+        folder = self.folder
+        checkpoint = folder.find_checkpoint(self.settings.decode.checkpoint, allow_unfinished=True)
+        try:
+            lang = self.family.read_lang(folder.lang)
+        except FileNotFoundError as error:
+            raise UserError(f"{error.filename} is missing. Copy the run's folder whole.") from None
+        with torch.random.fork_rng([]):  # the caller's random numbers are not ours to use up
+            model = self.family.build_model(*self.family.output_sizes(lang))
+        try:
+            model.load_state_dict(folder.read_weights(checkpoint, self.settings.decode.averaged))
+        except DamagedCheckpoint:
+            raise UserError(f"{checkpoint} is damaged. Copy it again, or set another decode.checkpoint.") from None
+        except (KeyError, RuntimeError):
+            raise UserError(
+                f"{checkpoint} does not fit the model that config.yaml and lang/ in {folder.path} describe. "
+                "Take all three from the same run."
+            ) from None
+        return lang, model.to(self.device).eval().requires_grad_(False)
+
+    def decoder(self, lang: Lang) -> Decoder:
+        """Return the decoder, with the language model that the folder keeps or that the overrides name."""
+        return self.family.stored_decoder(lang, self.folder, self._has_other_lm)
+
+
+def _stored_settings(folder: RunFolder) -> dict[str, Any]:
+    if not folder.config.is_file():
+        inside = sorted(str(path.parent) for path in folder.path.glob(f"*/{folder.config.name}"))
+        hint = f"Did you mean {some(inside, 3)}?" if inside else "Give the exp_dir of `asr run`."
+        fault = "has no config.yaml" if folder.path.is_dir() else "is not a folder"
+        raise UserError(f"{folder.path} {fault}, so it holds no run. {hint}")
+    folder.read_info()  # which refuses a newer format
+    tree = folder.read_config()
+    if not all(isinstance(tree.get(name), dict) for name in ("model", "decode")):
+        raise UserError(f"{folder.config} does not hold the settings of a run. Restore it.")
+    # The device and the kernels were chosen for the machine that trained the model, which may not be this one.
+    return tree | {"device": "auto", "kernels": {}, "lm": tree.get("lm") or {}}
+
+
+def _overridden(tree: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
+    for change in changes:
+        _check_changeable(change)
+    # As in `asr run`, single keys win over the choice of a whole group, in whichever order they are given.
+    choices = [change for change in changes if change.key in ("decode", "kernels")]
+    for choice in choices:
+        chosen = Catalogue().read_choice(choice)
+        if choice.key == "kernels" or chosen["method"] != tree["decode"].get("method"):
+            tree[choice.key] |= chosen  # a run that already had this method keeps its own keys for it
+    for change in changes:
+        if change in choices:
+            continue
+        section_name, _, name = change.key.rpartition(".")
+        section = tree[section_name] if section_name else tree
+        if change.text is not None:
+            section[name] = change.value()
+        elif name in section:
+            del section[name]
+        else:
+            raise UserError(f"~{change.key}: the run does not set that key, so there is nothing to remove")
+        if change.key == "lm.arpa" and section.get(name):
+            section["text"] = None
+    return tree
+
+
+def _check_changeable(change: Override) -> None:
+    if not _CHANGEABLE.fullmatch(change.key):
+        likely = ("decode", "kernels", "lm.arpa", "device", f"decode.{change.key.rpartition('.')[2]}")
+        raise UserError(
+            f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
+            "decode.*, kernels, kernels.*, lm.arpa and device. For another lm.text or lm.order, run the recipe with "
+            "--stage decode."
+        )

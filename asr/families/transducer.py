@@ -1,0 +1,193 @@
+"""The transducer family: a tokenizer fitted to the training text, the RNN-T loss, and greedy or beam search."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from asr.criteria.transducer import AdditiveJoint, K2TransducerLoss, TransducerLoss
+from asr.data.batch import Batch, SpeechDataset
+from asr.data.utterance import Utterance
+from asr.errors import UserError, some
+from asr.families import transducer_lang
+from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
+from asr.families.profile import TELEPHONE_SAMPLE_RATE, Profile
+from asr.families.transfer import SharedRows, rows_by_name
+from asr.features.fbank import FeatureSettings
+from asr.inference.decoding import DecodedBatch
+from asr.inference.transducer_decoder import TransducerDecoder
+from asr.models.transducer import Transducer
+from asr.progress import warn
+from asr.runs import RunFolder
+from asr.runs.cache import content_digest
+from asr.runs.kept import KeptLm
+from asr.search.fusion import Fusion
+from asr.settings import ModelSettings
+from asr.text.ngrams import UNKNOWN_WORD, NgramModel
+from asr.text.transducer_lang import Lang
+from asr.text.units import BLANK, UNKNOWN, Units
+
+_KEPT_ARPA = "lm.arpa"
+_TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_encoder", "additive_joint.from_predictor")
+_UNUSED_KEYS = (
+    "lang", "lm.text", "lm.order",
+    "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
+)  # fmt: skip
+_TELEPHONE_TOP_HZ = TELEPHONE_SAMPLE_RATE / 2 - 300  # above this, upsampled telephone audio holds only residue
+
+
+class TransducerFamily(Family[Lang, Transducer]):
+    description = "a transducer"
+    example_recipe = "custom/rnnt"
+    decode_methods = ("greedy", "beam")
+    training_heads = ("ctc_output", "additive_joint")
+    export_obstacle = None
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        self.loss: TransducerLoss = settings.loss
+        self._learns_phones = self.loss.ctc_units == "phones"
+        if self.loss.prune_range and settings.backend != "k2":
+            raise UserError("loss.prune_range needs backend=k2: the native loss is exact, and prunes nothing")
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = dict.fromkeys(_UNUSED_KEYS, "on a transducer model")
+        if self.settings.decode.method != "beam":
+            idle |= dict.fromkeys(("decode.beam", "lm.arpa"), "without decode=beam")
+        if not self.uses_lm():
+            idle |= dict.fromkeys(("decode.fusion_weight", "decode.fusion_bonus"), "without decode=beam and lm.arpa")
+        if self._is_monotonic:
+            idle["decode.max_symbols"] = "unless model.monotonic=false"
+        if self.settings.units.kind != "sentencepiece":
+            idle |= dict.fromkeys(("units.pieces", "units.algorithm"), "without units=sentencepiece")
+        return idle
+
+    @property
+    def _is_monotonic(self) -> bool:
+        return getattr(self.settings.model, "monotonic", False)
+
+    def training_data(self, corpus: PreparedCorpus) -> dict[str, str]:
+        return transducer_lang.training_data(corpus, self._learns_phones)
+
+    def make_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> Lang:
+        return transducer_lang.make_lang(self.settings, corpus, source, self._learns_phones)
+
+    def cached_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> Lang:
+        return transducer_lang.cached_lang(self.settings, corpus, source, self._learns_phones)
+
+    def read_lang(self, folder: Path) -> Lang:
+        return Lang.load(folder, self.settings.units.kind)
+
+    def spelling(self, lang: Lang) -> Spelling:
+        @cache
+        def labels(word: str) -> tuple[int, bool]:
+            tokens = lang.units.encode(word)
+            return len(tokens), UNKNOWN not in tokens
+
+        frames_per_label = getattr(self.settings.model, "subsampling", None) if self._is_monotonic else None
+        return Spelling(lang.units.kind, lang.units.symbols, str.split, labels, frames_per_label)
+
+    def output_sizes(self, lang: Lang) -> tuple[int, int]:
+        return len(lang.units), lang.ctc_classes
+
+    def build_model(self, classes: int, second_head_classes: int) -> Transducer:
+        model = super().build_model(classes, second_head_classes)
+        if self.loss.prune_range:
+            model.additive_joint = AdditiveJoint(model.joint.output.in_features, classes)
+        return model
+
+    def criterion(self, lang: Lang) -> TransducerLoss:
+        return K2TransducerLoss(**asdict(self.loss)) if self.settings.backend == "k2" else self.loss
+
+    def dataset(
+        self, lang: Lang, utterances: Sequence[Utterance], read: Callable[[int], Tensor], training: bool
+    ) -> SpeechDataset:
+        encode_ctc = lang.encode_ctc if training and self.loss.has_second_head else None
+        return SpeechDataset(utterances, read, lang.units.encode, encode_ctc)
+
+    def validation_losses(
+        self, lang: Lang, model: Transducer, batch: Batch, decoded: DecodedBatch
+    ) -> tuple[Tensor, Tensor]:
+        return self.loss.transducer_losses(model, decoded.outputs, decoded.frames, batch.tokens)
+
+    def decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
+        return self._decoder_with(lang.units, self._arpa())
+
+    def validation_decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
+        return TransducerDecoder(lang.units, replace(self.settings.decode, method="greedy"))
+
+    def stored_decoder(self, lang: Lang, folder: RunFolder, other_lm: bool) -> TransducerDecoder:
+        if other_lm and self.settings.lm.arpa and not self.uses_lm():
+            raise UserError("lm.arpa needs decode=beam: greedy search has no use for a language model")
+        kept = KeptLm(folder)
+        if self.uses_lm() and not other_lm and kept.key():
+            return self._decoder_with(lang.units, kept.folder / _KEPT_ARPA)
+        return self._decoder_with(lang.units, self._arpa())
+
+    def _decoder_with(self, units: Units, arpa: Path | None) -> TransducerDecoder:
+        settings = self.settings.decode
+        if arpa is None:
+            return TransducerDecoder(units, settings)
+        model = NgramModel.read(arpa)
+        fusion = Fusion(model, units, settings.fusion_weight, settings.fusion_bonus)
+        lost = [word for word in model.words if word not in fusion.words and word.lower() != UNKNOWN_WORD]
+        if all(word.lower() == UNKNOWN_WORD for word in fusion.words):
+            raise UserError(
+                f"lm.arpa: the model's units spell no word of {arpa}, such as {some(lost, 3)}. "
+                "Give a word n-gram in the case and spelling of the transcripts."
+            )
+        if lost:
+            warn(f"the model's units cannot spell {len(lost)} of the {len(model.words)} words of {arpa}: {some(lost)}")
+        return TransducerDecoder(units, settings, fusion)
+
+    def uses_lm(self) -> bool:
+        return bool(self.settings.lm.arpa) and self.settings.decode.method == "beam"
+
+    def _arpa(self) -> Path | None:
+        return self.settings.lm.arpa_file() if self.uses_lm() else None
+
+    def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> dict[str, str]:
+        arpa = self._arpa()
+        return {"arpa": content_digest(self.settings.cache_path, arpa)} if arpa else {}
+
+    def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:
+        arpa = self._arpa()
+        if arpa:
+            KeptLm(folder).keep(content_digest(self.settings.cache_path, arpa), {_KEPT_ARPA: arpa})
+        else:
+            KeptLm(folder).discard()
+
+    def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:
+        token_rows = rows_by_name(lang.units.symbols, source_lang.units.symbols)
+        by_layer = dict.fromkeys(_TOKEN_LAYERS, token_rows)
+        by_layer["ctc_output"] = rows_by_name(_ctc_symbols(lang), _ctc_symbols(source_lang))
+        return SharedRows(by_layer, f"{len(token_rows)} of the {len(lang.units)} units")
+
+    def automatic_settings(
+        self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None
+    ) -> dict[str, Any]:
+        units = transducer_lang.choose_units(self.settings, profile, normalise, source)
+        chosen = {f"units.{key}": value for key, value in asdict(units).items()}
+        features = self.settings.features
+        chosen["model.input_bins"] = None
+        if profile.is_narrowband and isinstance(features, FeatureSettings):
+            chosen["model.input_bins"] = _mel_bins_below(features, _TELEPHONE_TOP_HZ)
+        return chosen
+
+
+def _ctc_symbols(lang: Lang) -> list[str]:
+    """Return the CTC head's symbols. Phones stand between slashes, so that none is taken for a letter."""
+    if not lang.lexicon:
+        return lang.units.symbols
+    return [lang.units.symbols[BLANK], *(f"/{phone}/" for phone in lang.lexicon.phone_ids)]
+
+
+def _mel_bins_below(features: FeatureSettings, frequency: float) -> int:
+    first_fft_bin_above = round(frequency / features.sample_rate * features.fft_size)
+    return int((features.mel_filters()[:, first_fft_bin_above:].sum(1) == 0).sum())
+
+
+FAMILY = TransducerFamily

@@ -1,0 +1,175 @@
+"""The step before stage 0: settle the settings that follow from the data, or from the run to fine-tune.
+
+A recipe marks the first kind with `auto`. Both kinds are worked out once. After training has started, the run's
+folder supplies them, so that the run goes on without its source, and does not change with the rules.
+"""
+
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from asr.corpora.probe_store import audio_store
+from asr.errors import UserError
+from asr.families import SourceRun, family_of
+from asr.families.profile import Profile
+from asr.local.custom import HELD_OUT, Custom
+from asr.progress import note
+from asr.runs import RunFolder
+from asr.runs.resuming import started_config
+from asr.settings import Settings, flatten
+from asr.settings.keys import as_override
+from asr.settings.sections import build_section, section_values
+from asr.stages import sizing
+from asr.stages.fine_tuning import read_source
+
+AUTO = "auto"
+Tree = dict[str, Any]
+
+# The keys that may be `auto`, beside the model's sizes. Their values here stand in for `auto` while the other settings
+# are checked, before any data is read.
+_STAND_INS = {
+    "corpus.case": "lower",
+    "corpus.hold_out": AUTO,
+    "corpus.reserve_test": True,
+    "decode.choose_by": "wer",
+    "features.sample_rate": 16000,
+    "features.train_from": "cache",
+    "lang.lexicon": AUTO,
+    "lang.min_count": 1,
+    "lang.phone_order": 2,
+    "lang.split_words": False,
+    "model.input_bins": None,
+    "train.batch_seconds": 1,
+    "train.epochs": 1,
+    "train.max_seconds": 40,
+    "train.validate_epochs": 1,
+    "train.workers": 0,
+    "units.algorithm": "unigram",
+    "units.kind": "char",
+    "units.pieces": 500,
+}
+_INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
+_NOT_INHERITED = "features.train_from"
+
+
+def stand_ins() -> dict[str, Any]:
+    """Return every key that may be `auto`, with a value that is valid for it."""
+    return _STAND_INS | sizing.smallest_model_sizes()
+
+
+def draft(tree: Tree) -> Settings:
+    """Check the settings without reading any data. Keys that are `auto` get stand-in values."""
+    values = stand_ins()
+    return Settings.parse(_with(tree, {key: values[key] for key in _marked_auto(tree)}))
+
+
+def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder) -> Settings:
+    """Return the checked settings, with every `auto` replaced and the model of `train.init_from` taken over.
+
+    Args:
+        tree: The settings that the recipe and the overrides give.
+        overridden: The keys and groups on the command line, which win over the source's.
+        folder: The run's folder, which need not exist.
+    """
+    earlier = _earlier_config(tree, folder)
+    source = None
+    train = tree.get("train")
+    init_from = train.get("init_from") if isinstance(train, dict) else None
+    if init_from and isinstance(init_from, str):
+        if earlier is None:
+            loss = build_section("loss", section_values("loss", tree.get("loss", {})))
+            source = read_source(init_from, loss.family)
+        tree = _inherit(tree, source.settings.values if source else earlier or {}, overridden)
+    settings = draft(tree)
+    family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
+    keys = _marked_auto(tree)
+    if not isinstance(settings.corpus, Custom):
+        keys = [key for key in keys if key != "lang.lexicon"]  # there, `auto` means the corpus's own lexicon
+        if keys:
+            raise UserError(f"{keys[0]}=auto needs corpus=custom. Give a value, or start from a recipe under custom/.")
+    if not keys:
+        return settings
+    values = flatten(earlier or {})
+    if values.keys() >= set(keys):
+        note(f"keeping the automatic settings of {folder.path}")
+    else:
+        values = _choose(settings, keys, source) | values
+    return Settings.parse(_with(tree, {key: values[key] for key in keys}))
+
+
+def _earlier_config(tree: Tree, folder: RunFolder) -> Tree | None:
+    """Return the settings with which training has started in the folder, unless they are of another kind of run."""
+    stored = started_config(folder)
+    if stored is None:
+        return None
+    before = flatten(stored)
+    now = flatten(tree)
+    return stored if all(before.get(key) == now.get(key) for key in ("loss._target_", "corpus._target_")) else None
+
+
+def _marked_auto(tree: Tree) -> list[str]:
+    allowed = stand_ins()
+    return [key for key, value in flatten(tree).items() if key in allowed and value == AUTO]
+
+
+def _with(tree: Tree, values: Mapping[str, Any]) -> Tree:
+    tree = copy.deepcopy(tree)
+    for key, value in values.items():
+        section, name = key.split(".")
+        tree[section][name] = value
+    return tree
+
+
+def _inherit(tree: Tree, source: Tree, overridden: Collection[str]) -> Tree:
+    """Take the source's model, encoder and features, but for the keys and the groups on the command line."""
+    tree = dict(tree)
+    own_keys = {*overridden, _NOT_INHERITED}
+    for section in _INHERITED_SECTIONS:
+        given = tree.get(section, {})
+        if section in overridden or not isinstance(given, dict):
+            continue
+        own = {name: value for name, value in given.items() if f"{section}.{name}" in own_keys}
+        tree[section] = source.get(section, {}) | own
+    return tree
+
+
+def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> dict[str, Any]:
+    """Read the corpus, choose a value for each of `keys`, and print the choices."""
+    corpus = settings.corpus
+    assert isinstance(corpus, Custom)
+    if "corpus.reserve_test" in keys:
+        corpus = replace(corpus, reserve_test=corpus.test == HELD_OUT)
+    survey = corpus.survey(corpus.home(audio_store(settings.cache_path)))
+    if "corpus.case" in keys:
+        own_case = "upper" if survey.in_capitals else "lower"
+        source_case = _case_learnt_by(source) if source else None
+        corpus = replace(corpus, case=source_case or own_case)
+    profile = Profile(survey.sets["train"])
+    family = family_of(settings)
+    chosen = {
+        "corpus.case": corpus.case,
+        "corpus.hold_out": survey.hold_out,
+        "corpus.reserve_test": corpus.reserve_test,
+        **sizing.model_sizes(settings.family, profile.hours),
+        **sizing.training_settings(profile),
+        **family.automatic_settings(profile, corpus.normalise, source),
+    }
+    for key in keys:
+        if key not in chosen:
+            raise UserError(f"{key}=auto is not for {family.description}. Give a value.")
+    unit_kind = chosen["units.kind"] if "units.kind" in keys else settings.units.kind
+    idle = () if unit_kind == "sentencepiece" else ("units.pieces", "units.algorithm")
+    listed = " ".join(as_override(key, chosen[key]) for key in keys if key not in idle)
+    note(f"from {profile.describe()}, these are chosen; an override replaces any of them:\n  {listed}")
+    return chosen
+
+
+def _case_learnt_by(source: SourceRun) -> str | None:
+    """Return "upper" or "lower" if all words that the source has learnt are in that case."""
+    family = family_of(source.settings)
+    words = family.learnt_words(family.read_lang(source.folder.lang))
+    text = " ".join(word for word in words if not set(word) & set("<["))  # which mark symbols such as <unk>
+    if text.isupper():
+        return "upper"
+    return "lower" if text.islower() else None

@@ -1,0 +1,69 @@
+"""Rules of thumb that size a model and its training by the amount of data. docs/own-data.md lists them."""
+
+import math
+from functools import cache
+from typing import Any
+
+from asr.families.profile import Profile
+from asr.settings.catalogue import Catalogue
+from asr.settings.sections import section_values
+
+_FEWEST_STEPS = 1500
+_MOST_HOURS_TO_CACHE = 30
+_USUAL_MAX_SECONDS = 40
+
+
+@cache
+def _size_tables() -> dict[str, Any]:
+    return Catalogue().read("sizes")
+
+
+def model_sizes(family: str, hours: float) -> dict[str, Any]:
+    """Return the `model` keys that conf/sizes.yaml gives for this family and amount of data, by dotted key."""
+    table = _size_tables().get(family)
+    if table is None:
+        return {}
+    name = table["from_hours"][max(least for least in table["from_hours"] if least <= hours)]
+    values = section_values("model", Catalogue().read(f"model/{name}"))
+    return {f"model.{key}": values[key] for key in table["keys"]}
+
+
+@cache
+def smallest_model_sizes() -> dict[str, Any]:
+    """Return a valid value for each `model` key that the table of any family sizes."""
+    return {key: value for family in _size_tables() for key, value in model_sizes(family, 0).items()}
+
+
+def training_settings(profile: Profile) -> dict[str, Any]:
+    """Return the automatic settings that are the same for every family, by dotted key."""
+    batch_seconds = _batch_seconds(profile)
+    epochs = _epochs(profile, batch_seconds)
+    is_small = profile.hours < _MOST_HOURS_TO_CACHE
+    return {
+        "features.train_from": "cache" if is_small else "audio",
+        "train.epochs": epochs,
+        "train.batch_seconds": batch_seconds,
+        "train.validate_epochs": max(1, epochs // 10),
+        "train.workers": 0 if is_small else None,
+        "train.max_seconds": _max_seconds(profile),
+    }
+
+
+def _batch_seconds(profile: Profile) -> int:
+    """Return max(8 utterances, 10 s, 30 × √hours s), but at most a tenth of the corpus and at most 1000 s."""
+    mean_seconds = profile.seconds / len(profile.clips)
+    wanted = max(8 * mean_seconds, 10, 30 * math.sqrt(profile.hours))
+    return max(1, round(min(wanted, profile.seconds / 10, 1000)))
+
+
+def _epochs(profile: Profile, batch_seconds: int) -> int:
+    """Return 45 / √hours, kept between 20 and 60. A tiny corpus gets up to 150, so that it has enough steps."""
+    by_hours = min(max(45 / math.sqrt(profile.hours), 20), 60)
+    for_enough_steps = min(_FEWEST_STEPS * batch_seconds / profile.seconds, 150)
+    return round(max(by_hours, for_enough_steps))
+
+
+def _max_seconds(profile: Profile) -> int:
+    """Return a limit that leaves out long utterances only where that loses at most a tenth of the audio."""
+    long = [clip.duration for clip in profile.clips if clip.duration > _USUAL_MAX_SECONDS]
+    return _USUAL_MAX_SECONDS if sum(long) <= 0.1 * profile.seconds else math.ceil(max(long))
