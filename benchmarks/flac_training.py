@@ -18,7 +18,7 @@ from timing import DEVICE, header
 from asr.compose import compose
 from asr.data.batch import Batch
 from asr.data.manifests import index_audio
-from asr.features.fbank import FRAME_SHIFT
+from asr.features.fbank import FeatureSettings
 from asr.models.lstm import LstmTransducer
 from asr.scoring import read_transcripts
 from asr.stages import prepared_trainer
@@ -44,15 +44,17 @@ def transcoded(corpus: Path) -> Iterator[tuple[np.ndarray, str]]:
 
 
 def made_up() -> Iterator[tuple[np.ndarray, str]]:
-    """Coloured noise, which FLAC compresses about as well as speech."""
-    draw, durations = np.random.default_rng(0), typical_durations(RECORDINGS)
+    """Yield texts with coloured noise, which FLAC compresses about as well as speech."""
+    draw = np.random.default_rng(0)
+    durations = typical_durations(RECORDINGS)
     for seconds, text in zip(durations, invented_texts(durations), strict=True):
         yield np.convolve(draw.normal(0, 0.004, int(16000 * seconds)), 0.9 ** np.arange(32), "same"), text
 
 
 def write_corpus(root: Path, source: Path | None) -> list[str]:
-    """Returns the overrides that name it."""
-    recordings, texts = [], []
+    """Write a corpus in LibriSpeech's layout, and return the overrides that name it."""
+    recordings = []
+    texts = []
     for number, (audio, text) in enumerate(transcoded(source) if source else made_up()):
         recordings.append(root / f"{number}.flac")
         soundfile.write(recordings[-1], audio, 16000, "PCM_16")
@@ -68,10 +70,11 @@ def write_corpus(root: Path, source: Path | None) -> list[str]:
     ]
 
 
-def rate(step: Callable[[], int], warm_up: int, timed: int) -> float:
-    """Utterances a second, where `step` returns how many it took. Warming up also uses up what was read ahead."""
+def utterances_per_second(step: Callable[[], int], warm_up: int, timed: int) -> float:
+    """Time `step`, which returns how many utterances it took. The warm-up also uses up what was read ahead."""
     for wanted in warm_up, timed:
-        start, done = time.perf_counter(), 0
+        start = time.perf_counter()
+        done = 0
         while done < wanted:
             done += step()
         if ON_GPU:
@@ -79,8 +82,8 @@ def rate(step: Callable[[], int], warm_up: int, timed: int) -> float:
     return done / (time.perf_counter() - start)
 
 
-def training_rate(trainer: Trainer, updates: Iterator[Iterator[Batch]], folder: Path) -> float:
-    """With all that a training does at each step: features, augmentation, the moving average and the log."""
+def training_speed(trainer: Trainer, updates: Iterator[Iterator[Batch]], folder: Path) -> float:
+    """Return utterances a second, with all the work of a step: features, augmentation, moving average and log."""
 
     def step() -> int:
         before = trainer.position.samples
@@ -91,14 +94,16 @@ def training_rate(trainer: Trainer, updates: Iterator[Iterator[Batch]], folder: 
 
     with closing(EventFile(folder, 1)) as events:
         log = StepLog(events, trainer.log_settings, trust_ratios=True)
-        return rate(step, WARM_UP, TIMED)
+        return utterances_per_second(step, WARM_UP, TIMED)
 
 
-def synthetic_rate(model: LstmTransducer) -> float:
-    """Seconds of audio a second."""
+def synthetic_speed(model: LstmTransducer) -> float:
+    """Return the seconds of audio that the bare step trains on in a second."""
     size = 192 if ON_GPU else 4
-    step, batch = whole_step.our_step(model), whole_step.random_batch(size, 250)
-    return rate(lambda: step(batch) or size, 3 * size, 10 * size) * FRAME_SHIFT * int(batch.inputs.lengths.sum()) / size
+    step = whole_step.our_step(model)
+    batch = whole_step.random_batch(size, 250)
+    seconds_each = FeatureSettings().frame_shift * int(batch.inputs.lengths.sum()) / size
+    return seconds_each * utterances_per_second(lambda: step(batch) or size, 3 * size, 10 * size)
 
 
 def main() -> None:
@@ -118,13 +123,14 @@ def main() -> None:
         trainer = prepared_trainer(compose("librispeech/rnnt", [*overrides, *options.overrides]), DEVICE)
         trainer.check_largest_batches_fit()
         with closing(trainer.updates()) as updates:
-            from_files = training_rate(trainer, updates, folder)
-        seconds, workers = trainer.splitter.durations.mean(), trainer.settings.worker_count(DEVICE)
+            from_files = training_speed(trainer, updates, folder)
+        seconds = trainer.splitter.durations.mean()
+        workers = trainer.settings.worker_count(DEVICE)
     print(f"{header()}; {workers} workers; utterances of {seconds:.1f} s on average")
     audio = from_files * seconds
     print(f"training from FLAC files: {from_files:,.0f} utterances, or {audio:,.0f} s of audio, a second")
     for label, model in ("with", whole_step.MLPERF), ("without", whole_step.NO_DROPOUT):
-        synthetic = synthetic_rate(model)
+        synthetic = synthetic_speed(model)
         print(f"  {audio / synthetic:.0%} of the whole step on synthetic input {label} dropout ({synthetic:,.0f} s)")
 
 

@@ -1,4 +1,4 @@
-"""What logging every minibatch and layer costs, as a share of a training step. Arguments are those of `asr run`."""
+"""What logging every step and layer costs, as a fraction of a training step. Arguments are those of `asr run`."""
 
 import contextlib
 import sys
@@ -13,6 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from asr.compose import compose
 from asr.optim import Lamb
 from asr.stages import prepared_trainer
+from asr.training import dashboard
 from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
@@ -37,18 +38,33 @@ def main(scratch: Path, recipe: str = "demo", *overrides: str) -> None:
             fetched = log.flush()
             trainer.tally.add(fetched.steps, fetched.reports)
             if epoch:  # the first round warms up
-                stepping, logging = stepping + middle - start, logging + time.perf_counter() - middle
+                stepping += middle - start
+                logging += time.perf_counter() - middle
                 steps += len(fetched.steps)
-    per_layer = 4 * len(fetched.reports.layer_names) + trust_ratios * len(fetched.reports.tensor_names)
-    start = time.perf_counter()
-    with SummaryWriter(scratch / "peer") as writer:
-        for step in range(steps):
-            for index in range(per_layer):
-                writer.add_scalar(f"change/layer/encoder.layers.{index}.weight", 0.5, step)
-    peer = time.perf_counter() - start
+    per_layer = 4 * len(fetched.reports.layer_names)
+    if trust_ratios:
+        per_layer += len(fetched.reports.tensor_names)
     print(f"{header()}; {recipe} {' '.join(overrides)}: a step takes {1e3 * stepping / steps:.1f} ms")
     print(f"logging {1e3 * logging / steps:.3f} ms a step, {logging / stepping:.2%} of it")
-    print(f"SummaryWriter, {per_layer} per-layer scalars alone: {1e3 * peer / steps:.2f} ms, {peer / stepping:.1%}")
+    for label, one_event in ("an event for each", False), ("in one event", True):
+        peer = summary_writer_seconds(scratch / "peer", steps, per_layer, one_event)
+        print(
+            f"SummaryWriter, {per_layer} layers' scalars, {label}: {1e3 * peer / steps:.2f} ms, {peer / stepping:.1%}"
+        )
+
+
+def summary_writer_seconds(folder: Path, steps: int, scalars: int, one_event: bool) -> float:
+    """Return the time that torch's writer takes for this many scalars at each step."""
+    values = {f"change/layer/encoder.layers.{index}.weight": 0.5 for index in range(scalars)}
+    start = time.perf_counter()
+    with SummaryWriter(folder) as writer:
+        for step in range(steps):
+            if one_event:
+                writer.file_writer.add_summary(dashboard.scalars(values), step)
+            else:
+                for tag, value in values.items():
+                    writer.add_scalar(tag, value, step)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":

@@ -74,8 +74,7 @@ class GradientAccumulator:
 
     def __post_init__(self) -> None:
         self.latest_ids: list[str] = []  # for the message if memory runs out
-        convolutions = nn.Conv1d, nn.Conv2d
-        self._has_convolutions = any(isinstance(module, convolutions) for module in self.parallel.model.modules())
+        self._rounds_padding = _gains_from_rounded_padding(self.parallel.whole_copy)
 
     def accumulate(self, micro_batches: Iterable[Batch], step: int) -> Accumulated:
         """Add each micro-batch's gradients to those of the parameters. The last one's exchange them between ranks."""
@@ -114,7 +113,7 @@ class GradientAccumulator:
         with sent_together(tensors_in([batch, draws, self._output_lengths(draws.lengths)]), self.device):
             batch = batch.to(self.device)
             features = _lengthened(self.front_end(batch.inputs, augment_seed, draws), min_frames)
-            if self._has_convolutions:
+            if self._rounds_padding:
                 features = _with_rounded_padding(features)
             progress = step / self.total_steps
             compute_loss = partial(self.criterion, self.parallel.model, replace(batch, inputs=features), progress)
@@ -148,6 +147,14 @@ def _marking_last(micro_batches: Iterable[Batch]) -> Iterator[tuple[Batch, bool]
 def _lengthened(features: Padded, min_frames: int) -> Padded:
     extra = min_frames - features.values.shape[1]
     return Padded(F.pad(features.values, (0, 0, 0, extra)), features.lengths + extra) if extra > 0 else features
+
+
+def _gains_from_rounded_padding(model: nn.Module) -> bool:
+    """Return whether the model has convolutions, and is known to give the same results with more padding."""
+    modules = list(model.modules())
+    # Someone else's encoder may expect its longest utterance to fill the batch, as torchaudio's Conformer does.
+    is_ours = all(type(module).__module__.partition(".")[0] in ("asr", "torch") for module in modules)
+    return is_ours and any(isinstance(module, nn.Conv1d | nn.Conv2d) for module in modules)
 
 
 def _with_rounded_padding(features: Padded) -> Padded:
