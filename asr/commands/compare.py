@@ -60,9 +60,10 @@ def _write_reports(out: Path, comparison: "Comparison", report: "Report") -> Non
 
 def _systems(options: Namespace) -> "list[System]":
     """Read the run folders and hypothesis files that the command names, as labelled systems."""
+    from asr.runs import find_runs
     from asr.studies.groups import Group, System, sort_into_systems
     from asr.studies.labels import label_systems
-    from asr.studies.runs import Run, find_runs, read_run
+    from asr.studies.runs import Run, read_run
     from asr.studies.scored_sets import References
 
     paths = [Path(path).expanduser() for path in options.paths]

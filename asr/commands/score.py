@@ -1,4 +1,4 @@
-"""asr score"""
+"""`asr score` prints the WER or CER of a file of hypotheses, as Kaldi's compute-wer does."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -11,30 +11,40 @@ from asr.files import make_folder
 from asr.progress import note, warn
 
 if TYPE_CHECKING:
+    import torch
+
     from asr.scoring import Score
+
+# A CPU core fills this many cells of the edit-distance tables in about a second. A GPU cannot make up for its start-up
+# below that, since it first needs a context, and Triton must compile the kernel.
+_FEWEST_CELLS_FOR_A_GPU = 300_000_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="REF")
-    parser.add_argument("hyp", metavar="HYP")
+    parser.add_argument("ref", metavar="REF", help="the references: on each line an utterance id, then its words")
+    parser.add_argument("hyp", metavar="HYP", help="the hypotheses, in the same format")
     parser.add_argument("--cer", action="store_true", help="count characters instead of words")
     modes = "a missing hypothesis is an error (strict, the default), counts as empty (all) or is left out (present)"
     parser.add_argument("--mode", choices=["strict", "all", "present"], default="strict", help=modes)
     parser.add_argument("--out", metavar="DIR", help="write the detail files and the bootstrap interval here")
     parser.add_argument("--utt2spk", metavar="FILE", help="speakers for per_spk; without it each utterance is its own")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument(
+        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto uses a GPU only for very large inputs"
+    )
 
 
 def main(options: Namespace) -> int:
-    from asr.devices import choose_device
+    from asr.ops import use_kernels
     from asr.scoring import read_transcripts, score, write_details
 
-    refs, hyps = read_transcripts(Path(options.ref)), read_transcripts(Path(options.hyp))
+    refs = read_transcripts(Path(options.ref))
+    hyps = read_transcripts(Path(options.hyp))
     if not any(refs.values()):
         raise UserError(f"{options.ref} has no words. Each line must be an utterance id, a space and its words.")
-    device = choose_device(options.device)
+    device = _choose_device(options.device, refs, hyps, options.cer)
     try:
-        result = score(refs, hyps, options.cer, options.mode, device)
+        with use_kernels(edit_distance="auto"):  # stock torch takes over, with a warning, where Triton cannot run
+            result = score(refs, hyps, options.cer, options.mode, device)
     except UserError as error:
         raise UserError(f"{options.hyp}: {error}") from None
     if not result.pairs:
@@ -57,12 +67,26 @@ def main(options: Namespace) -> int:
     return 0
 
 
+def _choose_device(name: str, refs: dict[str, list[str]], hyps: dict[str, list[str]], cer: bool) -> "torch.device":
+    """Return the device that --device names. "auto" is the CPU unless the input is large enough to repay a GPU."""
+    from asr.devices import choose_device
+    from asr.scoring.transcripts import characters
+
+    if name == "auto":
+        split = characters if cer else list
+        cells = sum(len(split(refs[key])) * len(split(hyps[key])) for key in refs.keys() & hyps.keys())
+        if cells < _FEWEST_CELLS_FOR_A_GPU:
+            return choose_device("cpu")
+    return choose_device(name)
+
+
 def _warn_of_lookalikes(*files: dict[str, list[str]]) -> None:
-    """Tokens are compared exactly, as in Kaldi, so differences that cannot be seen count as errors."""
+    """Warn of differences that cannot be seen. Tokens are compared exactly, as in Kaldi, so they count as errors."""
     refs, hyps = ("\0".join(word for words in file.values() for word in words) for file in files)
     if {is_normalized("NFC", text) for text in (refs, hyps) if not text.isascii()} == {True, False}:
         warn("only one of the files has accents as separate code points; they count as errors. Convert both to NFC.")
-    if space := re.search(r"\s", refs + hyps):
+    space = re.search(r"\s", refs + hyps)
+    if space:
         warn(f"U+{ord(space[0]):04X} looks like a space but does not separate tokens. Replace it if it should.")
 
 
@@ -70,6 +94,7 @@ def _speakers(path: Path, result: "Score") -> dict[str, str]:
     from asr.scoring import read_transcripts
 
     table = read_transcripts(path)
-    if bad := [name for name in result.pairs if len(table.get(name, ())) != 1]:
+    bad = [name for name in result.pairs if len(table.get(name, ())) != 1]
+    if bad:
         raise UserError(f"{path} must give one speaker for each utterance, and does not for {some(bad)}")
     return {name: table[name][0] for name in result.pairs}

@@ -20,15 +20,22 @@ class Interval:
 
 
 def bootstrap_interval(score: Score, replicates: int = 10_000, seed: int = 0) -> Interval:
-    """Resample utterances; give the replicates' mean and 1.96 standard deviations to either side."""
-    errors, lengths, count = score.edits.sum(1), score.lengths, len(score.pairs)
+    """Resample the utterances, and return the mean error rate of the replicates ± 1.96 standard deviations."""
     if not score.tokens:
         return Interval(score.rate, score.rate, score.rate)
-    generator, rows, parts = np.random.default_rng(seed), max(1, _DRAWS_AT_ONCE // count), []
-    for done in range(0, replicates, rows):
-        drawn = generator.integers(count, size=(min(rows, replicates - done), count))
-        wrong, tokens = errors[drawn].sum(1), lengths[drawn].sum(1)
-        parts.append(100 * wrong[tokens > 0] / tokens[tokens > 0])  # a draw of empty references has no rate
-    rates = np.concatenate(parts)
-    mean, margin = float(rates.mean()), 1.96 * float(rates.std())
+    errors = score.edits.sum(1)
+    lengths = score.lengths
+    utterances = len(score.pairs)
+    generator = np.random.default_rng(seed)
+    replicates_at_once = max(1, _DRAWS_AT_ONCE // utterances)
+    parts = []
+    for done in range(0, replicates, replicates_at_once):
+        drawn = generator.integers(utterances, size=(min(replicates_at_once, replicates - done), utterances))
+        drawn_errors = errors[drawn].sum(1)
+        drawn_tokens = lengths[drawn].sum(1)
+        has_tokens = drawn_tokens > 0  # a draw of empty references has no error rate
+        parts.append(100 * drawn_errors[has_tokens] / drawn_tokens[has_tokens])
+    error_rates = np.concatenate(parts)
+    mean = float(error_rates.mean())
+    margin = 1.96 * float(error_rates.std())
     return Interval(mean, mean - margin, mean + margin)

@@ -1,4 +1,4 @@
-"""Kaldi's scoring_kaldi folder: best_wer, and per_utt, per_spk, ops and wer_bootci under wer_details."""
+"""Writes the files of Kaldi's scoring_kaldi folder: best_wer, per_utt, per_spk, ops and wer_bootci."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,9 +18,10 @@ _KINDS = {"C": "correct", "D": "deletion", "I": "insertion", "S": "substitution"
 def write_details(
     folder: Path, metric: str, score: Score, speakers: Mapping[str, str] | None = None, summary: str | None = None
 ) -> Interval:
-    """Write the files for `metric`, wer or cer. Without `speakers`, each utterance is its own speaker.
+    """Write the detail files for `metric`, which is "wer" or "cer", and return the bootstrap interval.
 
-    `summary` names the file for compute-wer's three lines, if that is not `metric`.
+    Without `speakers`, each utterance is its own speaker. `summary` names the file for compute-wer's three lines; by
+    default it is named after the metric.
     """
     for name, (ref, hyp) in score.pairs.items():
         if len(ref) * len(hyp) > MAX_CELLS:
@@ -57,19 +58,22 @@ def _per_speaker(alignments: Alignments, speakers: Mapping[str, str]) -> Iterato
     for name, columns in alignments.items():
         tally = tallies[speakers[name]]
         tally.update(op for _, _, op in columns)
-        tally.update(sentences=1, wrong=int(any(op != "C" for _, _, op in columns)))
+        tally["sentences"] += 1
+        if any(op != "C" for _, _, op in columns):
+            tally["wrong"] += 1
 
     def row(speaker: str, kind: str, *cells: object) -> str:
         return f"{speaker:15} {kind:3} " + " ".join(f"{cell:>10}" for cell in cells)
 
     yield row("SPEAKER", "id", "#SENT", "#WORD", "Corr", "Sub", "Ins", "Del", "Err", "S.Err")
     for speaker, tally in [*sorted(tallies.items()), ("SUM", sum(tallies.values(), Counter[str]()))]:
-        sentences, words = tally["sentences"], tally["C"] + tally["S"] + tally["D"]
+        sentences = tally["sentences"]
+        words = tally["C"] + tally["S"] + tally["D"]
         counts = [*(tally[op] for op in "CSID"), tally["S"] + tally["I"] + tally["D"]]
         yield row(speaker, "raw", sentences, words, *counts, tally["wrong"])
         if words:
-            shares = [*(100 * count / words for count in counts), 100 * tally["wrong"] / sentences]
-            yield row(speaker, "sys", sentences, words, *(f"{share:.2f}" for share in shares))
+            percentages = [*(100 * count / words for count in counts), 100 * tally["wrong"] / sentences]
+            yield row(speaker, "sys", sentences, words, *(f"{value:.2f}" for value in percentages))
 
 
 def _operations(alignments: Alignments) -> Iterator[str]:

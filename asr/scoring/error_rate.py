@@ -1,4 +1,4 @@
-"""WER and CER as Kaldi's compute-wer counts and prints them."""
+"""Counts and prints WER and CER as Kaldi's compute-wer does."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,10 +22,12 @@ Pair = tuple[Sequence[str], Sequence[str]]
 
 @dataclass(frozen=True)
 class Score:
+    """The edits between references and hypotheses, for each utterance and in total."""
+
     pairs: dict[str, Pair]  # reference and hypothesis tokens of each scored utterance, sorted by id
     edits: NDArray  # (utterances, 3) insertions, deletions, substitutions
-    missing: list[str]  # in the reference only
-    extra: list[str]  # in the hypotheses only
+    missing: list[str]  # the ids that only the references have
+    extra: list[str]  # the ids that only the hypotheses have
 
     @property
     def lengths(self) -> NDArray:
@@ -41,15 +43,16 @@ class Score:
 
     @property
     def rate(self) -> float:
-        """A percentage. Errors against no tokens at all are an infinite rate."""
+        """This is the error rate in percent. It is infinite if there are errors but no reference tokens."""
         if self.tokens:
             return 100 * self.errors / self.tokens
         return math.inf if self.errors else 0.0
 
     def summary(self) -> list[str]:
-        """compute-wer's three lines. The label is %WER for characters too."""
+        """Return compute-wer's three lines. As in Kaldi, the label is %WER for characters too."""
         inserted, deleted, substituted = self.edits.sum(0)
-        wrong, scored = int(self.edits.any(1).sum()), len(self.pairs)
+        wrong = int(self.edits.any(1).sum())
+        scored = len(self.pairs)
         counts = f"{self.errors} / {self.tokens}, {inserted} ins, {deleted} del, {substituted} sub"
         return [
             f"%WER {self.rate:.2f} [ {counts} ]" + (" [PARTIAL]" if self.missing else ""),
@@ -61,7 +64,11 @@ class Score:
 def score(
     refs: Transcripts, hyps: Transcripts, cer: bool = False, mode: str = "strict", device: torch.device | str = "cpu"
 ) -> Score:
-    """Count edits on `device`. A missing hypothesis fails (strict), counts as empty (all) or is skipped (present)."""
+    """Count the edits between references and hypotheses on `device`: of words, or of characters with `cer`.
+
+    `mode` says what becomes of a reference without a hypothesis. It is an error under "strict", is scored against an
+    empty hypothesis under "all", and is left out under "present".
+    """
     check_choice("mode", mode, *MODES)
     missing = sorted(refs.keys() - hyps.keys())
     if missing and mode == "strict":
@@ -81,6 +88,7 @@ def score(
 
 
 def encode(tokens: Sequence[str], numbers: dict[str, int]) -> list[int]:
+    """Turn tokens into integers. Tokens that are new to `numbers` are added to it."""
     return [numbers.setdefault(token, len(numbers)) for token in tokens]
 
 
@@ -88,14 +96,16 @@ def _count_edits(pairs: list[Pair], device: torch.device) -> NDArray:
     edits = np.zeros((len(pairs), 3), dtype=np.int64)
     numbers: dict[str, int] = {}
     for batch in _batches([max(map(len, pair)) for pair in pairs]):
-        (ref, ref_lengths), (hyp, hyp_lengths) = (_pad([encode(pairs[i][k], numbers) for i in batch]) for k in (0, 1))
+        ref, ref_lengths = _pad([encode(pairs[index][0], numbers) for index in batch])
+        hyp, hyp_lengths = _pad([encode(pairs[index][1], numbers) for index in batch])
         edits[batch] = edit_distance(to_device(ref, device), hyp, ref_lengths, hyp_lengths).cpu().numpy()
     return edits
 
 
 def _batches(sizes: list[int]) -> Iterator[list[int]]:
-    """Longest first, so that one long recording does not pad all the others."""
-    order, start = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True), 0
+    """Yield batches of indices, the longest first, so that one long recording does not pad all the others."""
+    order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    start = 0
     while start < len(order):
         count = _BATCH_TOKENS // max(1, sizes[order[start]])
         yield order[start : start + count]

@@ -1,4 +1,4 @@
-"""Kaldi text files: on each line an utterance id, then its tokens."""
+"""Reads and writes Kaldi text files, which have an utterance id and then its tokens on each line."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ _KEPT_WHOLE = re.compile(r"\[.*\]|<.*>|!SIL")
 
 
 def read_transcripts(path: Path) -> dict[str, list[str]]:
+    """Read the tokens of each utterance id, in the order of the file."""
     transcripts: dict[str, list[str]] = {}
     first_line: dict[str, int] = {}
     for number, line in read_lines(path):
@@ -25,14 +26,16 @@ def read_transcripts(path: Path) -> dict[str, list[str]]:
                 f"{path}:{number}: the id '{name}' is already on line {first_line[name]}. "
                 "Each line must start with an utterance id of its own."
             )
-        transcripts[name], first_line[name] = words, number
+        transcripts[name] = words
+        first_line[name] = number
     return transcripts
 
 
 def write_transcripts(path: Path, transcripts: Transcripts) -> None:
+    """Write one line for each utterance, sorted by id."""
     write_text(path, "".join(" ".join([name, *transcripts[name]]) + "\n" for name in sorted(transcripts)))
 
 
 def characters(words: Sequence[str]) -> list[str]:
-    """The tokens of CER: code points, except that words such as [noise] and <unk> stay whole."""
+    """Split words into the tokens of CER. These are code points, but words such as [noise] and <unk> stay whole."""
     return [piece for word in words for piece in ([word] if _KEPT_WHOLE.search(word) else word)]

@@ -1,6 +1,6 @@
-"""A run's curves, from its TensorBoard files.
+"""Reads a run's curves from its TensorBoard files.
 
-TensorBoard's own reader makes an object of every scalar, and a run has hundreds of them a step.
+TensorBoard's own reader is not used, because it makes an object of every scalar, and a run logs hundreds at each step.
 """
 
 import struct
@@ -15,8 +15,12 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-SAMPLES, SECONDS = "train/samples", "seconds"
-_HEADER, _CHECKSUM = 12, 4
+from asr.runs import RunFolder
+
+SAMPLES = "train/samples"
+SECONDS = "seconds"  # of training; this curve comes from the events' clock times
+_HEADER_BYTES = 12
+_CHECKSUM_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -25,26 +29,33 @@ class Curve:
     values: NDArray
 
     def at(self, steps: NDArray) -> NDArray:
+        """Return the curve's values at these steps, interpolated between the logged ones."""
         return np.interp(steps, self.steps, self.values)
 
 
 def read_curves(run: Path, prefixes: Sequence[str] = ()) -> dict[str, Curve]:
-    """SAMPLES, SECONDS of training, and the tags that start with one of `prefixes`. Empty for a run without steps."""
+    """Read the curves SAMPLES and SECONDS, and those whose tag starts with one of `prefixes`.
+
+    The result is empty if the run has taken no step.
+    """
     wanted = (SAMPLES, *prefixes)
     steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    # Most events hold the same tags in the same order, so the wanted ones are looked for once in each layout.
     places: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
-    for path in sorted((run / "tensorboard").glob("*tfevents*")):
-        clock = None  # so the time between two starts does not count
+    for path in sorted(RunFolder(run).tensorboard.glob("*tfevents*")):
+        clock = None  # so that the time between a stop and a restart does not count
         for event in _events(path):
             clock = event.wall_time if clock is None else clock
-            if event.session_log.status == SessionLog.START:
+            if event.session_log.status == SessionLog.START:  # a restart replaces the steps after its checkpoint
                 for tag, known in steps.items():
                     kept = int(np.searchsorted(known, event.step))
                     del known[kept:], values[tag][kept:]
-            if not (row := event.summary.value):
+            row = event.summary.value
+            if not row:
                 continue
-            if (layout := (len(row), row[0].tag, row[-1].tag)) not in places:
+            layout = len(row), row[0].tag, row[-1].tag
+            if layout not in places:
                 places[layout] = [
                     (index, entry.tag)
                     for index, entry in enumerate(row)
@@ -64,14 +75,15 @@ def read_curves(run: Path, prefixes: Sequence[str] = ()) -> dict[str, Curve]:
 
 
 def _events(path: Path) -> Iterator[Event]:
-    """Up to the first broken one: a killed run leaves half an event."""
-    left = path.stat().st_size
+    """Yield a file's events up to the first broken one, since a killed run leaves half an event."""
+    remaining = path.stat().st_size
     with path.open("rb") as file:
-        while left >= _HEADER:
-            (length,) = struct.unpack("<Q4x", file.read(_HEADER))
-            if not length or (left := left - _HEADER - length - _CHECKSUM) < 0:
+        while remaining >= _HEADER_BYTES:
+            (length,) = struct.unpack("<Q4x", file.read(_HEADER_BYTES))
+            remaining -= _HEADER_BYTES + length + _CHECKSUM_BYTES
+            if not length or remaining < 0:
                 return
             try:
-                yield Event.FromString(file.read(length + _CHECKSUM)[:length])
+                yield Event.FromString(file.read(length + _CHECKSUM_BYTES)[:length])
             except DecodeError:
                 return

@@ -8,12 +8,13 @@ import numpy as np
 
 from asr.errors import UserError, some
 from asr.progress import warn
+from asr.runs import RunFolder, find_runs
 from asr.settings import affects_training
 from asr.studies.curves import SAMPLES, Curve, read_curves
 from asr.studies.groups import Group, sort_into_systems
 from asr.studies.labels import format_setting, label_systems
 from asr.studies.records import FEWEST_RUNS, Point, Record
-from asr.studies.runs import Run, find_runs, read_run
+from asr.studies.runs import Run, read_run
 
 _CORPUS_KEYS = ("corpus._target_", "corpus.train", "corpus.dev")
 
@@ -26,7 +27,7 @@ def read_groups(folders: Sequence[Path]) -> list[Group]:
             raise UserError(run.reason)
         if "train.epochs" not in run.settings:
             raise UserError(f"{run.path} has no config.yaml from `asr run`. Restore it.")
-        if run.status == "unfinished" and (run.path / "checkpoints/final.pt").exists():
+        if run.status == "unfinished" and RunFolder(run.path).model.exists():
             run.status = "finished"  # only its training matters here
     systems = sort_into_systems(runs)
     label_systems(systems)

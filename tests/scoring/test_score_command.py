@@ -5,6 +5,7 @@ import re
 import kaldialign
 import numpy as np
 import pytest
+from simulated_gpu import run_on_simulated_gpu
 from support import shared
 
 from asr.scoring import align, bootstrap_interval, score
@@ -148,3 +149,27 @@ def test_bootstrap_matches_the_ratios_standard_error():
     interval = bootstrap_interval(result)
     assert [interval.low, interval.high] == pytest.approx([result.rate - margin, result.rate + margin], abs=0.05)
     assert re.fullmatch(r"Set1: %WER \d+\.\d\d 95% Conf Interval \[ \d+\.\d\d, \d+\.\d\d \]", str(interval))
+
+
+@pytest.mark.parametrize(
+    ("flags", "fewest_cells", "asked"),
+    [([], None, "cpu"), ([], 28, "auto"), ([], 29, "cpu"), (["--cer"], 29, "auto"), (["--device=cuda"], 29, "cuda")],
+)
+def test_only_a_large_input_looks_for_a_gpu(run_score, monkeypatch, flags, fewest_cells, asked):
+    """The words make tables of 4 × 5 + 2 × 2 + 2 × 2 = 28 cells, and the characters a few more."""
+    names = []
+    monkeypatch.setattr("asr.devices.choose_device", lambda name: names.append(name) or "cpu")
+    if fewest_cells:
+        monkeypatch.setattr("asr.commands.score._FEWEST_CELLS_FOR_A_GPU", fewest_cells)
+    assert run_score(REF, HYP.replace("x", "xy"), *flags)[0] == 0 and names == [asked]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [None, "no_compiler"])
+def test_a_simulated_gpu_counts_the_same_with_or_without_triton(tmp_path, fault):
+    (tmp_path / "ref").write_text(REF)
+    (tmp_path / "hyp").write_text(HYP)
+    faults = {"fault": fault} if fault else {}
+    done = run_on_simulated_gpu(["-m", "asr", "score", "ref", "hyp", "--device", "cuda"], cwd=tmp_path, **faults)
+    assert (done.returncode, done.stdout) == (0, LINES), done.stderr
+    assert ("stock torch computes" in done.stderr) == bool(fault)
