@@ -1,4 +1,4 @@
-"""The `asr` command. Exit status: 0 done, 2 the input is wrong, 1 anything else."""
+"""The `asr` command. Its exit status is 0 on success, 2 if the input is wrong, and 1 for any other failure."""
 
 import argparse
 import importlib
@@ -22,11 +22,14 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong argument like any other wrong input, instead of ending the process itself."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
+    """Run the command that the first argument names, and return its exit status."""
     name = arguments[0] if arguments else "--help"
     if name == "--version":
         print(f"asr {__version__}")
@@ -46,6 +49,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `asr` with these arguments, or with those of the process, and return the exit status."""
     try:
         with explaining_full_disk():
             return _dispatch(sys.argv[1:] if arguments is None else arguments)

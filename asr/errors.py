@@ -21,7 +21,7 @@ class TrainingDiverged(UserError):
 
 
 class SettingError(UserError):
-    """One field is out of range. Whoever knows the field's section puts that in front of the name."""
+    """One setting has a value that is not allowed. The code that builds its section adds the section's name."""
 
     def __init__(self, name: str, value: object, expected: str) -> None:
         super().__init__(f"{name}={value} is not allowed: it must be {expected}")
@@ -29,6 +29,7 @@ class SettingError(UserError):
 
 @contextmanager
 def explaining_full_disk(path: object = None) -> Iterator[None]:
+    """Turn a failure to write for lack of space into an `OSError` that names the file and says how to go on."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -42,13 +43,13 @@ def explaining_full_disk(path: object = None) -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """' Did you mean ...?' for a near miss, else an empty string."""
+    """Return " Did you mean ...?" with the known word that is closest to `word`, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.65)
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
 def some(names: Sequence[object], limit: int = 5) -> str:
-    """The first few of `names`, and how many more there are."""
+    """Return the first `limit` names for a message, followed by the number of those that are left out."""
     shown = ", ".join(map(str, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
@@ -56,10 +57,15 @@ def some(names: Sequence[object], limit: int = 5) -> str:
 def check_range(
     name: str, value: float | None, low: float, high: float = math.inf, *, above: bool = False, below: bool = False
 ) -> None:
-    """Require a finite low <= value <= high; `above` and `below` exclude that end. None passes."""
+    """Raise `SettingError` unless `value` is None, or is finite and lies between `low` and `high`.
+
+    Both ends are allowed, except that `above` excludes `low` and `below` excludes `high`.
+    """
     if value is None:
         return
-    if math.isfinite(value) and (value > low if above else value >= low) and (value < high if below else value <= high):
+    high_enough = value > low if above else value >= low
+    low_enough = value < high if below else value <= high
+    if math.isfinite(value) and high_enough and low_enough:
         return
     expected = f"{'above' if above else 'at least'} {low:g}"
     expected += f" and {'below' if below else 'at most'} {high:.10g}" if high < math.inf else " and finite"
@@ -67,11 +73,12 @@ def check_range(
 
 
 def check_fields(owner: Any, names: str, low: float, high: float = math.inf, **ends: bool) -> None:
-    """`check_range` for each of the space-separated attributes of `owner`."""
+    """Apply `check_range` to several attributes of `owner`, whose names are separated by spaces."""
     for name in names.split():
         check_range(name, getattr(owner, name), low, high, **ends)
 
 
 def check_choice(name: str, value: object, *choices: str) -> None:
+    """Raise `SettingError` unless `value` is one of `choices`."""
     if value not in choices:
         raise SettingError(name, value, f"one of {', '.join(choices)}.{suggestion(str(value), choices)}")

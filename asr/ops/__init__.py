@@ -1,4 +1,8 @@
-"""The ops: tensors in, tensors out. Each has fused bodies for a GPU and a CPU, and one in stock torch."""
+"""The ops, which take tensors and return tensors.
+
+Each op's package checks the inputs and then calls one of several implementations, its *bodies*: fused kernels for a GPU
+or a CPU, or stock torch. `kernels` decides which. A module `reference` is a slow, plain version to check them against.
+"""
 
 from asr.ops import lfmmi
 from asr.ops.ctc import ctc_loss

@@ -13,6 +13,8 @@ from asr.ops.transfer import to_device
 
 
 class Checked(NamedTuple):
+    """An input that is safe for a kernel to index with, and whether it had to be changed to be so."""
+
     values: Tensor  # int64, and within range
     valid: Tensor | None  # (B) whether each utterance was within range as given; None if the host has seen that all are
 

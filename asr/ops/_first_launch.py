@@ -11,5 +11,6 @@ def _store_one(out: tl.tensor) -> None:
 
 
 def launch(device: torch.device) -> None:
+    """Compile the kernel and launch it on this device. Any failure is raised as it is."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
         _store_one[1,](torch.zeros(1, device=device))

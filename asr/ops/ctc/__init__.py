@@ -9,9 +9,17 @@ from asr.ops.transfer import to_device
 
 
 def ctc_loss(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the (B) negative log-likelihoods of logits (B, T, V) with blank 0, and (B) whether each transcript fits.
+    """Compute the CTC loss of each utterance in a padded batch.
 
-    A transcript that needs more frames than it has gets the loss 0 and no gradient.
+    Args:
+        logits: The unnormalised scores, of shape (batch, frames, classes). Class 0 is blank.
+        targets: The transcripts, of shape (batch, labels).
+        frames: The number of real frames in each utterance.
+        labels: The number of real labels in each transcript.
+
+    Returns:
+        Each utterance's negative log-likelihood, and whether its transcript fits its frames. One that does not fit
+        gets the loss 0 and no gradient.
     """
     batch, max_frames, classes = logits.shape
     max_labels = targets.shape[1]
@@ -28,6 +36,7 @@ def ctc_loss(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) ->
     body = kernels.body(
         "ctc", __name__, logits.device, batch=batch, frames=max_frames, labels=max_labels, classes=classes
     )
+    # `fits` is a mask: a transcript that does not fit counts as empty, so that its loss is finite, and is then zeroed.
     with torch.cuda.device_of(logits):
         losses = body.loss(log_probs, targets, frames, labels * fits)
     return nan_unless_valid(losses * fits, *checked), fits

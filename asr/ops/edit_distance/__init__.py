@@ -11,10 +11,19 @@ MAX_TOKENS = 2**19 - 1  # the GPU kernel packs three counts into one int64
 
 
 def edit_distance(ref: Tensor, hyp: Tensor, ref_lengths: Tensor, hyp_lengths: Tensor) -> Tensor:
-    """Count the (B, 3) insertions, deletions and substitutions that turn ref (B, R) into hyp (B, H).
+    """Count the edits that turn each reference into its hypothesis.
 
-    Among equally cheap moves into a cell, insertion comes first, then deletion, then the diagonal.
-    A bad length on the CPU raises; on a GPU it gives that pair the counts -1.
+    Where several moves into a cell of the table cost the same, an insertion is preferred, and then a deletion.
+
+    Args:
+        ref: The references as integers, of shape (batch, tokens).
+        hyp: The hypotheses as integers, of shape (batch, tokens).
+        ref_lengths: The number of real tokens in each reference.
+        hyp_lengths: The number of real tokens in each hypothesis.
+
+    Returns:
+        The insertions, deletions and substitutions, of shape (batch, 3). A length that is out of range raises a
+        `ValueError` if it is on the CPU. If it is on a GPU, that pair's counts are -1.
     """
     if ref.dim() != 2 or hyp.dim() != 2 or len(ref) != len(hyp) or ref.is_floating_point() or hyp.is_floating_point():
         raise ValueError(f"expected integer ref (B, R) and hyp (B, H); got {tuple(ref.shape)} and {tuple(hyp.shape)}")

@@ -23,16 +23,25 @@ def joint_rnnt_loss(
     *,
     monotonic: bool = False,
 ) -> Tensor:
-    """Return the (B) negative log-likelihoods of `linear(relu(enc[:, :, None] + pred[:, None]), weight, bias)`.
+    """Return each utterance's transducer loss, its negative log-likelihood, without ever holding all logits.
 
-    Shapes: enc (B, T, H), pred (B, U + 1, H), weight (V, H), bias (V), targets (B, U), frames (B), labels (B).
-    Dropout acts after the ReLU; its mask depends only on `seed` and the position.
-    With `monotonic`, a frame emits at most one label (k2's "modified" lattice); more labels than frames
-    then give an infinite loss and no gradient.
+    The logits are `linear(relu(enc[:, :, None] + pred[:, None]), weight, bias)`. Padding is not computed. A length or
+    a target that is out of range raises a `ValueError` if it is on the CPU. If it is on a GPU, where reading it would
+    wait for the device, it makes that utterance's loss NaN.
 
-    `frames` and `labels` may stay on the CPU beside GPU inputs; either way, padding is not computed.
-    A bad length or target on the CPU raises. On a GPU, where looking would wait for the device,
-    it makes that utterance's loss NaN.
+    Args:
+        enc: The encoder's output, of shape (B, T, H): utterances, frames and the joint network's width.
+        pred: The predictor's output, of shape (B, U + 1, H), where U is the largest number of labels.
+        weight: The weight of the joint network's output layer, of shape (V, H), where V is the number of classes.
+        bias: That layer's bias, of shape (V).
+        targets: The transcripts, of shape (B, U).
+        frames: The number of real frames in each utterance. It may stay on the CPU beside inputs on a GPU.
+        labels: The number of real labels in each transcript. It may stay on the CPU too.
+        blank: The class of blank. A negative number counts from the end.
+        dropout: The probability of dropout after the ReLU.
+        seed: The dropout mask depends only on this and on the position. If None, torch's generator draws it.
+        monotonic: Whether a frame emits at most one label, as in k2's "modified" lattice. An utterance with more
+            labels than frames then gets an infinite loss and no gradient.
     """
     _check_shapes(enc, pred, weight, bias, targets)
     batch, max_frames, width = enc.shape
@@ -43,7 +52,9 @@ def joint_rnnt_loss(
     check_range("dropout", dropout, 0, 1, below=True)
     blank %= classes
     if enc.is_cpu:
-        targets, frames, labels = targets.cpu(), frames.cpu(), labels.cpu()
+        targets = targets.cpu()
+        frames = frames.cpu()
+        labels = labels.cpu()
     refuse_bad_lengths("frames", frames, batch, 1, max_frames)
     refuse_bad_lengths("labels", labels, batch, 0, max_labels)
     refuse_bad_targets(targets, labels, classes, blank)
@@ -73,11 +84,9 @@ def _check_shapes(enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targe
     shapes = {"enc": enc, "pred": pred, "weight": weight, "bias": bias, "targets": targets}
     if [x.dim() for x in shapes.values()] == [3, 3, 2, 1, 2]:
         batch, _, width = enc.shape
-        if (pred.shape, weight.shape, len(targets)) == (
-            (batch, targets.shape[1] + 1, width),
-            (len(bias), width),
-            batch,
-        ):
+        pred_matches = pred.shape == (batch, targets.shape[1] + 1, width)
+        weight_matches = weight.shape == (len(bias), width)
+        if pred_matches and weight_matches and len(targets) == batch:
             return
     given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in shapes.items())
     raise ValueError(

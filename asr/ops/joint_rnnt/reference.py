@@ -1,4 +1,4 @@
-"""The loss written out cell by cell, with autograd's gradients. Slow; for checking the kernels."""
+"""The transducer loss written out cell by cell, with autograd's gradients, for checking the kernels."""
 
 import itertools
 from collections import defaultdict
@@ -10,7 +10,7 @@ from asr.ops.joint_rnnt.dropout import UNIT_STRIDE, cell_keys, drop_threshold, m
 
 
 def dropout_mask(shape: torch.Size, dropout: float, seed: int) -> Tensor:
-    """The factor of each unit of a (B, T, U + 1, H) hidden layer."""
+    """Return the factor by which dropout multiplies each unit of a hidden layer of the shape (B, T, U + 1, H)."""
     b, t, u, h = torch.meshgrid(*(torch.arange(size) for size in shape), indexing="ij")
     draw = mix(cell_keys(torch.tensor(seed), b, t, u) + h * UNIT_STRIDE) >> 8
     return (draw >= drop_threshold(dropout)).double() / (1 - dropout)
@@ -20,18 +20,21 @@ def joint_rnnt_loss(
     enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
     blank: int = 0, dropout: float = 0.0, seed: int = 0, monotonic: bool = False,
 ) -> Tensor:  # fmt: skip
+    """Return what `asr.ops.joint_rnnt_loss` does, slowly and in float64."""
     hidden = (enc.double()[:, :, None] + pred.double()[:, None]).relu()
     hidden = hidden * dropout_mask(hidden.shape, dropout, seed)
     losses = []
     for b, scores in enumerate((hidden @ weight.double().T + bias.double()).log_softmax(3)):
-        length, count = int(frames[b]), int(labels[b])
+        length = int(frames[b])
+        count = int(labels[b])
         arriving = defaultdict(list, {(0, 0): [scores.new_zeros(())]})
         for t, u in itertools.product(range(length), range(count + 1)):
             if arriving[t, u]:
                 alpha = torch.stack(arriving[t, u]).logsumexp(0)
                 arriving[t + 1, u].append(alpha + scores[t, u, blank])
                 if u < count:
-                    arriving[t + monotonic, u + 1].append(alpha + scores[t, u, int(targets[b, u])])
+                    frame_after_label = t + 1 if monotonic else t
+                    arriving[frame_after_label, u + 1].append(alpha + scores[t, u, int(targets[b, u])])
         paths = arriving[length, count] or [scores.new_tensor(-torch.inf)]
         losses.append(-torch.stack(paths).logsumexp(0))
     return torch.stack(losses)

@@ -1,8 +1,7 @@
 """The two sums over paths that make up LF-MMI.
 
-Each takes a network's `outputs` (B, T, pdfs) as log-likelihoods and `frames` (B), and gives the (B) logarithms of the
-sums, with gradients, and the (B, T, pdfs) posteriors, without. Where no path fits, the logarithm is -inf and the
-posteriors and gradients are 0. Nothing waits for a GPU.
+Each takes a network's `outputs` (B, T, pdfs) as log-likelihoods, and each utterance's number of real `frames` (B). Each
+returns a `PathSum`. Nothing waits for a GPU.
 """
 
 from collections.abc import Sequence
@@ -21,11 +20,21 @@ __all__ = ["Graph", "GraphBatch", "PathSum", "denominator", "numerator"]
 
 
 class PathSum(NamedTuple):
+    """The sum over the paths through a graph, for each utterance.
+
+    Attributes:
+        log_likelihood: The logarithm of the sum, of shape (B), with a gradient. It is -inf where no path fits the
+            frames, and the gradient and the posteriors are then 0.
+        posteriors: The probability of each pdf in each frame, of shape (B, T, pdfs), without a gradient.
+    """
+
     log_likelihood: Tensor
     posteriors: Tensor
 
 
 class _WithGradient(torch.autograd.Function):
+    """Makes `total` a function of `outputs`, with the posteriors as its gradient."""
+
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, total: Tensor, posteriors: Tensor) -> Tensor:
         ctx.save_for_backward(posteriors)
@@ -38,7 +47,7 @@ class _WithGradient(torch.autograd.Function):
 
 
 def path_sum(outputs: Tensor, total: Tensor, posteriors: Tensor) -> PathSum:
-    """Tie a back end's results to `outputs`: the posteriors are the gradient."""
+    """Return a back end's results as a `PathSum` whose gradient flows back to `outputs`."""
     return PathSum(_WithGradient.apply(outputs, total, posteriors), posteriors)
 
 
@@ -63,6 +72,7 @@ def numerator(outputs: Tensor, frames: Tensor, graphs: GraphBatch | Sequence[Gra
 
 
 def _run(name: str, outputs: Tensor, frames: Tensor, pdfs: int, arguments: tuple[Any, ...], **sizes: Any) -> PathSum:
+    """Check the inputs, and call the chosen body's function `name`, which is "numerator" or "denominator"."""
     if outputs.dim() != 3 or outputs.shape[2] < max(1, pdfs):
         raise ValueError(f"expected outputs (B, T, at least {max(1, pdfs)} pdfs); got {tuple(outputs.shape)}")
     batch, max_frames, columns = outputs.shape

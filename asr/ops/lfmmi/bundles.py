@@ -13,6 +13,8 @@ from asr.ops.lfmmi.graph import Graph
 
 
 class Bundles(NamedTuple):
+    """A graph's arcs, and the bundles that they belong to."""
+
     arc_source: NDArray  # this and the next two have a value for each arc, sorted by the source
     arc_bundle: NDArray
     arc_probability: NDArray
@@ -21,6 +23,7 @@ class Bundles(NamedTuple):
 
 
 def bundles_of(graph: Graph) -> Bundles:
+    """Return a graph's bundles, which are computed once and then kept with the graph."""
     if "bundles" not in graph._derived:
         order = np.argsort(graph.source, kind="stable")
         pdfs = max(1, graph.pdfs)

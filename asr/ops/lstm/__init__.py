@@ -45,6 +45,8 @@ def _check_shapes(x: Tensor, layers: Sequence[LayerWeights]) -> None:
         raise ValueError(f"expected x (B, T, I) and at least one layer; got x {tuple(x.shape)} and {len(layers)}")
     width = layers[0].weight_hh.shape[-1]
     for index, weights in enumerate(layers):
-        expected = [(4 * width, width if index else x.shape[2]), (4 * width, width), (4 * width,), (4 * width,)]
-        if (given := [tuple(weight.shape) for weight in weights]) != expected:
+        inputs = x.shape[2] if index == 0 else width
+        expected = [(4 * width, inputs), (4 * width, width), (4 * width,), (4 * width,)]
+        given = [tuple(weight.shape) for weight in weights]
+        if given != expected:
             raise ValueError(f"the weights of layer {index} must have the shapes {expected}; got {given}")

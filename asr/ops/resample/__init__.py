@@ -1,4 +1,4 @@
-"""Resampling each row of a batch by a ratio of its own, with a Hann-windowed sinc."""
+"""Resamples each row of a batch by a ratio of its own, with a Hann-windowed sinc."""
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ def resampling_plan(lengths: Tensor, ratios: Tensor) -> Tensor:
 
 
 def resample(audio: Tensor, lengths: Tensor, ratios: Tensor) -> tuple[Tensor, Tensor]:
-    """Audio (B, N) becomes `ratios` (B) times as long; returns it with its lengths. Lengths and ratios are on the CPU.
+    """Make each row of audio (B, N) `ratios` (B) times as long, and return the result with its lengths.
 
+    `lengths` and `ratios` are on the CPU.
     The sinc keeps the input's bandwidth, as DALI's does: where a ratio is below 1, the top of the band folds back.
     """
     plan = resampling_plan(lengths, ratios)

@@ -1,4 +1,4 @@
-"""Multi-tensor kernels behind the built-in optimizers. Private to asr.optim.
+"""The kernels of the built-in optimizers, each of which updates many tensors at once. Only asr.optim uses them.
 
 A step reads the tensors three times: to measure the gradient, to advance the moments and measure the
 direction, and to apply it. The last phase computes the direction again, so no copy of it is kept.

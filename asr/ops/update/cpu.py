@@ -1,4 +1,8 @@
-"""numba kernels over float32 tensors, found by address. Each takes a run of blocks, so threads can share the work."""
+"""The optimizer's step in numba, for float32 tensors, which the kernels find by their addresses.
+
+Each tensor is split into blocks, and each kernel takes a list of blocks, so that threads can share the work. An
+argument `tensor` or `group` is one row of the tables that `asr.ops.update.tables` describes.
+"""
 
 from typing import Any
 
@@ -21,10 +25,13 @@ f32 = np.float32
 
 
 def _cast_to_pointer(typing_context: Any, address: Any) -> Any:
+    """Give numba the signature and the code of a cast from an integer to a float32 pointer."""
     pointer = numba.types.CPointer(numba.float32)
-    return pointer(address), lambda context, builder, _, args: builder.inttoptr(
-        args[0], context.get_value_type(pointer)
-    )
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(address), generate
 
 
 _pointer: Any = intrinsic(_cast_to_pointer)
@@ -32,29 +39,36 @@ _pointer: Any = intrinsic(_cast_to_pointer)
 
 @_exact
 def _block(tensor: NDArray, column: int, start: int) -> NDArray:
+    """Return a view of one block of the weights, the gradient or a moment, whichever `column` names."""
     return numba.carray(_pointer(tensor[column] + 4 * start), min(BLOCK, tensor[t.SIZE] - start))
 
 
 @_exact
 def _steps(tensor: NDArray) -> NDArray:
+    """Return a view of the tensor's count of steps, as an array of one element."""
     return numba.carray(_pointer(tensor[t.STEP]), 1)
 
 
 @_exact
 def _clipped(gradient: f32, unscale: f32, bound: f32, clip: f32, largest: f32) -> f32:
-    return min(max(min(max(gradient * unscale, -bound), bound) * clip, -largest), largest)
+    """Unscale, clamp and clip one element of the gradient, and keep it within what the moments can hold."""
+    clamped = min(max(gradient * unscale, -bound), bound)
+    return min(max(clamped * clip, -largest), largest)
 
 
 @_exact
 def _fits_float32(squares: float) -> bool:
+    """Return whether a sum of squares in float32 can be trusted not to have overflowed or underflowed."""
     return 1e-25 < squares < np.inf
 
 
 @_kernel
 def _squares(values: NDArray) -> float:
+    """Return the sum of the squares. It is computed in float32, and again in float64 if that was out of range."""
     total = 0.0
     for first in range(0, values.size, _RUN):
-        run, part = values[first : first + _RUN], f32(0)
+        run = values[first : first + _RUN]
+        part = f32(0)
         for i in range(run.size):
             part += run[i] * run[i]
         total += float(part)
@@ -68,88 +82,126 @@ def _squares(values: NDArray) -> float:
 
 @_kernel
 def measure(blocks: NDArray, sums: NDArray, tensors: NDArray, groups: NDArray, unscale: float) -> None:
-    """sums[block] = the gradient's sum of squares, and the number of clamped elements."""
+    """Store in each block's row of `sums` its gradient's sum of squares and its number of clamped elements."""
     for b in range(len(blocks)):
         tensor = tensors[blocks[b, 0]]
-        g, bound = _block(tensor, t.GRADIENT, blocks[b, 1]), groups[tensor[t.GROUP], t.MAX_GRAD_VALUE]
-        total, clamped = _squares(g) * unscale * unscale, 0
+        gradient = _block(tensor, t.GRADIENT, blocks[b, 1])
+        bound = groups[tensor[t.GROUP], t.MAX_GRAD_VALUE]
+        total = _squares(gradient) * unscale * unscale
+        clamped = 0
         if bound < np.inf and np.isfinite(total):  # the clamp must not hide an infinity
             total = 0.0
-            for i in range(g.size):
-                size = abs(g[i] * unscale)
+            for i in range(gradient.size):
+                size = abs(gradient[i] * unscale)
                 total += min(size, bound) ** 2
-                clamped += size > bound
-        sums[b, 0], sums[b, 1] = total, clamped
+                clamped += 1 if size > bound else 0
+        sums[b, 0] = total
+        sums[b, 1] = clamped
 
 
 @_exact
 def _advance_adam(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32) -> None:
-    w, g = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start)
-    m, v = _block(tensor, t.FIRST_MOMENT, start), _block(tensor, t.SECOND_MOMENT, start)
-    bound, decay = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY])
+    """Update one block of the running means of the gradient and of its square."""
+    weights = _block(tensor, t.WEIGHT, start)
+    gradient = _block(tensor, t.GRADIENT, start)
+    mean = _block(tensor, t.FIRST_MOMENT, start)
+    mean_square = _block(tensor, t.SECOND_MOMENT, start)
+    bound = f32(group[t.MAX_GRAD_VALUE])
+    decay = f32(group[t.GRADIENT_DECAY])
     largest = f32(group[t.SATURATION])
-    keep1, keep2 = f32(group[t.BETA1]), f32(group[t.BETA2])
-    take1, take2 = f32(1 - group[t.BETA1]), f32(1 - group[t.BETA2])
-    for i in range(w.size):
-        d = _clipped(g[i], unscale, bound, clip, largest) + decay * w[i]
-        m[i] = keep1 * m[i] + take1 * d
-        v[i] = keep2 * v[i] + take2 * d * d
+    beta1 = f32(group[t.BETA1])
+    beta2 = f32(group[t.BETA2])
+    one_minus_beta1 = f32(1 - group[t.BETA1])
+    one_minus_beta2 = f32(1 - group[t.BETA2])
+    for i in range(weights.size):
+        g = _clipped(gradient[i], unscale, bound, clip, largest) + decay * weights[i]
+        mean[i] = beta1 * mean[i] + one_minus_beta1 * g
+        mean_square[i] = beta2 * mean_square[i] + one_minus_beta2 * g * g
 
 
 @_exact
 def _adam_direction(tensor: NDArray, start: int, group: NDArray, step: float, out: NDArray) -> None:
-    w = _block(tensor, t.WEIGHT, start)
-    m, v = _block(tensor, t.FIRST_MOMENT, start), _block(tensor, t.SECOND_MOMENT, start)
-    first = 1 - group[t.BETA1] ** step if group[t.BIAS_CORRECTION] else 1.0
-    second = np.sqrt(1 - group[t.BETA2] ** step) if group[t.BIAS_CORRECTION] else 1.0
-    gain, root_gain = f32(1 / first), f32(1 / second)
+    """Store in `out` one block of Adam's direction, from moments that are already updated."""
+    weights = _block(tensor, t.WEIGHT, start)
+    mean = _block(tensor, t.FIRST_MOMENT, start)
+    mean_square = _block(tensor, t.SECOND_MOMENT, start)
+    mean_correction = 1 - group[t.BETA1] ** step if group[t.BIAS_CORRECTION] else 1.0
+    root_correction = np.sqrt(1 - group[t.BETA2] ** step) if group[t.BIAS_CORRECTION] else 1.0
     if group[t.AFTER_UPDATE]:
-        gain, root_gain = f32(second / first * (1 - group[t.LR] * group[t.DIRECTION_DECAY])), f32(1)
-    eps, decay = f32(group[t.EPS]), f32(group[t.DIRECTION_DECAY])
-    for i in range(w.size):
-        out[i] = gain * m[i] / (np.sqrt(v[i]) * root_gain + eps) + decay * w[i]
+        gain = f32(root_correction / mean_correction * (1 - group[t.LR] * group[t.DIRECTION_DECAY]))
+        root_gain = f32(1)
+    else:
+        gain = f32(1 / mean_correction)
+        root_gain = f32(1 / root_correction)
+    eps = f32(group[t.EPS])
+    decay = f32(group[t.DIRECTION_DECAY])
+    for i in range(weights.size):
+        out[i] = gain * mean[i] / (np.sqrt(mean_square[i]) * root_gain + eps) + decay * weights[i]
 
 
 @_kernel
 def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32) -> tuple[float, float]:
-    """One loop, since SGD does so little with an element that a second pass over it would show."""
-    w, g, m = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start), _block(tensor, t.FIRST_MOMENT, start)
-    bound, decay, largest = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY]), f32(group[t.SATURATION])
-    momentum, (of_gradient, of_buffer) = f32(group[t.BETA1]), _sgd_shares(group)
-    keep, take = (momentum, f32(1 - group[t.DAMPENING])) if _steps(tensor)[0] else (f32(0), f32(1))
-    direction_squares = weight_squares = 0.0
-    for first in range(0, w.size, _RUN):
-        ws, gs, ms = w[first : first + _RUN], g[first : first + _RUN], m[first : first + _RUN]
-        direction_part = weight_part = f32(0)
-        for i in range(ws.size):
-            d = _clipped(gs[i], unscale, bound, clip, largest) + decay * ws[i]
+    """Update one block of the momentum buffer, and return the sums of squares of the direction and of the weights.
+
+    One loop does both, since SGD does so little with an element that reading it twice would be noticeably slower.
+    """
+    weights = _block(tensor, t.WEIGHT, start)
+    gradient = _block(tensor, t.GRADIENT, start)
+    buffer = _block(tensor, t.FIRST_MOMENT, start)
+    bound = f32(group[t.MAX_GRAD_VALUE])
+    decay = f32(group[t.GRADIENT_DECAY])
+    largest = f32(group[t.SATURATION])
+    momentum = f32(group[t.BETA1])
+    gradient_factor, buffer_factor = _sgd_factors(group)
+    is_first_step = _steps(tensor)[0] == 0
+    keep = f32(0) if is_first_step else momentum
+    take = f32(1) if is_first_step else f32(1 - group[t.DAMPENING])
+    direction_squares = 0.0
+    weight_squares = 0.0
+    for first in range(0, weights.size, _RUN):
+        run_weights = weights[first : first + _RUN]
+        run_gradient = gradient[first : first + _RUN]
+        run_buffer = buffer[first : first + _RUN]
+        direction_part = f32(0)
+        weight_part = f32(0)
+        for i in range(run_weights.size):
+            direction = _clipped(run_gradient[i], unscale, bound, clip, largest) + decay * run_weights[i]
             if momentum:
-                buffer = keep * ms[i] + take * d
-                d, ms[i] = of_gradient * d + of_buffer * buffer, buffer
-            direction_part += d * d
-            weight_part += ws[i] * ws[i]
+                updated = keep * run_buffer[i] + take * direction
+                run_buffer[i] = updated
+                direction = gradient_factor * direction + buffer_factor * updated
+            direction_part += direction * direction
+            weight_part += run_weights[i] * run_weights[i]
         direction_squares += float(direction_part)
         weight_squares += float(weight_part)
     return direction_squares, weight_squares
 
 
 @_exact
-def _sgd_shares(group: NDArray) -> tuple[f32, f32]:
-    """How much of the gradient and of the momentum buffer makes the direction."""
-    return (f32(1), f32(group[t.BETA1])) if group[t.NESTEROV] or not group[t.BETA1] else (f32(0), f32(1))
+def _sgd_factors(group: NDArray) -> tuple[f32, f32]:
+    """Return the factors by which the gradient and the momentum buffer enter SGD's direction."""
+    momentum = group[t.BETA1]
+    if momentum and not group[t.NESTEROV]:
+        return f32(0), f32(1)
+    return f32(1), f32(momentum)
 
 
 @_exact
 def _sgd_direction(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32, out: NDArray) -> NDArray:
-    w, g, m = _block(tensor, t.WEIGHT, start), _block(tensor, t.GRADIENT, start), _block(tensor, t.FIRST_MOMENT, start)
-    bound, decay, largest = f32(group[t.MAX_GRAD_VALUE]), f32(group[t.GRADIENT_DECAY]), f32(group[t.SATURATION])
-    of_gradient, of_buffer = _sgd_shares(group)
-    if not of_gradient:
-        return m
-    for i in range(w.size):
-        out[i] = _clipped(g[i], unscale, bound, clip, largest) + decay * w[i]
-        if of_buffer:
-            out[i] += of_buffer * m[i]
+    """Return one block of SGD's direction, which is either the updated momentum buffer itself or `out`."""
+    weights = _block(tensor, t.WEIGHT, start)
+    gradient = _block(tensor, t.GRADIENT, start)
+    buffer = _block(tensor, t.FIRST_MOMENT, start)
+    bound = f32(group[t.MAX_GRAD_VALUE])
+    decay = f32(group[t.GRADIENT_DECAY])
+    largest = f32(group[t.SATURATION])
+    gradient_factor, buffer_factor = _sgd_factors(group)
+    if not gradient_factor:
+        return buffer
+    for i in range(weights.size):
+        out[i] = _clipped(gradient[i], unscale, bound, clip, largest) + decay * weights[i]
+        if buffer_factor:
+            out[i] += buffer_factor * buffer[i]
     return out
 
 
@@ -157,45 +209,55 @@ def _sgd_direction(tensor: NDArray, start: int, group: NDArray, unscale: f32, cl
 def advance(
     blocks: NDArray, sums: NDArray, tensors: NDArray, groups: NDArray, adam: bool, unscale: float, clip: float
 ) -> None:
-    """Update the moments. sums[block] = the sums of squares of the direction and of the weights."""
-    direction = np.empty(BLOCK, f32)
-    for b in range(len(blocks) - 1, -1, -1):  # backward: where one pass ends, the next finds the cache warm
-        tensor, start = tensors[blocks[b, 0]], blocks[b, 1]
-        group, w = groups[tensor[t.GROUP]], _block(tensor, t.WEIGHT, start)
+    """Update the moments, and store in `sums` each block's sums of squares of the direction and of the weights."""
+    scratch = np.empty(BLOCK, f32)
+    # Going backward starts on the blocks that `measure` left in the cache, and ends where `apply` starts.
+    for b in range(len(blocks) - 1, -1, -1):
+        tensor = tensors[blocks[b, 0]]
+        start = blocks[b, 1]
+        group = groups[tensor[t.GROUP]]
+        weights = _block(tensor, t.WEIGHT, start)
         if adam:
             _advance_adam(tensor, start, group, f32(unscale), f32(clip))
-            _adam_direction(tensor, start, group, _steps(tensor)[0] + 1.0, direction)
-            sums[b, 0], sums[b, 1] = _squares(direction[: w.size]), _squares(w)
+            _adam_direction(tensor, start, group, _steps(tensor)[0] + 1.0, scratch)
+            sums[b, 0] = _squares(scratch[: weights.size])
+            sums[b, 1] = _squares(weights)
         else:
             sums[b, 0], sums[b, 1] = _advance_sgd(tensor, start, group, f32(unscale), f32(clip))
             if not (_fits_float32(sums[b, 0]) and _fits_float32(sums[b, 1])):
-                again = _sgd_direction(tensor, start, group, f32(unscale), f32(clip), direction)
-                sums[b, 0], sums[b, 1] = _squares(again[: w.size]), _squares(w)
+                direction = _sgd_direction(tensor, start, group, f32(unscale), f32(clip), scratch)
+                sums[b, 0] = _squares(direction[: weights.size])
+                sums[b, 1] = _squares(weights)
 
 
 @_exact
 def apply(
     blocks: NDArray, factors: NDArray, tensors: NDArray, groups: NDArray, adam: bool, unscale: float, clip: float
 ) -> None:
-    """Subtract factors[block, 0] times the direction, and scale the momentum by factors[block, 1]."""
-    direction = scratch = np.empty(BLOCK, f32)
+    """Subtract the step from the weights. A block's `factors` are its step size and a factor for its momentum."""
+    scratch = np.empty(BLOCK, f32)
     for b in range(len(blocks)):
-        tensor, start = tensors[blocks[b, 0]], blocks[b, 1]
-        group, w = groups[tensor[t.GROUP]], _block(tensor, t.WEIGHT, start)
+        tensor = tensors[blocks[b, 0]]
+        start = blocks[b, 1]
+        group = groups[tensor[t.GROUP]]
+        weights = _block(tensor, t.WEIGHT, start)
         if adam:
-            _adam_direction(tensor, start, group, _steps(tensor)[0] + 1.0, direction)
+            _adam_direction(tensor, start, group, _steps(tensor)[0] + 1.0, scratch)
+            direction = scratch
         else:
             direction = _sgd_direction(tensor, start, group, f32(unscale), f32(clip), scratch)
-        rate, shrink = f32(factors[b, 0]), f32(factors[b, 1])
-        for i in range(w.size):
-            w[i] -= rate * direction[i]
-        if shrink != 1:
-            m = _block(tensor, t.FIRST_MOMENT, start)
-            for i in range(m.size):
-                m[i] *= shrink
+        step_size = f32(factors[b, 0])
+        for i in range(weights.size):
+            weights[i] -= step_size * direction[i]
+        momentum_factor = f32(factors[b, 1])
+        if momentum_factor != 1:
+            buffer = _block(tensor, t.FIRST_MOMENT, start)
+            for i in range(buffer.size):
+                buffer[i] *= momentum_factor
 
 
 @_exact
 def count_step(tensors: NDArray) -> None:
+    """Add 1 to every tensor's count of steps."""
     for tensor in tensors:
         _steps(tensor)[0] += 1
