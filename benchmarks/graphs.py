@@ -1,6 +1,6 @@
-"""The lang stage on a synthetic 130,000-word lexicon, and search through its graph beside Kaldi's decoders.
+"""Times the lang stage on a synthetic lexicon of 130,000 words, and our graph search beside Kaldi's decoders.
 
-With a Kaldi text file as the argument, its transcripts are used instead, spelled in letters.
+Given a Kaldi text file as its argument, it uses those transcripts instead, spelled in letters.
 """
 
 import resource
@@ -23,7 +23,10 @@ from asr.search.lattice import search_graph
 from asr.text.kneser_ney import estimate
 from asr.text.lexicon import Lexicon
 
-WORDS, SENTENCES, DECODED = 130_000, 120_000, 3  # AISHELL-1 has about as many words and sentences
+# AISHELL-1 has about as many words and sentences.
+WORDS = 130_000
+SENTENCES = 120_000
+DECODED_SENTENCES = 3
 
 
 def _zipf(draw: np.random.Generator, choices: int, count: int) -> NDArray:
@@ -32,10 +35,11 @@ def _zipf(draw: np.random.Generator, choices: int, count: int) -> NDArray:
 
 
 def synthetic_text(draw: np.random.Generator) -> tuple[Pronouncer, list[list[str]]]:
-    """Like Mandarin: words of 1 to 4 of 1,300 syllables, each an initial and a final, so that many sound alike."""
+    """Make a lexicon and a text like Mandarin's: words have 1 to 4 of 1,300 syllables, so many sound alike."""
     syllables = [[f"i{number % 27}", f"f{number // 27}"] for number in draw.permutation(27 * 190)[:1300]]
     drawn = iter(_zipf(draw, len(syllables), 8 * WORDS).tolist())
-    sizes, variants = draw.choice([1, 2, 3, 4], WORDS, p=[0.05, 0.5, 0.27, 0.18]), 1 + (draw.random(WORDS) < 0.05)
+    sizes = draw.choice([1, 2, 3, 4], WORDS, p=[0.05, 0.5, 0.27, 0.18])
+    variants = np.where(draw.random(WORDS) < 0.05, 2, 1)
     words = {
         f"w{index}": [[phone for _ in range(size) for phone in syllables[next(drawn)]] for _ in range(count)]
         for index, (size, count) in enumerate(zip(sizes, variants, strict=True))
@@ -53,7 +57,8 @@ def noisy_outputs(draw: np.random.Generator, lang: ChainLang, words: list[str]) 
 
 
 def race_decoders(folder: Path, sentences: list[list[str]], outputs: list[NDArray]) -> None:
-    graph, fst = hclg.DecodingGraph.load(folder), kaldifst.StdConstFst.read(str(folder / "HCLG.fst"))
+    graph = hclg.DecodingGraph.load(folder)
+    fst = kaldifst.StdConstFst.read(str(folder / "HCLG.fst"))
     faster = kaldi_decoder.FasterDecoder(fst, kaldi_decoder.FasterDecoderOptions(beam=15, max_active=7000))
     simple = kaldi_decoder.LatticeSimpleDecoder(fst, kaldi_decoder.LatticeSimpleDecoderConfig(15, 8))
 
@@ -66,7 +71,8 @@ def race_decoders(folder: Path, sentences: list[list[str]], outputs: list[NDArra
         "FasterDecoder, no lattice": lambda matrix: by_kaldi(faster, matrix),
         "LatticeSimpleDecoder": lambda matrix: by_kaldi(simple, matrix),
     }
-    refs, times = {str(index): words for index, words in enumerate(sentences)}, []
+    refs = {str(index): words for index, words in enumerate(sentences)}
+    times = []
     for name, decode in decoders.items():
         decode(outputs[0])
         start = time.process_time()
@@ -84,17 +90,19 @@ def main(text: str | None = None) -> None:
         pronouncer, sentences = synthetic_text(draw)
     settings = LangSettings()
     with tempfile.TemporaryDirectory() as scratch:
-        start, folder = time.perf_counter(), Path(scratch)
+        start = time.perf_counter()
+        folder = Path(scratch)
         lang = ChainLang.fit(pronouncer, sentences, settings)
         lang.save(folder)
         hclg.build(lang, settings, estimate(sentences, 3, pronouncer.words), folder)
-        seconds, gib = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        seconds = time.perf_counter() - start
+        gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(
             f"lang of {len(pronouncer.words):,} words and {len(sentences):,} sentences: {seconds:.0f} s, {gib:.1f} GiB"
         )
         arcs = len(hclg.DecodingGraph.load(folder).arcs)
         print(f"{lang.pdfs:,} pdfs; {len(lang.denominator.pdf):,} arcs in the denominator and {arcs:,} in the graph")
-        said = [list(draw.permutation(words)) for words in sentences[:DECODED]]
+        said = [list(draw.permutation(words)) for words in sentences[:DECODED_SENTENCES]]
         race_decoders(folder, said, [noisy_outputs(draw, lang, words) for words in said])
 
 

@@ -1,4 +1,4 @@
-"""Holding the exported graphs to torch, on other shapes than those that they were traced with."""
+"""Checks the exported graphs against torch, on shapes other than those that they were traced with."""
 
 from pathlib import Path
 
@@ -11,16 +11,20 @@ from asr.errors import UserError
 from asr.models.layers import frame_mask
 from asr.models.transducer import Transducer
 
-TOLERANCE = 1e-3  # as a share of the largest value; rounding gives about a thousandth of that
+TOLERANCE = 1e-3  # as a fraction of the largest value; rounding errors are about a thousandth of that
 _BATCHES = ((1,), (6,), (7,), (15,), (30,), (101,), (3001,), (64, 64), (33, 202, 15, 5, 120))  # frames of each clip
-_PADDING = -23.025851  # sherpa-onnx's
+_PADDING = -23.025851  # the value with which sherpa-onnx pads features
 
 
 class _Graph:
+    """An exported graph in ONNX Runtime. `worst` is the largest difference from torch that it has shown."""
+
     def __init__(self, path: Path) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        self._name, self.worst = path.name, 0.0
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # fatal errors only, since any other is raised and reported here
+        self._name = path.name
+        self.worst = 0.0
         self._session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -29,18 +33,20 @@ class _Graph:
         try:
             return [torch.from_numpy(output) for output in self._session.run(None, feed)]
         except Exception as error:  # onnxruntime's errors have no other base in common
-            raise self._refusal(f"fails ({str(error).splitlines()[0]})") from None
+            raise self._error(f"fails ({str(error).splitlines()[0]})") from None
 
     def compare(self, found: Tensor, expected: Tensor) -> None:
+        """Raise `UserError` unless the graph's output `found` is within the tolerance of torch's."""
         if found.shape != expected.shape:
-            raise self._refusal(f"gives the shape {tuple(found.shape)} for torch's {tuple(expected.shape)}")
+            raise self._error(f"gives the shape {tuple(found.shape)} for torch's {tuple(expected.shape)}")
         if found.numel():
             difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
-            if not difference <= TOLERANCE * expected.is_floating_point():
-                raise self._refusal(f"differs from torch by {difference:.2g} of the largest value")
+            tolerance = TOLERANCE if expected.is_floating_point() else 0
+            if not difference <= tolerance:  # NaN fails too
+                raise self._error(f"differs from torch by {difference:.2g} of the largest value")
             self.worst = max(self.worst, difference)
 
-    def _refusal(self, fault: str) -> UserError:
+    def _error(self, fault: str) -> UserError:
         return UserError(
             f"{self._name} {fault} on an input of shape {self._shape}, so nothing was exported. "
             "An encoder of your own must not branch on its input's size, nor let padding reach its result."
@@ -49,11 +55,14 @@ class _Graph:
 
 @torch.no_grad()
 def check_graphs(model: Transducer, bins: int, folder: Path) -> float:
-    """Returns the largest difference, as a share of the largest value."""
-    graphs = encoder, decoder, joiner = [_Graph(folder / f"{name}.onnx") for name in ("encoder", "decoder", "joiner")]
-    draw = torch.Generator().manual_seed(0)
+    """Compare the graphs in `folder` with the model, and return the largest difference relative to the largest value.
+
+    Raises `UserError` if a graph fails, or differs by more than `TOLERANCE`.
+    """
+    encoder, decoder, joiner = (_Graph(folder / f"{name}.onnx") for name in ("encoder", "decoder", "joiner"))
+    generator = torch.Generator().manual_seed(0)
     for lengths in _BATCHES:
-        clips = Padded.of([3 * torch.randn(length, bins, generator=draw) - 6 for length in lengths])
+        clips = Padded.of([3 * torch.randn(length, bins, generator=generator) - 6 for length in lengths])
         enc, frames = encoder(
             clips.values.masked_fill(frame_mask(clips.lengths, clips.values) == 0, _PADDING), clips.lengths
         )
@@ -61,9 +70,9 @@ def check_graphs(model: Transducer, bins: int, folder: Path) -> float:
             alone, count, _ = model.encode(clips.values[row, None, :length], clips.lengths[row, None])
             encoder.compare(frames[row, None], count)
             encoder.compare(enc[row, : count[0]], alone[0, : count[0]])
-        tokens = torch.randint(1, model.joint.output.out_features, (1, enc.shape[1] - 1), generator=draw)
-        contexts = model.predictor.contexts(tokens)[0].contiguous()  # the first are those of the start
+        tokens = torch.randint(1, model.joint.output.out_features, (1, enc.shape[1] - 1), generator=generator)
+        contexts = model.predictor.contexts(tokens)[0].contiguous()  # these include the contexts at the start
         pred = model.predictor.output(contexts)
         decoder.compare(decoder(contexts)[0], pred)
         joiner.compare(joiner(enc[0], pred)[0], model.joint.logits(enc[0], pred))
-    return max(graph.worst for graph in graphs)
+    return max(encoder.worst, decoder.worst, joiner.worst)

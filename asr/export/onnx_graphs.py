@@ -1,4 +1,4 @@
-"""The three ONNX graphs of sherpa-onnx's offline transducer. It binds their tensors by position."""
+"""Writes the three ONNX graphs of sherpa-onnx's offline transducer, which binds their tensors by position."""
 
 import io
 import warnings
@@ -22,7 +22,7 @@ class _Part(nn.Module):
     def __init__(self, model: Transducer) -> None:
         super().__init__()
         self.model = model
-        self.eval()  # the exporter gives every submodule this mode back
+        self.eval()  # afterwards, the exporter puts every submodule into this module's mode
 
 
 class _Encoder(_Part):
@@ -42,8 +42,11 @@ class _Joiner(_Part):
 
 
 def write_graphs(model: Transducer, sample_rate: int, bins: int, folder: Path) -> None:
-    start, output = model.predictor.start(2, torch.device("cpu")), model.joint.output
-    rows, frames = {0: "N"}, torch.zeros(2, output.in_features)
+    """Write encoder.onnx, decoder.onnx and joiner.onnx to `folder`."""
+    start = model.predictor.start(2, torch.device("cpu"))
+    output = model.joint.output
+    rows = {0: "N"}
+    frames = torch.zeros(2, output.in_features)
     _write(
         _Encoder(model),
         (torch.zeros(2, 50, bins), torch.tensor([50, 31])),
@@ -59,12 +62,13 @@ def write_graphs(model: Transducer, sample_rate: int, bins: int, folder: Path) -
 
 
 def _write(
-    part: _Part, inputs: tuple[Tensor, ...], axes: dict[str, dict[int, str]], facts: Mapping[str, object], path: Path
+    part: _Part, inputs: tuple[Tensor, ...], axes: dict[str, dict[int, str]], metadata: Mapping[str, object], path: Path
 ) -> None:
-    """`axes` names the inputs and then the outputs, with their dimensions that vary."""
-    names, traced = list(axes), io.BytesIO()
+    """Trace and save one graph. `axes` names the inputs and then the outputs, each with its dynamic dimensions."""
+    names = list(axes)
+    traced = io.BytesIO()
     try:
-        # Tracing needs no onnxscript and takes a second. What it could get wrong, the check against torch finds.
+        # Tracing needs no onnxscript and takes a second. check.py catches what a trace can get wrong.
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
                 part, inputs, traced, input_names=names[: len(inputs)], output_names=names[len(inputs) :],  # type: ignore[arg-type]
@@ -74,7 +78,7 @@ def _write(
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"the {path.stem} uses something that ONNX lacks: {reason}") from None
     graph = onnx.load_from_string(traced.getvalue())
-    facts = {**facts} | {"version": FORMAT, "comment": f"written by asr {__version__}"}
-    onnx.helper.set_model_props(graph, {key: str(value) for key, value in facts.items()})
+    metadata = {**metadata} | {"version": FORMAT, "comment": f"written by asr {__version__}"}
+    onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
     onnx.checker.check_model(graph)
     onnx.save(graph, path)

@@ -91,7 +91,7 @@ def graph_of_arpa(settings: ModelSettings, lang: ChainLang) -> DecodingGraph:
         hclg.build(lang, settings.lang, model, Path(folder))
         mapped = DecodingGraph.load(Path(folder))
         graph = replace(mapped, states=mapped.states.copy(), arcs=mapped.arcs.copy())
-    lost = [word for word in model.words if word.lower() != UNKNOWN_WORD and not hclg.sayable(lang, word)]
+    lost = [word for word in model.words if word.lower() != UNKNOWN_WORD and not hclg.usable_pronunciations(lang, word)]
     if lost:
         warn(f"{len(lost)} words of {path} cannot be recognised, having no pronunciation: {some(lost)}")
     return graph
@@ -125,10 +125,11 @@ def _word_model(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang
     counts = Counter(word for sentence in sentences for word in sentence)
     if lm.arpa:
         model = NgramModel.read(input_file("lm.arpa", lm.arpa))
-        return model, Counter({word: counts[word] for word in model.words if not hclg.sayable(lang, word)})
+        unusable = {word: counts[word] for word in model.words if not hclg.usable_pronunciations(lang, word)}
+        return model, Counter(unusable)
     if not counts:
         raise UserError(f"lm.text: {lm.text} has no words. Each line is an id, then a sentence.")
-    vocabulary = {word: word for word in (*pronouncer.words, *counts) if hclg.sayable(lang, word)}
+    vocabulary = {word: word for word in (*pronouncer.words, *counts) if hclg.usable_pronunciations(lang, word)}
     lost = Counter({word: counts[word] for word in (*pronouncer.words, *counts) if word not in vocabulary})
     if lm.text and lost.total() > counts.total() / 2:
         raise UserError(

@@ -1,4 +1,4 @@
-"""All that a chain model's training takes from text: pronunciations, the tree and the denominator."""
+"""What a chain model's training takes from text: the pronunciations, the context tree and the denominator."""
 
 import hashlib
 import json
@@ -23,13 +23,30 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class LangSettings:
-    lexicon: str = "auto"  # the corpus's if it has one, else "letters"; or "words"; or a file
-    split_words: bool = False  # for scripts without spaces: cut unknown words into the longest known ones
+    """How a chain model's phones, pdfs and denominator graph are made from the training text.
+
+    Attributes:
+        lexicon: Where pronunciations come from. This is a lexicon file, "letters" to spell each word, "words" to give
+            frequent words phones of their own, or "auto" for the corpus's lexicon if it has one and letters otherwise.
+        split_words: Whether a word that the lexicon lacks is cut into the longest words that it has. This is for
+            scripts that are written without spaces.
+        context: With "biphone", a phone's most frequent left contexts get pdfs of their own. With "monophone", none do.
+        max_pdfs: No further biphone gets pdfs of its own once there are this many. Every phone has two pdfs even
+            beyond this limit.
+        min_count: A biphone gets pdfs of its own only if it occurs this often, and the phone's other contexts do too.
+        phone_order: The order of the denominator's phone n-gram, from 2 to 4.
+        extra_histories: At order 4, the phone n-gram has this many histories of three phones besides all those of two.
+        silence_at_edges: The probability of a silence at the start and at the end of an utterance.
+        silence_between: The probability of a silence between two words.
+    """
+
+    lexicon: str = "auto"
+    split_words: bool = False
     context: str = "biphone"
     max_pdfs: int = 4000
-    min_count: float = 100.0  # occurrences that a biphone needs for pdfs of its own
+    min_count: float = 100.0
     phone_order: int = 4
-    extra_histories: int = 2000  # of three phones, at order 4
+    extra_histories: int = 2000
     silence_at_edges: float = 0.8
     silence_between: float = 0.2
 
@@ -44,17 +61,25 @@ class LangSettings:
 
 @dataclass(frozen=True, eq=False)
 class ChainLang:
+    """The counterpart of Kaldi's lang directory, tree and den.fst."""
+
     pronouncer: Pronouncer
     tree: NDArray  # see `tie_by_count`
     denominator: Graph
-    begun: NDArray  # the phone that each of its arcs begins
+    begun: NDArray  # for each arc of the denominator, the phone that it begins
 
     @classmethod
     def fit(cls, pronouncer: Pronouncer, sentences: Sequence[Sequence[str]], settings: LangSettings) -> "ChainLang":
-        pauses = settings.silence_at_edges, settings.silence_between
-        counts = phone_lm.expected_counts(map(pronouncer.alternatives, sentences), *pauses)
-        tying = settings.context == "biphone", settings.max_pdfs, settings.min_count
-        tree = tie_by_count(phone_lm.shortened(counts, 1), len(pronouncer.phones), *tying)
+        """Estimate the tree and the denominator from the training transcripts."""
+        pronounced = map(pronouncer.alternatives, sentences)
+        counts = phone_lm.expected_counts(pronounced, settings.silence_at_edges, settings.silence_between)
+        tree = tie_by_count(
+            phone_lm.shorten_histories(counts, 1),
+            len(pronouncer.phones),
+            biphones=settings.context == "biphone",
+            max_pdfs=settings.max_pdfs,
+            min_count=settings.min_count,
+        )
         histories = phone_lm.select_histories(counts, settings.phone_order, settings.extra_histories)
         return cls(pronouncer, tree, *training_graphs.denominator(histories, tree))
 
@@ -68,14 +93,14 @@ class ChainLang:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that a decoding graph takes from here."""
+        """This is a hash of the pronunciations and the tree, which are all that a decoding graph depends on here."""
         return hashlib.sha256(json.dumps(_stored(self.pronouncer)).encode() + self.tree.tobytes()).hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
         write_text(folder / "lang.json", json.dumps({"format": FORMAT} | _stored(self.pronouncer), ensure_ascii=False))
         with atomic(folder / "graphs.npz") as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, tree=self.tree, begun=self.begun, **self.denominator.arrays())
-        # These two are for people and other tools.
+        # These two files are for people and other tools, and are never read back.
         self.pronouncer.lexicon().write(folder / "lexicon.txt")
         write_text(folder / "phones.txt", "".join(f"{name} {i}\n" for i, name in enumerate(self.pronouncer.phones)))
 
@@ -89,7 +114,8 @@ class ChainLang:
                 arrays = dict(file)
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{folder / 'graphs.npz'} is damaged ({error}). Restore it.") from None
-        tree, begun = arrays.pop("tree"), arrays.pop("begun")
+        tree = arrays.pop("tree")
+        begun = arrays.pop("begun")
         return cls(Pronouncer(**stored), tree, Graph(**arrays), begun)
 
 

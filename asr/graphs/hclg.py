@@ -1,6 +1,7 @@
-"""The decoding graph: topology and context, composed with the determinised product of lexicon and n-gram."""
+"""Builds and loads the decoding graph, HCLG: the topology and context, composed with the lexicon and n-gram."""
 
 import contextlib
+import itertools
 import math
 import os
 import struct
@@ -25,13 +26,23 @@ from asr.graphs.tree import UNSEEN
 from asr.text.ngrams import END, START, NgramModel
 
 _BACKOFF = "#0"
-_NO_WORDS = (START, END, _BACKOFF, "<eps>")
+_RESERVED_SYMBOLS = (START, END, _BACKOFF, "<eps>")
 
 
 @dataclass(frozen=True)
 class LmSettings:
-    arpa: str | None = None  # a file, plain or gzipped; without one, the n-gram is estimated
-    text: str | None = None  # a Kaldi text file to estimate it from, in place of the training transcripts
+    """The word language model that decoding uses. A trained run can be decoded again with another one.
+
+    Attributes:
+        arpa: The path of an ARPA file, plain or gzipped. Without one, a chain model's n-gram is estimated from text,
+            and a transducer uses no language model.
+        text: The path of a Kaldi text file from which a chain model's n-gram is estimated, in place of the training
+            transcripts.
+        order: The order of the estimated n-gram, from 1 to 6.
+    """
+
+    arpa: str | None = None
+    text: str | None = None
     order: int = 3
 
     def __post_init__(self) -> None:
@@ -40,6 +51,7 @@ class LmSettings:
             raise SettingError("text", self.text, "null when lm.arpa is set")
 
     def arpa_file(self) -> Path | None:
+        """Return the absolute path of `arpa`, if that is set. Raises `UserError` if there is no such file."""
         if self.arpa and not Path(self.arpa).expanduser().is_file():
             raise UserError(f"lm.arpa: {self.arpa} is not a file. Check the path.")
         return Path(self.arpa).expanduser().resolve() if self.arpa else None
@@ -74,15 +86,16 @@ class DecodingGraph:
         )
 
 
-def sayable(lang: ChainLang, word: str) -> list[Phones]:
-    """The word's pronunciations that hold speech, and only phones that the model has been trained on."""
-    variants = [] if word in _NO_WORDS else lang.pronouncer.variants(word)
+def usable_pronunciations(lang: ChainLang, word: str) -> list[Phones]:
+    """Return the word's pronunciations that hold speech and use only phones that occurred in training."""
+    variants = [] if word in _RESERVED_SYMBOLS else lang.pronouncer.variants(word)
     return [each for each in variants if max(each) > NOISE and all(lang.tree[0, phone] != UNSEEN for phone in each)]
 
 
 def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path) -> None:
-    """Write HCLG.fst, words.txt and lm.arpa, for the words of `lm` that can be said."""
-    entries = {word: variants for word in sorted(lm.words) if (variants := sayable(lang, word))}
+    """Write HCLG.fst, words.txt and lm.arpa to `folder`, for the words of `lm` that have a usable pronunciation."""
+    pronunciations = {word: usable_pronunciations(lang, word) for word in sorted(lm.words)}
+    entries = {word: variants for word, variants in pronunciations.items() if variants}
     if not entries:
         raise UserError(
             "no word of the language model has a pronunciation. Check their case, lm.arpa and lang.lexicon."
@@ -90,27 +103,27 @@ def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path)
     symbols = ["<eps>", *entries, _BACKOFF, START, END]
     write_text(folder / "words.txt", "".join(f"{word} {index}\n" for index, word in enumerate(symbols)))
     lm.restricted(entries).write(folder / "lm.arpa")
-    lexicon, marks = _lexicon(list(entries.values()), len(lang.tree), settings)
-    graph = _composed(lexicon, _grammar(folder))
+    lexicon, disambiguation_symbols = _lexicon_fst(list(entries.values()), len(lang.tree), settings)
+    graph = _compose(lexicon, _grammar_fst(folder))
     if not graph.num_states:
         raise UserError("the language model allows no sentence of words that have a pronunciation. Check lm.arpa.")
     kaldifst.determinize_star(graph, use_log=True)
     kaldifst.minimize_encoded(graph)
-    graph = _composed(_context(lang.tree, marks), graph)
+    graph = _compose(_context_fst(lang.tree, disambiguation_symbols), graph)
     kaldifst.arcsort(graph, "ilabel")
     if not kaldifst.StdConstFst(graph).write(str(folder / "HCLG.fst")):
         raise OSError(f"cannot write {folder / 'HCLG.fst'}. Check the free space.")
 
 
-def _composed(left: Any, right: Any) -> Any:
+def _compose(left: Any, right: Any) -> Any:
     kaldifst.arcsort(left, "olabel")
     kaldifst.arcsort(right, "ilabel")
     return kaldifst.compose(left, right)
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """kaldilm's C++ reports each section that it reads."""
+def _silence_stderr() -> Iterator[None]:
+    """Discard what is written to standard error. kaldilm's C++ code reports every section that it reads there."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
@@ -122,56 +135,82 @@ def _hushed() -> Iterator[None]:
         os.close(saved)
 
 
-def _grammar(folder: Path) -> Any:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, _hushed():
-        path, words = str(Path(scratch, "G.fst")), str(folder / "words.txt")
+def _grammar_fst(folder: Path) -> Any:
+    """Build G, the n-gram as an FST, from the lm.arpa and words.txt in `folder`."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, _silence_stderr():
+        path = str(Path(scratch, "G.fst"))
+        words = str(folder / "words.txt")
         kaldilm.arpa2fst(str(folder / "lm.arpa"), path, disambig_symbol=_BACKOFF, read_symbol_table=words)
         return kaldifst.StdVectorFst.read(path)
 
 
-def _lexicon(entries: list[list[Phones]], phones: int, settings: LangSettings) -> tuple[Any, range]:
-    """Phones -> words, and the marks that keep it determinisable. They tell homophones apart, and end a word that
-    begins another. The first stands for a back-off, the second follows a silence that could also begin a word."""
+def _lexicon_fst(entries: list[list[Phones]], phones: int, settings: LangSettings) -> tuple[Any, range]:
+    """Build L, which maps phones to words, from each word's pronunciations. Also return its disambiguation symbols.
+
+    The symbols are numbered after the phones, and keep the graph determinisable. The first stands for the n-gram's
+    back-off, and the second follows an optional silence if a word can begin with a silence too. The others tell
+    homophones apart, and end a word whose pronunciation is the start of another's.
+    """
     uses = Counter(each for variants in entries for each in variants)
     prefixes = {each[:size] for each in uses for size in range(1, len(each))}
-    start, loop, paused, states = 0, 1, 2, 3
+    backoff_symbol = phones
+    silence_symbol = phones + 1
+    start, between_words, before_silence = range(3)
+    new_states = itertools.count(3)
     lines: list[str] = []
 
-    def boundary(source: int, phone: int, word: int, pause: float) -> None:
-        lines.append(f"{source} {loop} {phone} {word} {-math.log1p(-pause)}")
-        lines.append(f"{source} {paused} {phone} {word} {-math.log(pause)}")
+    def end_word(source: int, phone: int, word: int, silence_probability: float) -> None:
+        lines.append(f"{source} {between_words} {phone} {word} {-math.log1p(-silence_probability)}")
+        lines.append(f"{source} {before_silence} {phone} {word} {-math.log(silence_probability)}")
 
-    boundary(start, 0, 0, settings.silence_at_edges)
-    marked: Counter[Phones] = Counter()
+    end_word(start, 0, 0, settings.silence_at_edges)
+    symbols_used: Counter[Phones] = Counter()
     for word, variants in enumerate(entries, 1):
-        for each in variants:
-            if uses[each] > 1 or each in prefixes:
-                marked[each] += 1
-            labels = (*each, phones + 1 + marked[each]) if each in marked else each
-            source = loop
-            for position, label in enumerate(labels[:-1]):
-                lines.append(f"{source} {states} {label} {0 if position else word}")
-                source, states = states, states + 1
-            boundary(source, labels[-1], word if len(labels) == 1 else 0, settings.silence_between)
-    if any(each[0] == SILENCE for each in uses):
-        lines += [f"{paused} {states} {SILENCE} 0", f"{states} {loop} {phones + 1} 0"]
+        for pronunciation in variants:
+            labels = pronunciation
+            if uses[pronunciation] > 1 or pronunciation in prefixes:
+                symbols_used[pronunciation] += 1
+                labels = (*pronunciation, silence_symbol + symbols_used[pronunciation])
+            source = between_words
+            output = word  # only the first arc puts the word out
+            for label in labels[:-1]:
+                target = next(new_states)
+                lines.append(f"{source} {target} {label} {output}")
+                source = target
+                output = 0
+            end_word(source, labels[-1], output, settings.silence_between)
+    if any(pronunciation[0] == SILENCE for pronunciation in uses):
+        after_silence = next(new_states)
+        lines.append(f"{before_silence} {after_silence} {SILENCE} 0")
+        lines.append(f"{after_silence} {between_words} {silence_symbol} 0")
     else:
-        lines.append(f"{paused} {loop} {SILENCE} 0")
-    lines += [f"{loop} {loop} {phones} {len(entries) + 1}", str(loop)]
-    return kaldifst.compile("\n".join(lines)), range(phones, phones + 2 + max(marked.values(), default=0))
+        lines.append(f"{before_silence} {between_words} {SILENCE} 0")
+    lines.append(f"{between_words} {between_words} {backoff_symbol} {len(entries) + 1}")
+    lines.append(str(between_words))  # the final state
+    last_symbol = silence_symbol + max(symbols_used.values(), default=0)
+    return kaldifst.compile("\n".join(lines)), range(backoff_symbol, last_symbol + 1)
 
 
-def _context(tree: NDArray, marks: range) -> Any:
-    """Pdfs -> phones. A state for each pair of pdfs holds its self-loop; one for each context lies between phones."""
+def _context_fst(tree: NDArray, disambiguation_symbols: range) -> Any:
+    """Build HC, which maps pdfs to phones.
+
+    Between two phones it is in the state of the left context. Within a phone it is in the state of that phone's pair
+    of pdfs, which has the self-loop.
+    """
     rows, context_of = np.unique(tree, axis=0, return_inverse=True)
-    context_of, contexts = context_of.ravel(), len(rows)
-    lines, phone_of = [], {}
-    for context in sorted(range(contexts), key=lambda context: context != context_of[NO_PHONE]):  # the start first
+    context_of = context_of.ravel()
+    contexts = len(rows)
+    start = int(context_of[NO_PHONE])
+    lines = []
+    phone_of = {}
+    # OpenFst takes the state on the first line as the start.
+    for context in [start, *(other for other in range(contexts) if other != start)]:
         for phone, pdf in enumerate(rows[context].tolist()):
             if pdf != UNSEEN:
                 phone_of[pdf] = phone
                 lines.append(f"{context} {contexts + pdf // 2} {pdf + 1} {phone}")
-        lines += [*(f"{context} {context} 0 {mark}" for mark in marks), str(context)]
+        lines += [f"{context} {context} 0 {symbol}" for symbol in disambiguation_symbols]
+        lines.append(str(context))  # every context is a final state
     for pdf, phone in phone_of.items():
         inside = contexts + pdf // 2
         lines += [f"{inside} {inside} {pdf + 2} 0", f"{inside} {context_of[phone]} 0 0"]

@@ -1,4 +1,4 @@
-"""From transcripts to phones, by a lexicon or by spelling."""
+"""Turns transcripts into phones, by a lexicon or by spelling."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,16 +9,23 @@ from asr.scoring.transcripts import characters
 from asr.text.lexicon import Lexicon
 from asr.text.ngrams import END, START
 
-NO_PHONE, SILENCE, NOISE = 0, 1, 2  # what precedes an utterance; a pause; a word without a pronunciation
+NO_PHONE = 0  # the left context at the start of an utterance
+SILENCE = 1
+NOISE = 2  # also stands for a word without a pronunciation
 _RESERVED = ["<eps>", "<sil>", "<spn>"]
 _ALIASES = {"sil": "<sil>", "<sil>": "<sil>", "spn": "<spn>", "<spn>": "<spn>"}
-_OWN_PHONES, _OWN_WORD_COUNT, _MOST_OWN_WORDS = 3, 20, 500
+# Under lang.lexicon=words, frequent words get phones that no other word uses.
+_PHONES_PER_WORD = 3
+_FREQUENT_WORD_COUNT = 20
+_MOST_FREQUENT_WORDS = 500
 
 Phones = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Pronouncer:
+    """The phone set of a chain model, and the pronunciations of its words."""
+
     phones: list[str]
     words: dict[str, list[Phones]]
     spells: bool  # the phones are letters, so any word that is made of them has a pronunciation
@@ -26,6 +33,7 @@ class Pronouncer:
 
     @classmethod
     def of_lexicon(cls, lexicon: Lexicon, splits: bool = False, spells: bool = False) -> "Pronouncer":
+        """Number the phones of a lexicon. Its `sil` and `spn`, in any case, become silence and noise."""
         used = {phone for variants in lexicon.pronunciations.values() for variant in variants for phone in variant}
         phones = _RESERVED + sorted(phone for phone in used if phone.lower() not in _ALIASES)
         ids = {phone: index for index, phone in enumerate(phones)}
@@ -38,31 +46,44 @@ class Pronouncer:
 
     @classmethod
     def of_letters(cls, texts: Iterable[str], splits: bool = False) -> "Pronouncer":
-        """With `splits`, a line without spaces is not taken for one word, and each letter is a word too."""
+        """Pronounce the words of `texts` by their letters.
+
+        With `splits`, a line without spaces is not taken for one word, and each letter is a word too.
+        """
         words: set[str] = set()
         for line in map(str.split, texts):
-            words.update(line if len(line) > 1 or not splits else (), characters(line) if splits else ())
-        return cls.of_lexicon(Lexicon({word: [characters([word])] for word in sorted(words)}), splits, True)
+            if len(line) > 1 or not splits:
+                words.update(line)
+            if splits:
+                words.update(characters(line))
+        return cls.of_lexicon(Lexicon({word: [characters([word])] for word in sorted(words)}), splits, spells=True)
 
     @classmethod
     def of_words(cls, texts: Sequence[str], frames: Sequence[int]) -> "Pronouncer":
-        """Frequent words get phones of their own, as do those said in fewer `frames` than they have letters.
+        """Give frequent words phones of their own, and spell the others.
 
-        Spelling misleads most in a small vocabulary: the word W sounds nothing like the letter in TWO.
+        Spelling misleads most in a small vocabulary: the word W sounds nothing like the letter in TWO. `frames` has the
+        number of output frames of each text. A word also gets its own phones if its letters do not fit into those.
         """
         counts = Counter(word for text in texts for word in text.split())
-        own = {word: _OWN_PHONES for word, count in counts.most_common(_MOST_OWN_WORDS) if count >= _OWN_WORD_COUNT}
+        own_phones = {
+            word: _PHONES_PER_WORD
+            for word, count in counts.most_common(_MOST_FREQUENT_WORDS)
+            if count >= _FREQUENT_WORD_COUNT
+        }
 
-        def spelling(word: str) -> list[str]:
+        def pronounce(word: str) -> list[str]:
             letters = characters([word])
-            return [f"{word}_{place}" for place in range(min(own.get(word, 0), len(letters) + 1))] or letters
+            if word not in own_phones:
+                return letters
+            return [f"{word}_{position}" for position in range(min(own_phones[word], len(letters) + 1))]
 
-        for text, room in zip(texts, frames, strict=True):
+        for text, frame_count in zip(texts, frames, strict=True):
             words = text.split()
-            if len(words) <= room < sum(len(spelling(word)) for word in words):
-                most = min(_OWN_PHONES, room // len(words))
-                own |= {word: most for word in words if len(spelling(word)) > most}
-        return cls.of_lexicon(Lexicon({word: [spelling(word)] for word in sorted(counts)}), spells=True)
+            if len(words) <= frame_count < sum(len(pronounce(word)) for word in words):
+                most = min(_PHONES_PER_WORD, frame_count // len(words))
+                own_phones |= {word: most for word in words if len(pronounce(word)) > most}
+        return cls.of_lexicon(Lexicon({word: [pronounce(word)] for word in sorted(counts)}), spells=True)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -73,18 +94,19 @@ class Pronouncer:
         return max(map(len, self.words), default=1)
 
     def variants(self, word: str) -> list[Phones]:
-        """Empty if the word has no pronunciation."""
+        """Return the pronunciations of a word. The list is empty if it has none."""
         if word in self.words or not self.spells:
             return self.words.get(word, [])
         letters = tuple(self._ids.get(letter, NO_PHONE) for letter in characters([word]))
         return [] if NO_PHONE in letters else [letters]
 
     def split(self, text: str) -> list[str]:
-        """A transcript's words, without sentence marks."""
+        """Split a transcript into its words, leaving out <s> and </s>."""
         words = [word for word in text.split() if word not in (START, END)]
         return [part for word in words for part in self._parts(word)] if self.splits else words
 
     def _parts(self, word: str) -> Iterable[str]:
+        """Cut a word into the longest known words, from the left. Where none fits, cut off one character."""
         while word:
             sizes = range(min(len(word), self._longest), 0, -1)
             size = next((size for size in sizes if word[:size] in self.words), len(characters([word])[0]))
@@ -92,9 +114,11 @@ class Pronouncer:
             word = word[size:]
 
     def alternatives(self, words: Sequence[str]) -> list[list[Phones]]:
+        """Return each word's pronunciations. A word that has none is pronounced as noise."""
         return [self.variants(word) or [(NOISE,)] for word in words]
 
     def lexicon(self) -> Lexicon:
+        """Return the pronunciations with the names of their phones."""
         named = {
             word: [[self.phones[phone] for phone in each] for each in variants] for word, variants in self.words.items()
         }

@@ -1,4 +1,4 @@
-"""The denominator, and each transcript's part of it: the numerator."""
+"""Builds LF-MMI's denominator graph, and each transcript's part of it, which is the numerator."""
 
 import math
 from collections import defaultdict
@@ -12,10 +12,10 @@ from asr.graphs.pronouncer import NO_PHONE, SILENCE, Phones, Pronouncer
 from asr.graphs.tree import UNSEEN
 from asr.ops.lfmmi import Graph, GraphBatch
 
-_HALF = math.log(0.5)  # a phone goes on or ends with equal, untrained chances
+_LOG_HALF = math.log(0.5)  # at each frame, a phone continues or ends with equal probability; this is not trained
 _CACHED_GRAPHS = 10_000
 
-_Arc = tuple[int, int, int, float]
+_Arc = tuple[int, int, int, float]  # source, target, pdf, log-probability
 
 
 def _graph(arcs: Sequence[_Arc], final: Sequence[float]) -> Graph:
@@ -24,33 +24,43 @@ def _graph(arcs: Sequence[_Arc], final: Sequence[float]) -> Graph:
 
 
 def denominator(phone_lm: Counts, tree: NDArray) -> tuple[Graph, NDArray]:
-    """The graph, and the phone that each arc begins (NO_PHONE on self-loops). Paths may end in any state."""
+    """Build the denominator graph, in which a path may end in any state.
+
+    The array gives the phone that each arc begins, and NO_PHONE for a self-loop.
+    """
     longest = max(map(len, phone_lm))
 
-    def known_end(phones: Phones) -> Phones:
+    def known_history(phones: Phones) -> Phones:
         return phones[-longest:] if phones[-longest:] in phone_lm else phones[-min(longest, 2) :]
 
-    states = [(known_end((NO_PHONE,) * 3), UNSEEN)]  # a history, and the pdf that its last phone began with
-    numbers, arcs, begun = {states[0]: 0}, list[_Arc](), []
-    for number, (history, entered) in enumerate(states):  # the list grows meanwhile
+    states = [(known_history((NO_PHONE,) * 3), UNSEEN)]  # a history, and the pdf that its last phone began with
+    numbers = {states[0]: 0}
+    arcs: list[_Arc] = []
+    begun = []
+    for number, (history, first_pdf) in enumerate(states):  # the loop appends the states that it reaches
         following = phone_lm.get(history, {})
         total = sum(following.values())
-        if number:
-            arcs.append((number, number, entered + 1, _HALF))
+        log_leave = 0.0
+        if number:  # the start state is within no phone, so it has no self-loop
+            log_leave = _LOG_HALF
+            arcs.append((number, number, first_pdf + 1, _LOG_HALF))
             begun.append(NO_PHONE)
         for phone, count in sorted(following.items()):
             pdf = int(tree[history[-1], phone])
-            state = known_end((*history, phone)), pdf
+            state = known_history((*history, phone)), pdf
             if state not in numbers:
                 numbers[state] = len(states)
                 states.append(state)
-            arcs.append((number, numbers[state], pdf, math.log(count / total) + _HALF * bool(number)))
+            arcs.append((number, numbers[state], pdf, math.log(count / total) + log_leave))
             begun.append(phone)
     return _graph(arcs, [0.0] * len(states)), np.array(begun, np.int32)
 
 
-def _spellings(words: Sequence[Sequence[Phones]]) -> tuple[list[list[tuple[int, int]]], set[int]]:
-    """An acceptor of the transcript's phone sequences: each node's (phone, next node), and the final nodes."""
+def _phone_acceptor(words: Sequence[Sequence[Phones]]) -> tuple[list[list[tuple[int, int]]], set[int]]:
+    """Build an acceptor of a transcript's phone sequences, with an optional silence around every word.
+
+    Return the arcs of each node, as (phone, next node), and the set of final nodes.
+    """
     nodes: list[list[tuple[int, int]]] = [[] for _ in range(2 * len(words) + 2)]  # before and after each silence
     for index in range(len(words) + 1):
         nodes[2 * index].append((SILENCE, 2 * index + 1))
@@ -66,10 +76,10 @@ def _spellings(words: Sequence[Sequence[Phones]]) -> tuple[list[list[tuple[int, 
 
 
 class Numerators:
-    """Maps a batch's transcripts to their graphs.
+    """Maps the transcripts of a batch to their numerator graphs.
 
-    Each is the denominator's paths that spell the transcript, every one once and with its weight, so the numerator
-    never exceeds the denominator.
+    A numerator holds the denominator's paths that spell the transcript, each once and with the same weight. So the
+    numerator's sum never exceeds the denominator's.
     """
 
     def __init__(self, pronouncer: Pronouncer, graph: Graph, begun: NDArray) -> None:
@@ -87,12 +97,16 @@ class Numerators:
         return GraphBatch.of(graphs)
 
     def graph(self, text: str) -> Graph:
-        nodes, ends = _spellings(self._pronouncer.alternatives(self._pronouncer.split(text)))
-        # A state holds a set of nodes, since two variants can spell the same phones.
+        """Build the numerator of one transcript."""
+        nodes, ends = _phone_acceptor(self._pronouncer.alternatives(self._pronouncer.split(text)))
+        # A state pairs a set of nodes with a state of the denominator. It is a set because two pronunciations can give
+        # the same phones, and that path must count only once.
         states = [(frozenset([0]), 0)]
-        numbers, arcs = {states[0]: 0}, list[_Arc]()
-        for number, (members, origin) in enumerate(states):
-            allowed, reached = self._arcs[origin], defaultdict(set)
+        numbers = {states[0]: 0}
+        arcs: list[_Arc] = []
+        for number, (members, denominator_state) in enumerate(states):
+            allowed = self._arcs[denominator_state]
+            reached = defaultdict(set)
             if NO_PHONE in allowed:
                 arcs.append((number, number, *allowed[NO_PHONE][1:]))
             for member in members:
@@ -100,7 +114,8 @@ class Numerators:
                     reached[phone].add(node)
             for phone in sorted(reached.keys() & allowed.keys()):
                 target, pdf, weight = allowed[phone]
-                if (state := (frozenset(reached[phone]), target)) not in numbers:
+                state = frozenset(reached[phone]), target
+                if state not in numbers:
                     numbers[state] = len(states)
                     states.append(state)
                 arcs.append((number, numbers[state], pdf, weight))

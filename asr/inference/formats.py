@@ -1,4 +1,4 @@
-"""A transcript as text, JSON, CTM or SRT. Each gives whole lines."""
+"""Writes a transcript as text, JSON, CTM or SRT. Each writer returns whole lines."""
 
 import json
 import re
@@ -9,16 +9,22 @@ from pathlib import Path
 from asr.inference.transcript import Transcript, Word, spell
 
 FORMAT = 1  # of the JSON
-_LINE, _CUE_SECONDS, _CUE_PAUSE, _LINGER = 42, 6.0, 0.7, 0.5  # a cue has at most two lines
+
+# A cue is one subtitle of an SRT file.
+_LINE_CHARACTERS = 42
+_CUE_LINES = 2
+_CUE_SECONDS = 6.0
+_PAUSE_SECONDS = 0.7  # a pause of this length starts a new cue
+_LINGER_SECONDS = 0.5  # a cue stays on the screen this long after its last word
 
 
 def stem(path: Path) -> str:
-    """On one line, and with bytes that are no UTF-8 spelt out."""
+    """Return a file's name without its extension, on one line, and with bytes that are not UTF-8 as escapes."""
     return re.sub(r"[^\S ]", " ", _printable(path.stem))
 
 
 def ctm_name(path: Path) -> str:
-    """One field, which does not begin a comment."""
+    """Return a file's name as a single CTM field, which does not start a comment."""
     return re.sub(r"\s|^;", "_", stem(path))
 
 
@@ -50,7 +56,7 @@ def _srt(path: Path, transcript: Transcript) -> str:
     cues = list(_cues(transcript.words))
     limits = [*(cue[0].start for cue in cues[1:]), transcript.duration]
     return "".join(
-        f"{number}\n{_clock(cue[0].start)} --> {_clock(min(cue[-1].end + _LINGER, limit))}\n"
+        f"{number}\n{_clock(cue[0].start)} --> {_clock(min(cue[-1].end + _LINGER_SECONDS, limit))}\n"
         + "".join(f"{_without_markup(line)}\n" for line in _lines(cue))
         + "\n"
         for number, (cue, limit) in enumerate(zip(cues, limits, strict=False), 1)
@@ -58,12 +64,13 @@ def _srt(path: Path, transcript: Transcript) -> str:
 
 
 def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
+    """Group words into subtitles."""
     cue: list[Word] = []
     for word in words:
         if cue and (
-            word.start - cue[-1].end >= _CUE_PAUSE
+            word.start - cue[-1].end >= _PAUSE_SECONDS
             or word.end - cue[0].start > _CUE_SECONDS
-            or len(_lines([*cue, word])) > 2
+            or len(_lines([*cue, word])) > _CUE_LINES
         ):
             yield cue
             cue = []
@@ -73,12 +80,13 @@ def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
 
 
 def _lines(words: Sequence[Word]) -> list[str]:
-    unspaced = any(word.attached for word in words)  # such characters are twice as wide
-    return textwrap.wrap(spell(words), _LINE // (1 + unspaced), break_long_words=unspaced, break_on_hyphens=False)
+    unspaced = any(word.attached for word in words)
+    width = _LINE_CHARACTERS // 2 if unspaced else _LINE_CHARACTERS  # such scripts' characters are twice as wide
+    return textwrap.wrap(spell(words), width, break_long_words=unspaced, break_on_hyphens=False)
 
 
 def _without_markup(line: str) -> str:
-    """Players obey <i> and {\\an8}, and take a line with --> for a cue's times."""
+    """Escape what players would take as markup, such as <i> or a brace, or as a cue's times, such as -->."""
     return re.sub(r"&(?=#?\w+;)", "&amp;", line).translate({ord("<"): "&lt;", ord(">"): "&gt;", ord("{"): "&#123;"})
 
 

@@ -1,4 +1,4 @@
-"""What is heard in a recording."""
+"""The result of transcribing a recording."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,19 +6,24 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Word:
+    """A recognised word, with its times in the recording."""
+
     text: str
-    start: float  # seconds
+    start: float  # in seconds
     end: float
     confidence: float  # from 0 to 1
-    attached: bool = False  # no space stands before it, in a script that has none
+    attached: bool = False  # whether it follows the previous word without a space, as in Chinese
 
 
 def spell(words: Iterable[Word]) -> str:
+    """Join words into a text, with a space before each word that is not attached."""
     return "".join(word.text if word.attached else f" {word.text}" for word in words).lstrip(" ")
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """The words of a recording, in order."""
+
     words: tuple[Word, ...]
     duration: float  # of the recording, in seconds
 

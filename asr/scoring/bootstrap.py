@@ -11,6 +11,8 @@ _DRAWS_AT_ONCE = 2**22
 
 @dataclass(frozen=True)
 class Interval:
+    """An error rate and its 95% confidence interval, in percent."""
+
     mean: float
     low: float
     high: float

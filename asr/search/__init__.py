@@ -1,4 +1,4 @@
-"""Search: a transducer's for a whole batch at once on its device, a chain model's through a graph."""
+"""Searches for the best transcript: batched on the device for a transducer, and through a graph for a chain model."""
 
 import re
 from dataclasses import dataclass
@@ -16,21 +16,43 @@ __all__ = ["DecodeSettings", "beam_search", "greedy_search", "search"]
 
 @dataclass(frozen=True)
 class DecodeSettings:
+    """How a trained model is decoded. A run can be decoded again with other values.
+
+    Attributes:
+        method: The search is "greedy" or "beam" for a transducer, and "graph" for a chain model.
+        beam: The number of hypotheses that beam search keeps. Paths with the same tokens are summed into one.
+        max_symbols: The most tokens that a transducer may emit in one frame. A monotonic model never emits more than 1.
+        max_tokens: If this is set, greedy search ends an utterance at the first frame that begins with more tokens.
+        blank_penalty: This is subtracted from blank's logit. A larger value gives fewer deletions.
+        fusion_weight: The weight of the natural log-probabilities of `lm.arpa` in beam search.
+        fusion_bonus: With `lm.arpa`, beam search adds this to a hypothesis's score for each word.
+        checkpoint: The checkpoint to decode with: "final", "best", or another name in checkpoints/ without ".pt".
+        averaged: Whether to decode with the moving average of the weights, and not those of the last step.
+        batch_seconds: The seconds of audio in a decoding batch. It changes speed and memory, but not the transcripts.
+        graph_beam: Graph search drops a path that costs this much more than the best one, like Kaldi's `--beam`.
+        max_active: The most states that graph search keeps active in one frame.
+        lattice_beam: The lattice keeps the paths that cost at most this much more than the best one.
+        lm_weights: The language model weights that are tried on dev after graph search. At 10, acoustic and language
+            model scores count equally.
+        penalties: The word insertion penalties that are tried on dev after graph search.
+        choose_by: The error rate on dev, "wer" or "cer", that chooses among those weights and penalties.
+    """
+
     method: str = "greedy"
     beam: int = 4
-    max_symbols: int = 4  # tokens in one frame; a monotonic model never emits more than 1
-    max_tokens: int | None = None  # greedy search ends at the first frame that begins with more
-    blank_penalty: float = 0.0  # taken from blank's logit; more gives fewer deletions
-    fusion_weight: float = 0.3  # of lm.arpa's natural log-probabilities, in beam search
-    fusion_bonus: float = 1.5  # for each word, with lm.arpa
-    checkpoint: str = "final"  # or "best", or the name of another in checkpoints/, without .pt
-    averaged: bool = True  # use the moving average of the weights
+    max_symbols: int = 4
+    max_tokens: int | None = None
+    blank_penalty: float = 0.0
+    fusion_weight: float = 0.3
+    fusion_bonus: float = 1.5
+    checkpoint: str = "final"
+    averaged: bool = True
     batch_seconds: float = 200.0
-    graph_beam: float = 15.0  # this and the rest are for method=graph
+    graph_beam: float = 15.0
     max_active: int = 7000
     lattice_beam: float = 8.0
-    lm_weights: tuple[int, ...] = tuple(range(7, 18))  # at 10, acoustic and LM scores count equally
-    penalties: tuple[float, ...] = (0.0, 0.5, 1.0)  # for each word
+    lm_weights: tuple[int, ...] = tuple(range(7, 18))
+    penalties: tuple[float, ...] = (0.0, 0.5, 1.0)
     choose_by: str = "wer"
 
     def __post_init__(self) -> None:
@@ -59,7 +81,7 @@ class DecodeSettings:
 def search(
     model: Transducer, enc: Tensor, frames: Tensor, settings: DecodeSettings, fusion: Fusion | None = None
 ) -> list[list[int]]:
-    """The tokens of each utterance, from the encoder's output (B, T, H) and its lengths."""
+    """Decode a transducer's encoder output `enc` (B, T, H), of lengths `frames`, into each utterance's tokens."""
     if settings.method == "greedy":
         return greedy_search(model, enc, frames, settings.max_symbols, settings.blank_penalty, settings.max_tokens)
     return beam_search(model, enc, frames, settings.beam, settings.max_symbols, settings.blank_penalty, fusion)[0]

@@ -20,14 +20,17 @@ class _Cursor(NamedTuple):
     frame: Tensor
     end: Tensor
     in_frame: Tensor  # tokens that this frame has emitted
-    total: Tensor
+    total: Tensor  # tokens that the utterance has emitted
     state: Tensor  # the predictor's
 
 
 def _round(
     model: Transducer, enc: Tensor, at: _Cursor, max_symbols: int, blank_penalty: float, max_tokens: int | None
 ) -> tuple[_Cursor, Tensor]:
-    """Moves each utterance past its next token, or else past the whole window, with the token BLANK."""
+    """Move each utterance past its next token, and return those tokens.
+
+    An utterance with no token within the window moves past the whole window, and its token is BLANK.
+    """
     window = torch.arange(_WINDOW, device=enc.device)
     ahead = at.frame[:, None] + window
     frames = enc[at.utterance[:, None], ahead.clamp(max=enc.shape[1] - 1)]
@@ -36,10 +39,14 @@ def _round(
     best = logits.argmax(2)
     skipped = torch.where((best > UNKNOWN) & (ahead < at.end[:, None]), window, _WINDOW).amin(1)
     found = skipped < _WINDOW
-    token = best.gather(1, (skipped % _WINDOW)[:, None])[:, 0] * found
+    token = torch.where(found, best.gather(1, (skipped % _WINDOW)[:, None])[:, 0], BLANK)
     state = torch.where(found.view(-1, *[1] * (at.state.dim() - 1)), model.predictor.advance(at.state, token), at.state)
-    frame, in_frame, total = at.frame + skipped, at.in_frame * (skipped == 0) + found, at.total + found
+    emitted = found.long()
+    frame = at.frame + skipped
+    in_frame = torch.where(skipped == 0, at.in_frame, 0) + emitted
+    total = at.total + emitted
     end = at.end if max_tokens is None else torch.where(found & (total > max_tokens), frame + 1, at.end)
+    # A frame that has emitted `max_symbols` tokens is left.
     return _Cursor(at.utterance, frame + in_frame // max_symbols, end, in_frame % max_symbols, total, state), token
 
 
@@ -52,12 +59,13 @@ def greedy_search(
     blank_penalty: float = 0.0,
     max_tokens: int | None = None,
 ) -> list[list[int]]:
-    """Each utterance's tokens. Its search ends at the first frame that begins with more than `max_tokens`.
+    """Return each utterance's tokens. Its search ends at the first frame that begins with more than `max_tokens`.
 
-    In one round every utterance moves to its own next token, so the predictor runs about once for each
-    token of the longest transcript.
+    In one round every utterance moves to its own next token, so the predictor runs about once for each token of the
+    longest transcript.
     """
-    (batch, max_frames, _), device = enc.shape, enc.device
+    batch, max_frames, _ = enc.shape
+    device = enc.device
     max_symbols = model.joint.tokens_per_frame(max_symbols)
     end = to_device(frames, device).long()
     zeros = torch.zeros_like(end)
@@ -71,7 +79,8 @@ def greedy_search(
         fetched = torch.stack([at.end - at.frame, at.utterance, *emitted], 1).cpu()
         for utterance, *tokens in fetched[:, 1:].tolist():
             transcripts[utterance] += [token for token in tokens if token != BLANK]
-        if not (running := fetched[:, 0] > 0).all():
+        running = fetched[:, 0] > 0
+        if not running.all():
             rows = to_device(running.nonzero()[:, 0], device)
             at = _Cursor(*(field[rows] for field in at))
     return transcripts

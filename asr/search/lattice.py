@@ -1,4 +1,8 @@
-"""Beam search through a decoding graph, in numba. It keeps a lattice, so that other weights need no new search."""
+"""Beam search through a decoding graph, compiled by numba. It keeps a lattice, so other weights need no new search.
+
+As in Kaldi, a token is a state of the graph that is active in one frame, with the cost of the best path to it, and a
+link is an arc between two tokens.
+"""
 
 from typing import NamedTuple
 
@@ -12,12 +16,15 @@ _TOKEN = np.dtype([("state", "u4"), ("cost", "f8")], align=True)
 _LINK = np.dtype(
     [("source", "i4"), ("target", "i4"), ("input", "i4"), ("word", "i4"), ("graph", "f4"), ("acoustic", "f4")]
 )
-_FULL = -1
-_SLACK = 0.5  # Kaldi's beam_delta: how far past `max_active` the next frame's beam reaches
+_FULL = -1  # what the compiled search returns if its arrays are too small
+_BEAM_DELTA = 0.5  # as in Kaldi: where `max_active` narrows the beam, the next frame's beam is this much wider
 
 
 class Lattice(NamedTuple):
-    """Node 0 is the start. `bounds` cuts the links into a frame's epsilon links, then its emitting ones, and so on."""
+    """The paths that are within the lattice beam of the best one. Node 0 is the start.
+
+    `bounds` cuts `links` into parts, which alternate between a frame's epsilon links and its emitting links.
+    """
 
     links: NDArray
     bounds: NDArray
@@ -25,87 +32,120 @@ class Lattice(NamedTuple):
     complete: bool  # false if no path in the beam ended a sentence, so that any node of the last frame may
 
     def best_path(self, acoustic_scale: float = 1.0, word_penalty: float = 0.0) -> NDArray:
-        """Its links, in order."""
+        """Return the links of the cheapest path under these weights, in order."""
         return self.links[_best_path(self.links, self.bounds, self.final, acoustic_scale, word_penalty)]
 
     def best_words(self, acoustic_scale: float = 1.0, word_penalty: float = 0.0) -> list[int]:
+        """Return the word ids of the cheapest path under these weights."""
         words = self.best_path(acoustic_scale, word_penalty)["word"]
         return list(words[words > 0].tolist())
 
     def link_frames(self) -> NDArray:
-        """The frame that each link emits or, for an epsilon link, precedes."""
+        """Return the frame that each link emits or, for an epsilon link, precedes."""
         return np.repeat(np.arange(len(self.bounds) - 1) // 2, np.diff(self.bounds))
 
     def posteriors(self, acoustic_scale: float, word_penalty: float, temperature: float) -> NDArray:
-        """The share of all paths' probability that goes through each link. Costs are divided by `temperature`."""
+        """Return each link's posterior probability, with all costs divided by `temperature`."""
         links = self.links
-        costs = links["graph"] + acoustic_scale * links["acoustic"].astype(float) + word_penalty * (links["word"] > 0)
+        costs = links["graph"] + acoustic_scale * links["acoustic"].astype(float)
+        costs += np.where(links["word"] > 0, word_penalty, 0.0)
         return _posteriors(
             links["source"].copy(), links["target"].copy(), -costs / temperature, -self.final / temperature
         )
 
 
 def search_graph(graph: DecodingGraph, outputs: NDArray, beam: float, max_active: int, lattice_beam: float) -> Lattice:
-    """`outputs` (T, pdfs) are log-likelihoods. Other threads run meanwhile."""
-    room = 2**12 + 4 * len(outputs) * min(max_active, len(graph.arcs))  # pages that stay untouched cost nothing
+    """Decode one utterance's log-likelihoods `outputs` (T, pdfs). The search releases the GIL while it runs."""
+    capacity = 2**12 + 4 * len(outputs) * min(max_active, len(graph.arcs))  # pages that stay untouched cost nothing
     while True:
-        tokens, links, bounds = np.empty(room, _TOKEN), np.empty(room, _LINK), np.zeros(2 * len(outputs) + 2, np.int64)
-        newest, pruning = np.zeros(len(graph.states), np.int32), (beam, max_active, lattice_beam)
-        begin, end = _search(outputs, graph.states, graph.arcs, graph.start, *pruning, newest, tokens, links, bounds)
+        tokens = np.empty(capacity, _TOKEN)
+        links = np.empty(capacity, _LINK)
+        bounds = np.zeros(2 * len(outputs) + 2, np.int64)
+        newest = np.zeros(len(graph.states), np.int32)
+        begin, end = _search(
+            outputs,
+            graph.states,
+            graph.arcs,
+            graph.start,
+            beam,
+            max_active,
+            lattice_beam,
+            newest,
+            tokens,
+            links,
+            bounds,
+        )
         if begin != _FULL:
             break
-        room *= 4
+        capacity *= 4
     final = np.full(end, np.inf)
     final[begin:] = graph.states["final"][tokens["state"][begin:end]]
-    if not (complete := bool(np.isfinite(final[begin:]).any())):
+    complete = bool(np.isfinite(final[begin:]).any())
+    if not complete:
         final[begin:] = 0
     kept = _within_beam(tokens[:end], links[: bounds[-1]], bounds, final, lattice_beam)
     links = links[kept]
     nodes = np.unique(np.concatenate([[0], links["target"], links["source"]]))
-    links["source"], links["target"] = np.searchsorted(nodes, links["source"]), np.searchsorted(nodes, links["target"])
+    links["source"] = np.searchsorted(nodes, links["source"])
+    links["target"] = np.searchsorted(nodes, links["target"])
     return Lattice(links, np.searchsorted(kept, bounds), final[nodes], complete)
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
-def _link(link: NDArray, source: int, target: int, arc: NDArray, acoustic: float) -> None:
-    link["source"], link["target"], link["word"] = source, target, arc["word"]
-    link["input"], link["graph"], link["acoustic"] = arc["input"], arc["cost"], acoustic
+def _set_link(link: NDArray, source: int, target: int, arc: NDArray, acoustic: float) -> None:
+    link["source"] = source
+    link["target"] = target
+    link["word"] = arc["word"]
+    link["input"] = arc["input"]
+    link["graph"] = arc["cost"]
+    link["acoustic"] = acoustic
 
 
 @numba.njit(cache=True, nogil=True)
 def _follow_epsilons(
     states: NDArray, arcs: NDArray, cutoff: float, lattice_beam: float,
-    newest: NDArray, tokens: NDArray, begin: int, end: int, links: NDArray, count: int,
+    newest: NDArray, tokens: NDArray, begin: int, end: int, links: NDArray, link_count: int,
 ) -> tuple[int, int]:  # fmt: skip
-    """Returns the new numbers of tokens and links. `newest` holds each state's last token, plus 1."""
-    again, token = [0][:0], begin
-    while token < end or again:
-        source = again.pop() if again else token
-        token += source == token
+    """Add the tokens and links that epsilon arcs reach from the tokens between `begin` and `end`.
+
+    Return the new numbers of tokens and of links. `newest` holds the index of each state's last token, plus 1.
+    """
+    revisit = [0][:0]  # an empty list whose type numba can tell
+    token = begin
+    while token < end or revisit:
+        if revisit:
+            source = revisit.pop()
+        else:
+            source = token
+            token += 1
         state = states[tokens[source]["state"]]
         for index in range(state["first"], state["first"] + state["epsilons"]):
-            cost, target = tokens[source]["cost"] + arcs[index]["cost"], arcs[index]["target"]
+            cost = tokens[source]["cost"] + arcs[index]["cost"]
+            target = arcs[index]["target"]
             if cost > cutoff:
                 continue
             if newest[target] <= begin:
                 if end == len(tokens):
                     return _FULL, 0
-                tokens[end]["state"], tokens[end]["cost"] = target, cost
-                newest[target] = end = end + 1
+                tokens[end]["state"] = target
+                tokens[end]["cost"] = cost
+                end += 1
+                newest[target] = end
             elif cost < tokens[newest[target] - 1]["cost"]:
                 tokens[newest[target] - 1]["cost"] = cost
                 if newest[target] <= token:
-                    again.append(newest[target] - 1)
+                    revisit.append(newest[target] - 1)
     for source in range(begin, end):
         state = states[tokens[source]["state"]]
         for index in range(state["first"], state["first"] + state["epsilons"]):
-            cost, reached = tokens[source]["cost"] + arcs[index]["cost"], newest[arcs[index]["target"]] - 1
+            cost = tokens[source]["cost"] + arcs[index]["cost"]
+            reached = newest[arcs[index]["target"]] - 1
             if cost <= cutoff and cost <= tokens[reached]["cost"] + lattice_beam:
-                if count == len(links):
+                if link_count == len(links):
                     return _FULL, 0
-                _link(links[count], source, reached, arcs[index], 0.0)
-                count += 1
-    return end, count
+                _set_link(links[link_count], source, reached, arcs[index], 0.0)
+                link_count += 1
+    return end, link_count
 
 
 @numba.njit(cache=True, nogil=True)
@@ -113,57 +153,76 @@ def _search(
     outputs: NDArray, states: NDArray, arcs: NDArray, start: int, beam: float, max_active: int, lattice_beam: float,
     newest: NDArray, tokens: NDArray, links: NDArray, bounds: NDArray,
 ) -> tuple[int, int]:  # fmt: skip
-    """Fills the last three arguments, and returns the range of the last frame's tokens."""
-    tokens[0]["state"], tokens[0]["cost"], newest[start] = start, 0.0, 1
-    begin, end, count, reach = 0, 1, 0, np.inf
+    """Run the search, filling `tokens`, `links` and `bounds`. Return the range of the last frame's tokens."""
+    tokens[0]["state"] = start
+    tokens[0]["cost"] = 0.0
+    newest[start] = 1
+    begin, end = 0, 1  # the range of the current frame's tokens
+    link_count = 0
+    next_cutoff = np.inf  # the highest cost at which a token of the next frame is kept
     for t in range(len(outputs) + 1):
-        end, count = _follow_epsilons(states, arcs, reach, lattice_beam, newest, tokens, begin, end, links, count)
-        bounds[2 * t + 1] = count
+        end, link_count = _follow_epsilons(
+            states, arcs, next_cutoff, lattice_beam, newest, tokens, begin, end, links, link_count
+        )
+        bounds[2 * t + 1] = link_count
         if end == _FULL or t == len(outputs):
             break
         # Tokens that only lead on by epsilons use up none of `max_active`.
-        active, costs, size = np.empty(end - begin, np.int64), np.empty(end - begin), 0
+        active = np.empty(end - begin, np.int64)
+        costs = np.empty(end - begin)
+        size = 0
         for token in range(begin, end):
             state = states[tokens[token]["state"]]
             if state["arcs"] > state["epsilons"]:
-                active[size], costs[size], size = token, tokens[token]["cost"], size + 1
+                active[size] = token
+                costs[size] = tokens[token]["cost"]
+                size += 1
         if not size:  # every path has ended, or the outputs are not numbers
-            bounds[2 * t + 2 :] = count
+            bounds[2 * t + 2 :] = link_count
             return end, end
-        best, width = costs[:size].argmin(), beam
+        best = costs[:size].argmin()
+        width = beam
         if size > max_active:
             width = min(beam, np.partition(costs[:size], max_active)[max_active] - costs[best])
-        cutoff, width, reach, begin = costs[best] + width, min(beam, width + _SLACK), np.inf, end
-        active[0], active[best] = active[best], active[0]  # the best first, which sets a tight reach at once
+        cutoff = costs[best] + width
+        next_width = min(beam, width + _BEAM_DELTA)
+        next_cutoff = np.inf
+        begin = end
+        active[0], active[best] = active[best], active[0]  # the best goes first, to tighten the cutoff early
         for source in active[:size]:
             if tokens[source]["cost"] > cutoff:
                 continue
             state = states[tokens[source]["state"]]
-            if max(end, count) + state["arcs"] > len(tokens):
+            if max(end, link_count) + state["arcs"] > len(tokens):
                 return _FULL, 0
             for index in range(state["first"] + state["epsilons"], state["first"] + state["arcs"]):
                 arc = arcs[index]
                 acoustic = -outputs[t, arc["input"] - 1]
                 cost = tokens[source]["cost"] + arc["cost"] + acoustic
-                if not cost <= reach:
+                if not cost <= next_cutoff:
                     continue
-                reach, target = min(reach, cost + width), newest[arc["target"]] - 1
+                next_cutoff = min(next_cutoff, cost + next_width)
+                target = newest[arc["target"]] - 1
                 if target < begin:
-                    tokens[end]["state"], tokens[end]["cost"], target = arc["target"], cost, end
-                    newest[arc["target"]] = end = end + 1
+                    target = end
+                    tokens[target]["state"] = arc["target"]
+                    tokens[target]["cost"] = cost
+                    end += 1
+                    newest[arc["target"]] = end
                 if cost <= tokens[target]["cost"] + lattice_beam:
                     tokens[target]["cost"] = min(cost, tokens[target]["cost"])
-                    _link(links[count], source, target, arc, acoustic)
-                    count += 1
-        bounds[2 * t + 2] = count
+                    _set_link(links[link_count], source, target, arc, acoustic)
+                    link_count += 1
+        bounds[2 * t + 2] = link_count
     return (_FULL, 0) if end == _FULL else (begin, end)
 
 
 @numba.njit(cache=True, nogil=True)
 def _within_beam(tokens: NDArray, links: NDArray, bounds: NDArray, final: NDArray, beam: float) -> NDArray:
-    """The links on paths that cost at most `beam` more than the best."""
+    """Return the indices of the links on paths that cost at most `beam` more than the best path."""
     to_end = final.copy()
     for part in range(len(bounds) - 2, -1, -1):
+        holds_epsilons = part % 2 == 0
         changed = True
         while changed:  # epsilon links can chain in any order
             changed = False
@@ -171,19 +230,25 @@ def _within_beam(tokens: NDArray, links: NDArray, bounds: NDArray, final: NDArra
                 link = links[index]
                 cost = to_end[link["target"]] + link["graph"] + link["acoustic"]
                 if cost < to_end[link["source"]]:
-                    to_end[link["source"]], changed = cost, part % 2 == 0
-    kept, count, limit = np.empty(len(links), np.int64), 0, min(to_end[0] + beam + 1e-6, 1e300)
+                    to_end[link["source"]] = cost
+                    changed = holds_epsilons
+    kept = np.empty(len(links), np.int64)
+    link_count = 0
+    limit = min(to_end[0] + beam + 1e-6, 1e300)
     for index, link in enumerate(links):
         if tokens[link["source"]]["cost"] + link["graph"] + link["acoustic"] + to_end[link["target"]] <= limit:
-            kept[count], count = index, count + 1
-    return kept[:count]
+            kept[link_count] = index
+            link_count += 1
+    return kept[:link_count]
 
 
 @numba.njit(cache=True, nogil=True)
 def _best_path(links: NDArray, bounds: NDArray, final: NDArray, acoustic_scale: float, word_penalty: float) -> NDArray:
-    costs, came_by = np.full(len(final), np.inf), np.zeros(len(final), np.int64)
+    costs = np.full(len(final), np.inf)
+    came_by = np.zeros(len(final), np.int64)
     costs[0] = 0
     for part in range(len(bounds) - 1):
+        holds_epsilons = part % 2 == 0
         changed = True
         while changed:
             changed = False
@@ -192,8 +257,11 @@ def _best_path(links: NDArray, bounds: NDArray, final: NDArray, acoustic_scale: 
                 cost = costs[link["source"]] + link["graph"] + acoustic_scale * link["acoustic"]
                 cost += word_penalty if link["word"] else 0.0
                 if cost < costs[link["target"]]:
-                    costs[link["target"]], came_by[link["target"]], changed = cost, index, part % 2 == 0
-    node, path = (costs + final).argmin(), [0][:0]
+                    costs[link["target"]] = cost
+                    came_by[link["target"]] = index
+                    changed = holds_epsilons
+    node = (costs + final).argmin()
+    path = [0][:0]
     while node:
         path.append(came_by[node])
         node = links[came_by[node]]["source"]
@@ -202,12 +270,16 @@ def _best_path(links: NDArray, bounds: NDArray, final: NDArray, acoustic_scale: 
 
 @numba.njit(cache=True, nogil=True)
 def _posteriors(sources: NDArray, targets: NDArray, scores: NDArray, final: NDArray) -> NDArray:
-    # Epsilon links can chain in any order, so a node's links are taken once all that enter it have been.
-    by_source, waiting = np.argsort(sources), np.bincount(targets, minlength=len(final))
+    """Run the forward-backward algorithm over the links, and return each link's posterior probability."""
+    # Epsilon links can chain in any order, so a node is visited only after all the links that enter it.
+    by_source = np.argsort(sources)
+    waiting = np.bincount(targets, minlength=len(final))
     firsts = np.searchsorted(sources[by_source], np.arange(len(final) + 1))
-    forward, backward = np.full(len(final), -np.inf), final.copy()
+    forward = np.full(len(final), -np.inf)
+    backward = final.copy()
     forward[0] = 0.0
-    ready, order = list(np.flatnonzero(waiting == 0)), [0][:0]
+    ready = list(np.flatnonzero(waiting == 0))
+    order = [0][:0]
     while ready:
         node = ready.pop()
         for link in by_source[firsts[node] : firsts[node + 1]]:

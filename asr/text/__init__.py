@@ -1,1 +1,1 @@
-"""Text to ids: units and lexicons."""
+"""Text normalisation, tokenizers, lexicons and n-gram language models."""

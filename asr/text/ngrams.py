@@ -10,7 +10,9 @@ from sys import intern
 from asr.errors import UserError
 from asr.files import atomic, read_lines
 
-START, END, UNKNOWN_WORD = "<s>", "</s>", "<unk>"
+START = "<s>"
+END = "</s>"
+UNKNOWN_WORD = "<unk>"
 NEVER = -99.0  # how ARPA files write log 0
 
 Ngram = tuple[str, ...]
@@ -18,6 +20,8 @@ Ngram = tuple[str, ...]
 
 @dataclass(frozen=True)
 class NgramModel:
+    """A back-off n-gram language model, as an ARPA file stores it."""
+
     orders: list[dict[Ngram, tuple[float, float]]]  # unigrams first: log10 of the probability and the back-off weight
 
     @property
@@ -25,25 +29,30 @@ class NgramModel:
         return [word for (word,) in self.orders[0] if word not in (START, END)]
 
     def log10(self, history: Sequence[str], word: str) -> float:
-        ngram, penalty = (*history, word)[-len(self.orders) :], 0.0
+        """Return log10 P(word | history), backing off as needed. A word without a 1-gram gives minus infinity."""
+        ngram = (*history, word)[-len(self.orders) :]
+        backoff = 0.0
         while ngram not in self.orders[len(ngram) - 1]:
             if len(ngram) == 1:
                 return -math.inf
-            penalty += self.orders[len(ngram) - 2].get(ngram[:-1], (0, 0))[1]
+            backoff += self.orders[len(ngram) - 2].get(ngram[:-1], (0, 0))[1]
             ngram = ngram[1:]
-        return penalty + self.orders[len(ngram) - 1][ngram][0]
+        return backoff + self.orders[len(ngram) - 1][ngram][0]
 
     def restricted(self, words: Container[str]) -> "NgramModel":
-        """Without the n-grams that hold another word, or that no sentence can hold."""
+        """Return the model without the n-grams that hold a word outside `words`, or a misplaced <s> or </s>."""
         inner = {word for word in self.words if word in words}
 
         def possible(ngram: Ngram) -> bool:
-            return inner.issuperset(ngram[ngram[0] == START : len(ngram) - (ngram[-1] == END)])
+            first = 1 if ngram[0] == START else 0
+            stop = -1 if ngram[-1] == END else None
+            return inner.issuperset(ngram[first:stop])
 
         return NgramModel([{ngram: row for ngram, row in order.items() if possible(ngram)} for order in self.orders])
 
     def write(self, path: Path) -> None:
-        orders = self.orders  # empty ones too: the back-off weights of the order below still count
+        """Write the model as an ARPA file."""
+        orders = self.orders  # empty orders are written too, or the back-off weights of the order below would be lost
         with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
             file.write("\\data\\\n" + "".join(f"ngram {n}={len(order)}\n" for n, order in enumerate(orders, 1)))
             for n, order in enumerate(orders, 1):
@@ -55,7 +64,7 @@ class NgramModel:
 
     @classmethod
     def read(cls, path: Path) -> "NgramModel":
-        """Plain or gzipped. Whatever precedes the line \\data\\ is a comment."""
+        """Read an ARPA file, plain or gzipped. Whatever precedes its data section is taken as a comment."""
         lines = read_lines(path)
         if not any(line == "\\data\\" for _, line in lines):
             raise UserError(f"{path} has no line \\data\\, so it is no ARPA file. Give the text form of the model.")
@@ -73,7 +82,7 @@ class NgramModel:
         return model
 
     def _add_missing_histories(self) -> None:
-        """Pruning can leave an n-gram without its history, which a graph needs in order to reach it."""
+        """Add the histories that pruning has removed, since a graph reaches an n-gram only through its history."""
         for n in range(len(self.orders) - 1, 1, -1):
             for ngram in self.orders[n]:
                 if ngram[:-1] not in self.orders[n - 1]:
@@ -81,6 +90,7 @@ class NgramModel:
 
 
 def _read_sections(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[dict[int, int], NgramModel]:
+    """Read up to the end mark. Return the counts that the header gives for each order, and the model."""
     promised: dict[int, int] = {}
     orders: list[dict[Ngram, tuple[float, float]]] = []
     for number, line in lines:
@@ -92,8 +102,9 @@ def _read_sections(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[dict[i
             orders.append({})
         elif orders:
             ngram, row = _read_row(f"{path}:{number}", line, len(orders))
-            if len(orders) > 1 and (strangers := [word for word in ngram if (word,) not in orders[0]]):
-                raise UserError(f"{path}:{number}: '{strangers[0]}' has no 1-gram. Add one, or remove this line.")
+            unknown = [word for word in ngram if (word,) not in orders[0]]
+            if len(orders) > 1 and unknown:
+                raise UserError(f"{path}:{number}: '{unknown[0]}' has no 1-gram. Add one, or remove this line.")
             orders[-1][ngram] = row
         elif match := re.fullmatch(r"ngram\s+(\d+)\s*=\s*(\d+)", line):
             promised[int(match[1])] = int(match[2])
@@ -105,7 +116,8 @@ def _read_sections(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[dict[i
 def _read_row(where: str, line: str, n: int) -> tuple[Ngram, tuple[float, float]]:
     fields = re.split("[ \t]+", line)
     try:
-        score, backoff = float(fields[0]), float(fields[n + 1]) if len(fields) == n + 2 else 0.0
+        score = float(fields[0])
+        backoff = float(fields[n + 1]) if len(fields) == n + 2 else 0.0
     except ValueError:
         score = backoff = math.nan
     if len(fields) not in (n + 1, n + 2) or not (score <= 1e-4 and backoff < math.inf):

@@ -1,4 +1,4 @@
-"""All that turns a run's text into targets."""
+"""What turns text into a transducer's targets: its tokenizer, and optionally a lexicon for the CTC head."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,10 @@ from asr.text.units import Units
 
 @dataclass(frozen=True)
 class Lang:
+    """The tokenizer of a transducer, and the lexicon of its CTC head."""
+
     units: Units
-    lexicon: Lexicon | None  # with one, the CTC head learns phones; without, the units
+    lexicon: Lexicon | None  # with one, the CTC head learns phones; without, the tokenizer's tokens
 
     @classmethod
     def load(cls, folder: Path, kind: str) -> "Lang":
@@ -27,4 +29,5 @@ class Lang:
         return len(self.lexicon.phone_ids) + 1 if self.lexicon else len(self.units)
 
     def encode_ctc(self, text: str) -> list[int]:
+        """Return the targets of the CTC head for a text."""
         return (self.lexicon or self.units).encode(text)

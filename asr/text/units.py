@@ -1,4 +1,4 @@
-"""The units that a transducer emits: characters, words or SentencePiece pieces."""
+"""The tokenizer of a transducer. Its units are characters, words or SentencePiece pieces."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -10,16 +10,25 @@ import sentencepiece
 from asr.errors import UserError, check_choice, check_range
 from asr.files import write_text
 
-BLANK, UNKNOWN = 0, 1
+BLANK = 0
+UNKNOWN = 1
 WORD_START = "▁"
 _RESERVED = ["<blk>", "<unk>"]
 
 
 @dataclass(frozen=True)
 class UnitSettings:
+    """The tokenizer of a transducer, which decides what units the model emits.
+
+    Attributes:
+        kind: The tokens are characters with "char", whole words with "word", and subwords with "sentencepiece".
+        pieces: The size of SentencePiece's vocabulary, including blank and <unk>. The other kinds ignore it.
+        algorithm: How SentencePiece is trained, "unigram" or "bpe". The other kinds ignore it.
+    """
+
     kind: str = "char"
-    pieces: int = 500  # SentencePiece only; blank and <unk> included
-    algorithm: str = "unigram"  # SentencePiece only
+    pieces: int = 500
+    algorithm: str = "unigram"
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, "char", "word", "sentencepiece")
@@ -28,10 +37,12 @@ class UnitSettings:
 
 
 class Units:
-    """Blank is 0 and <unk> is 1. A symbol that starts with ▁ starts a word, as sherpa-onnx expects."""
+    """A tokenizer. Blank is 0 and <unk> is 1. A symbol that starts with ▁ starts a word, as sherpa-onnx expects."""
 
     def __init__(self, kind: str, symbols: Sequence[str], model: bytes = b"") -> None:
-        self.kind, self.symbols, self._model = kind, list(symbols), model
+        self.kind = kind
+        self.symbols = list(symbols)
+        self._model = model
         self._ids = {symbol: index for index, symbol in enumerate(symbols)}
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
 
@@ -40,6 +51,7 @@ class Units:
 
     @classmethod
     def fit(cls, texts: Sequence[str], settings: UnitSettings) -> "Units":
+        """Make a tokenizer from the training transcripts."""
         if settings.kind != "sentencepiece":
             seen = {symbol for text in texts for symbol in _split(text, settings.kind)}
             return cls(settings.kind, _RESERVED + sorted(seen))
@@ -59,12 +71,13 @@ class Units:
             (folder / "pieces.model").write_bytes(self._model)
 
     def encode(self, text: str) -> list[int]:
+        """Return the token ids of a text."""
         if self._pieces is not None:
             return list(self._pieces.encode(" ".join(text.split())))
         return [self._ids.get(symbol, UNKNOWN) for symbol in _split(text, self.kind)]
 
     def decode(self, ids: Iterable[int]) -> list[str]:
-        """The words that `ids` spell."""
+        """Return the words that the token ids spell."""
         return "".join(self.symbols[index] for index in ids).replace(WORD_START, " ").split()
 
 
@@ -83,9 +96,9 @@ def _fit_sentencepiece(texts: Sequence[str], settings: UnitSettings) -> bytes:
             vocab_size=settings.pieces,
             character_coverage=1.0,
             normalization_rule_name="identity",  # hypotheses must be spelt as the references are
-            max_sentence_length=2**20,  # longer sentences are skipped without a word
+            max_sentence_length=2**20,  # longer sentences would be skipped silently
             pad_id=BLANK, pad_piece=_RESERVED[BLANK], unk_id=UNKNOWN, bos_id=-1, eos_id=-1,
-            num_threads=1,  # the result depends on the count
+            num_threads=1,  # the vocabulary depends on the number of threads
             minloglevel=2,
         )  # fmt: skip
     except (RuntimeError, ValueError) as error:
