@@ -14,7 +14,7 @@ from asr.studies.text_tables import Table, as_text, printable
 if TYPE_CHECKING:
     from asr.studies.groups import Group
 
-_OPTIONS = {  # that each action takes
+_OPTIONS = {  # the options that each action takes
     "record": {"target_wer", "out"},
     "check": {"record", "epochs", "batch", "last_batch"},
     "show": {"record", "runs"},
@@ -143,7 +143,9 @@ def _check(options: Namespace) -> int:
 
 
 def _format_number(value: float | None, form: str) -> str:
-    return "none" if value is None else "never" if value == math.inf else format(value, form)
+    if value is None:
+        return "none"
+    return "never" if value == math.inf else format(value, form)
 
 
 def _from_runs(options: Namespace) -> tuple[Record, dict[str, Point]]:

@@ -224,12 +224,15 @@ def _fit_axis(axes: Axes, axis: Axis, values: NDArray, log: bool) -> None:
     axes.set(**{f"{name}scale": "log"})
     axes.set(**{f"{name}lim": (10**low, 10**high)})
     axis.set_minor_locator(NullLocator())
-    # Powers of ten alone would leave a narrow range with one tick or none.
+    # Powers of ten alone would leave a narrow range with one tick or none, so the narrower it is, the more lie between.
     _set_linear_ticks(axis)
-    if high - low > 3:
+    decades = high - low
+    if decades > 3:
         axis.set_major_locator(LogLocator(numticks=8))
-    elif high - low > 1:
+    elif decades > 1.3:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=12))
+    elif decades > 0.6:
+        axis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7), numticks=12))
 
 
 def _padded_range(values: NDArray) -> tuple[float, float]:

@@ -192,11 +192,9 @@ class Comparison:
 def error_rate(group: Group, name: str, metric: str) -> Estimate | None:
     """Estimate a group's error rate on the set called `name`. Return None if no run was scored on it."""
     reference = group.reference(name)
-    return (
-        intervals.error_rate(_errors_by_speaker(group, name, metric), _tokens_by_speaker(reference, metric))
-        if reference
-        else None
-    )
+    if reference is None:
+        return None
+    return intervals.error_rate(_errors_by_speaker(group, name, metric), _tokens_by_speaker(reference, metric))
 
 
 def _count_statuses(runs: list[Run]) -> str:

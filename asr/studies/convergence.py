@@ -40,6 +40,8 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Check:
+    """The verdict on new runs, with their mean and the limits that it was held to."""
+
     verdict: str
     mean: float  # in samples, as are the limits
     lowest: float | None

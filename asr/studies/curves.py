@@ -25,6 +25,8 @@ _CHECKSUM_BYTES = 4
 
 @dataclass(frozen=True)
 class Curve:
+    """The values of one TensorBoard tag, and the steps at which they were logged."""
+
     steps: NDArray
     values: NDArray
 

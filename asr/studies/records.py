@@ -58,6 +58,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Record:
+    """The convergence points of one recipe and one target WER."""
+
     recipe: str
     target_wer: float
     utterances: int | None  # in the training set
@@ -74,6 +76,7 @@ class Record:
         return min(self.points, key=lambda point: abs(point.batch - batch))
 
     def samples_per_epoch(self, batch: float, last_batch: str) -> int:
+        """Return the samples in an epoch at this batch size and `train.last_batch`, from a point if one has both."""
         for point in self.points:
             if point.last_batch == last_batch and math.isclose(point.batch, batch, rel_tol=1e-6):
                 return point.samples_per_epoch

@@ -19,6 +19,7 @@ Report = dict[str, Any]
 
 
 def build_report(comparison: Comparison) -> Report:
+    """Return the content of report.json."""
     differing = differing_keys(comparison.systems)
     return {
         "format": FORMAT,

@@ -49,6 +49,7 @@ class References:
         self._known: list[Reference] = []
 
     def score(self, ref: Path, hyp: Path, utt2spk: Path | None) -> ScoredSet:
+        """Count the word and character errors in `hyp`. Raises `UserError` if it lacks an utterance of `ref`."""
         words = dict(sorted(read_transcripts(ref).items()))
         hyps = read_transcripts(hyp)
         if not any(words.values()):

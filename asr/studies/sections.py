@@ -108,6 +108,7 @@ def headline(report: Report) -> str:
 
 
 def results(report: Report) -> Section:
+    """Tabulate the error rates and the cost of each compared group."""
     name = report["set"]
     metric = report["metric"]
     groups = [group for group in report["groups"] if group["compared"]]
@@ -133,6 +134,7 @@ def results(report: Report) -> Section:
 
 
 def differences(report: Report) -> Section:
+    """Tabulate the difference within each pair, with its verdict."""
     metric = report["metric"]
     other_metric = "cer" if metric == "wer" else "wer"
     rows = [
@@ -158,6 +160,7 @@ def differences(report: Report) -> Section:
 
 
 def learning_rates(report: Report) -> Section:
+    """Tabulate the learning rates of each system that was run at several."""
     rows = []
     for group in report["groups"]:
         sweep = group["rate_sweep"]
@@ -179,6 +182,7 @@ def learning_rates(report: Report) -> Section:
 
 
 def settings(report: Report) -> Section:
+    """Tabulate the settings in which the systems differ."""
     by_system = partition(report["groups"], lambda group: group["system"])
     systems = {label: groups[0]["settings"] for label, groups in by_system.items()}
     keys = sorted({key for own in systems.values() for key in own})
@@ -188,6 +192,7 @@ def settings(report: Report) -> Section:
 
 
 def runs(report: Report) -> Section:
+    """Tabulate every run, with its status."""
     metric = report["metric"]
     rows = [
         [
@@ -219,6 +224,7 @@ def contrasted_pairs(report: Report) -> list[dict[str, Any]]:
 
 
 def utterances(pair: dict[str, Any]) -> Section:
+    """Tabulate the utterances on which a pair of groups differs most."""
     rows = [
         [each["id"], *map(" ".join, (each["ref"], *each["hyps"])), *(f"{count:.1f}" for count in each["errors"])]
         for each in pair["utterances"]

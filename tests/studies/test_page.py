@@ -69,6 +69,11 @@ def test_dots_lie_at_their_ticks_and_have_titles():
     assert marks == pytest.approx([x[30], x[20]], abs=0.02)
 
 
+def test_the_low_end_of_a_wer_curve_has_a_tick():
+    chart = ElementTree.fromstring(line_chart([Line(np.arange(2), np.array([80, 12]), "s0", "run")], "Step", "WER"))
+    assert sorted(tick_places(chart, 1)) == [15, 20, 30, 50, 70]
+
+
 def test_bars_span_their_intervals_from_the_top_down():
     bars = [Bar("first", -4, -2, 0, "detected"), Bar("second", 0, 2, 6, "undetected", dots=[2, 4])]
     chart = ElementTree.fromstring(interval_chart(bars, "Difference", with_zero=True))
