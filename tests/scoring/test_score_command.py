@@ -33,6 +33,7 @@ def run_score(asr_command, tmp_path):
         ("rnnt-nnlm", "2.79 [ 1467 / 52576, 196 ins, 187 del, 1084 sub ]"),
     ],
 )
+@pytest.mark.slow
 def test_published_counts(asr_command, system, counts):
     folder = shared("data/scoring")
     status, out, _ = asr_command(

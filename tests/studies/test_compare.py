@@ -52,7 +52,7 @@ def test_groups_pairs_and_verdicts(compare, tmp_path):
     assert len(gaps) == 10 and gaps == sorted(gaps, reverse=True) and gaps[-1] > 2
 
 
-def test_the_rate_is_chosen_on_dev_and_an_edge_is_warned_of(compare, tmp_path):
+def test_the_learning_rate_is_chosen_on_dev_and_an_edge_is_warned_of(compare, tmp_path):
     for rate, dev, test in (0.1, 30, 1), (0.2, 10, 20), (0.4, 20, 1):
         made_run(tmp_path / f"inner{rate}", wer=test, dev_wer=dev, optim__lr=rate, optim__kind="inner")
         made_run(tmp_path / f"outer{rate}", wer=100 * rate, optim__lr=rate, optim__kind="outer")
@@ -103,6 +103,7 @@ def test_a_copy_counts_once_and_another_version_is_a_system(compare, tmp_path):
     assert [pair["verdict"] for pair in compare()["pairs"]] == [f"{tmp_path / 'after'} is better"]
 
 
+@pytest.mark.slow
 def test_two_real_systems_differ_and_one_does_not_from_itself(compare, tmp_path):
     stem = shared("data/scoring") / "librispeech-test-clean"
     ref, plain, rescored = (f"{stem}.{end}" for end in ("ref", "rnnt.hyp", "rnnt-nnlm.hyp"))

@@ -72,7 +72,7 @@ def test_a_path_that_exists_is_one_value(tmp_path):
     assert len(alternatives(f"train.init_from={tmp_path}/optim=lamb,seed=2")) == 1
 
 
-def test_each_run_has_a_readable_folder_and_its_own_rate():
+def test_each_run_has_a_readable_folder_and_its_own_learning_rate():
     runs = plan("demo", ["optim=adam,lamb", "optim.lr_scale=0.5,2,2.0"])
     assert [(run.exp_dir, run.values["optim"]["lr"]) for run in runs] == [
         ("exp/demo/optim=adam,optim.lr_scale=0.5", 0.003),
@@ -130,6 +130,7 @@ def test_show_prints_every_run(asr_command):
     assert status == 0 and [values["seed"] for values in yaml.safe_load_all(out)] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_repeats_no_finished_run(asr_command, folder):
     root, length = folder / "killed", ["train.epochs=6", "train.checkpoint_steps=2"]
     words = tone_recipe(folder, *length, "-m", "seed=1,2,3", exp=root.name)
@@ -178,7 +179,7 @@ def test_a_finished_run_is_not_skipped_once_its_decoding_or_its_data_change(asr_
     assert "done" in asr_command(*words, "decode.blank_penalty=1")[1].split()
 
 
-@pytest.mark.parametrize(("steps", "found_in"), [(1, "outputs"), (12, "gradients")])
+@pytest.mark.parametrize(("steps", "found_in"), [(1, "outputs"), pytest.param(12, "gradients", marks=pytest.mark.slow)])
 def test_a_diverged_run_is_shown_as_such_and_not_trained_again(asr_command, folder, steps, found_in):
     overrides = "optim=sgd", "optim.lr=1e38", "schedule=constant", f"train.max_steps={steps}", "train.epochs=12"
     words = tone_chain_recipe(folder, "-m", *overrides, "train.validate_epochs=12", exp=found_in)
@@ -194,6 +195,7 @@ def test_what_is_wrong_with_every_run_is_wrong_input(asr_command, tmp_path):
     assert status == 2 and not out and "corpus" in err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_runs_go_side_by_side_through_joblib(folder):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]

@@ -121,6 +121,7 @@ def test_a_cut_gzip_file_is_refused(tmp_path):
         NgramModel.read(tmp_path / "lm.gz")
 
 
+@pytest.mark.slow
 def test_other_toolkits_arpa_files():
     for path in [*shared("data/user-files").glob("arpa-*/*.arpa"), shared("data/an4/etc/an4.lm")]:
         if path.name == "missing_bos.arpa":
