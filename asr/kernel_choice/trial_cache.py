@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from asr.child_process import ChildFailed, ChildProcess
 from asr.files import check_format, read_json, write_json
 from asr.kernel_choice.calls import describe_roughly
-from asr.kernel_choice.child import ChildFailed, ChildProcess
 from asr.kernel_choice.hardware import describe_hardware
 from asr.kernel_choice.trial import Trial, try_op
 from asr.ops.kernels import Call, launch_obstacle

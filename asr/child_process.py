@@ -1,7 +1,7 @@
 """Runs functions in a child process under a time limit.
 
 A process cannot recover from a GPU kernel that spins or reads out of bounds, so untried kernels run in a child.
-Run as a program, this module is that child: `python -m asr.kernel_choice.child PARENT_PID`.
+Run as a program, this module is that child: `python -m asr.child_process PARENT_PID`.
 """
 
 import os
@@ -54,7 +54,7 @@ class ChildProcess:
             return
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed with the child)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "asr.kernel_choice.child", str(os.getpid())],
+            [sys.executable, "-P", "-m", "asr.child_process", str(os.getpid())],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output, start_new_session=True,
         )  # fmt: skip
         try:

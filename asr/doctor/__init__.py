@@ -1,0 +1,1 @@
+"""The checks behind `asr doctor`, and the acceptance report of a machine that `asr doctor --report` writes."""
