@@ -4,13 +4,13 @@ import tomllib
 from support import ROOT
 
 LAYERS = [
-    {"__main__", "cli", "commands", "compose", "sweep"},
+    {"__main__", "cli", "commands", "compose", "doctor", "sweep"},
     {"stages", "settings", "recognizer", "export", "studies"},
     {"training", "inference"},
     {"criteria", "search", "local", "kernel_choice"},
     {"corpora", "data", "features", "text", "graphs", "models", "optim", "parallel", "scoring"},
     {"audio", "ops"},
-    {"__init__", "devices", "errors", "files", "processes", "progress", "seeds"},
+    {"__init__", "child_process", "devices", "errors", "files", "processes", "progress", "seeds"},
 ]
 LAYER = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
