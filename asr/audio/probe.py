@@ -18,10 +18,17 @@ from numpy.typing import NDArray
 
 from asr.audio import ffmpeg, mp3, truncation
 from asr.audio.faults import AudioFault, NoSamples
-from asr.audio.sndfile import count_samples, explain, read_blocks, read_windows
+from asr.audio.sndfile import (
+    TOLERANCE_SECONDS,
+    SequentialFile,
+    copy_as_flac,
+    count_samples,
+    explain,
+    read_blocks,
+    read_windows,
+)
 from asr.files import atomic
 
-_MP3_COPY_SUFFIX = ".from-mp3"
 _QUIET_CHANNEL = 0.1  # the first channel gives way to another if it has less than this share of its energy
 _WINDOWS = 20  # at most this many windows of a file are measured to compare its channels
 _WINDOW_SECONDS = 3
@@ -45,7 +52,7 @@ class Probe(NamedTuple):
 def probe_file(path: str, copy: Path) -> Probe:
     """Check an audio file, and return its channels, sample rate and length. Raises `AudioFault` if it is unusable.
 
-    If the file has to be decoded, the result is written at `copy`, or beside it under a longer name.
+    If the file has to be decoded, the result is written at `copy`.
     """
     try:
         with open(path, "rb") as file:
@@ -86,11 +93,6 @@ def probe_command(command: str, copy: Path) -> Probe:
         raise
 
 
-def is_copy_of_mp3(path: str) -> bool:
-    """Tell whether a probe's path is FFmpeg's decoding of an MP3 file, whose samples depend on the decoder."""
-    return path.endswith(_MP3_COPY_SUFFIX)
-
-
 def _is_utf8(path: str) -> bool:
     return path == path.encode(errors="replace").decode()
 
@@ -121,8 +123,10 @@ def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
                 raise AudioFault("its header gives no length, so encode it again")
             raise NoSamples()
         if not file.seekable():  # GSM and G.721
-            _copy_as_flac(file, copy)
+            copy_as_flac(file, copy)
             return _probe_in_place(str(copy))
+        if file.subtype.startswith("MPEG") and _is_shorter_than_stated(path):  # MP3 inside WAV, with a guessed length
+            return _probe_with_ffmpeg(path, copy)
         _check_samples(file)
         return _describe(path, file, file.frames)
 
@@ -131,11 +135,9 @@ def _probe_with_ffmpeg(path: str, copy: Path) -> Probe:
     try:
         with ffmpeg.open_container(path) as container:
             if container.format.name == ffmpeg.MP3:
-                samples = mp3.length_if_readable_in_place(path, container)
-                if samples is not None:
-                    return _probe_in_place(path, samples)
-                copy = copy.with_name(copy.name + _MP3_COPY_SUFFIX)
-            elif container.format.name == "ogg":
+                samples = mp3.make_readable(path, container, copy)
+                return _probe_in_place(str(copy)) if samples is None else _probe_in_place(path, samples)
+            if container.format.name == "ogg":
                 truncation.check_ogg_ends_whole(path)
         ffmpeg.decode_to_file(path, copy)
     except av.FFmpegError as error:
@@ -156,15 +158,6 @@ def _describe(path: str, file: soundfile.SoundFile, samples: int) -> Probe:
     return Probe(path, file.channels, file.samplerate, samples, _voiced_channel(path, file, samples))
 
 
-def _copy_as_flac(file: soundfile.SoundFile, copy: Path) -> None:
-    with (
-        atomic(copy) as scratch,
-        soundfile.SoundFile(scratch, "w", file.samplerate, file.channels, format="FLAC") as decoded,
-    ):
-        for block in read_blocks(file, "int16"):
-            decoded.write(block)
-
-
 def _decode_shortened_sphere(path: str, copy: Path) -> None:
     """Decode SPHERE that is compressed with shorten.
 
@@ -176,6 +169,11 @@ def _decode_shortened_sphere(path: str, copy: Path) -> None:
         raise AudioFault(f"compressed SPHERE that cannot be decoded: {error}") from None
     with atomic(copy) as scratch:
         scratch.write_bytes(wav)
+
+
+def _is_shorter_than_stated(path: str) -> bool:
+    with SequentialFile(path) as file:
+        return count_samples(file) < file.frames - TOLERANCE_SECONDS * file.samplerate
 
 
 def _check_samples(file: soundfile.SoundFile) -> None:

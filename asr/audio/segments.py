@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from asr.audio.resampling import resample
+from asr.audio.sndfile import TOLERANCE_SECONDS
 from asr.errors import UserError
 
-_TOLERANCE_SECONDS = 0.01  # by which a file may end before its manifest says
 # An MP3 frame draws on the bits of earlier ones, so the first samples after a seek are wrong and are dropped.
 _MP3_LEAD_SAMPLES = 10_000
 
@@ -54,7 +54,7 @@ def read_audio(utterance: Segment, sample_rate: int, compact: bool = False) -> T
     except soundfile.LibsndfileError as error:
         raise UserError(f"{where} cannot be read: {error.error_string} Restore the file.") from None
     seconds = len(samples) / file_sample_rate
-    if seconds < utterance.duration - _TOLERANCE_SECONDS:
+    if seconds < utterance.duration - TOLERANCE_SECONDS:
         raise UserError(f"{where} ends after {seconds:.2f} of {utterance.duration:.2f} s. Restore the file.")
     if dtype == "float32" and not np.isfinite(samples).all():
         raise UserError(f"{where} holds samples that are not finite. Restore the file.")

@@ -1,11 +1,15 @@
 """Reading through a whole file with libsndfile, in bounded memory."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import soundfile
 from numpy.typing import NDArray
 
+from asr.files import atomic
+
 BLOCK_SAMPLES = 2**17
+TOLERANCE_SECONDS = 0.01  # by which a file may end before its stated length
 
 
 class SequentialFile(soundfile.SoundFile):
@@ -40,6 +44,17 @@ def read_windows(path: str, starts: range, length: int) -> Iterator[NDArray]:
 def count_samples(file: soundfile.SoundFile) -> int:
     """Decode the rest of an open file, and return the number of samples in each channel."""
     return sum(len(block) for block in read_blocks(file, "int16"))
+
+
+def copy_as_flac(file: soundfile.SoundFile, copy: Path) -> int:
+    """Decode the rest of an open file into a 16-bit FLAC file, and return the number of samples in each channel."""
+    with (
+        atomic(copy) as scratch,
+        soundfile.SoundFile(scratch, "w", file.samplerate, file.channels, format="FLAC") as decoded,
+    ):
+        for block in read_blocks(file, "int16"):
+            decoded.write(block)
+        return int(decoded.frames)
 
 
 def explain(error: soundfile.LibsndfileError) -> str:

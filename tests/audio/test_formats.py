@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from own_data import speak
 
 from asr.audio.faults import AudioFault
-from asr.audio.probe import is_copy_of_mp3, probe_file
+from asr.audio.probe import probe_file
 from asr.audio.recordings import open_file
 from asr.audio.segments import read_audio
 from asr.corpora import probe_store
@@ -308,8 +308,38 @@ def test_an_mp3_is_copied_only_if_libsndfile_would_misread_it(tmp_path, capfd):
     for tail, is_copied in (b"", False), (b"TAG" + bytes(125), False), (b"x" * 2000, True), (whole, True):
         path.write_bytes(whole + tail)
         probe = probe_file(str(path), tmp_path / "copy")
-        assert is_copy_of_mp3(probe.path) == is_copied and probe.samples >= 32000
+        assert (probe.path != str(path)) == is_copied and probe.samples >= 32000
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("sample_rate", "frame_samples"), [(8000, 576), (22050, 576), (44100, 1152)])
+def test_joined_mp3_files_keep_the_timing_that_stored_runs_rely_on(tmp_path, sample_rate, frame_samples):
+    alone, _ = soundfile.read(path := speak(tmp_path / "a.mp3", rate=sample_rate, word_seconds=1), dtype="int16")
+    path.write_bytes(2 * path.read_bytes())
+    copy, _ = soundfile.read(probe_file(str(path), tmp_path / "copy").path, dtype="int16")
+    start = frame_samples + 1105  # the header's own frame, and the delay of LAME and the decoder
+    np.testing.assert_allclose(copy[start : start + len(alone)], alone, atol=1)
+
+
+def test_joined_mp3_files_of_two_sample_rates_are_read_whole(tmp_path):
+    first = speak(tmp_path / "a.mp3", "one", 16000, 2).read_bytes()
+    second = speak(tmp_path / "b.mp3", "two", 44100, 2).read_bytes()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a.mp3").write_bytes(first + second)
+    (audio,) = read_all(tmp_path / "data")
+    assert 4 <= len(audio) / 16000 < 4.5 and [pitch(audio[8000:24000]), pitch(audio[-24000:-8000])] == [400, 900]
+
+
+def test_padding_before_an_mp3_does_not_hide_its_length(tmp_path):
+    path = encode(tmp_path / "a.mp3", "libmp3lame", tone_on_the_right(16000), 16000)
+    path.write_bytes(bytes(100) + path.read_bytes())
+    assert probe_file(str(path), tmp_path / "copy") == (str(path), 2, 16000, 32000, 1)
+
+
+def test_mp3_inside_wav(tmp_path):
+    encode(tmp_path / "data/a.wav", "libmp3lame", tone_on_the_right(16000), 16000)
+    (audio,) = read_all(tmp_path / "data")
+    assert 2 <= len(audio) / 16000 < 2.2 and pitch(audio[8000:24000]) == 900
 
 
 def test_opening_files_in_threads_leaves_standard_error_alone(tmp_path, capfd):
