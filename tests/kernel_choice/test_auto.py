@@ -22,7 +22,7 @@ def run(home, *overrides, recipe=tone_recipe, exp="run", **machine):
 
 
 def test_each_op_earns_its_choice_and_the_outcomes_are_cached(tmp_path):
-    # Stock torch is slow everywhere, but the optimizer's kernel is slower still, and the joint's is wrong.
+    # Stock torch is slow everywhere, and the joint's kernel is wrong.
     fault = "slow_stock,wrong:_arc_scores"
     done, info = run(tmp_path, "kernels.edit_distance=torch", fault=fault)
     printed = done.stdout + done.stderr
@@ -83,7 +83,7 @@ def test_a_resumed_run_keeps_its_choices(tmp_path):
     _, info = run(tmp_path, *overrides, fault="slow_stock")
     assert info["kernels"]["ctc"] == "fused"
     for path in (tmp_path / "run/checkpoints").iterdir():
-        if path.name != "step-00000001.pt":
+        if path.name != "step-000000001.pt":
             path.unlink()
     shutil.rmtree(tmp_path / "cache/kernels")
     _, info = run(tmp_path, *overrides, fault="slow:*")  # a new trial would choose stock torch
