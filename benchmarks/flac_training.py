@@ -11,22 +11,21 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
-import whole_step
 from made_corpus import invented_texts, typical_durations, write_part
-from timing import DEVICE, header
+from timing import DEVICE, ON_GPU, header
+from whole_step import SIZES
 
 from asr.compose import compose
 from asr.data.batch import Batch
 from asr.data.manifests import index_audio
+from asr.doctor.whole_step import our_step, random_batch
 from asr.features.fbank import FeatureSettings
-from asr.models.lstm import LstmTransducer
 from asr.scoring import read_transcripts
 from asr.stages import prepared_trainer
 from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 from asr.training.trainer import Trainer
 
-ON_GPU = DEVICE.type == "cuda"
 RECORDINGS = 200
 LISTED, WARM_UP, TIMED = (6144, 8192, 20480) if ON_GPU else (400, 8, 16)  # utterances
 ON_CPU = "model.width=128 model.predictor_width=64 model.joint_width=64 train.global_batch=4"
@@ -97,11 +96,11 @@ def training_speed(trainer: Trainer, updates: Iterator[Iterator[Batch]], folder:
         return utterances_per_second(step, WARM_UP, TIMED)
 
 
-def synthetic_speed(model: LstmTransducer) -> float:
+def synthetic_speed(dropout: bool) -> float:
     """Return the seconds of audio that the bare step trains on in a second."""
     size = 192 if ON_GPU else 4
-    step = whole_step.our_step(model)
-    batch = whole_step.random_batch(size, 250)
+    step = our_step(DEVICE, SIZES, dropout)
+    batch = random_batch(size, 250, SIZES.classes, DEVICE)
     seconds_each = FeatureSettings().frame_shift * int(batch.inputs.lengths.sum()) / size
     return seconds_each * utterances_per_second(lambda: step(batch) or size, 3 * size, 10 * size)
 
@@ -129,8 +128,8 @@ def main() -> None:
     print(f"{header()}; {workers} workers; utterances of {seconds:.1f} s on average")
     audio = from_files * seconds
     print(f"training from FLAC files: {from_files:,.0f} utterances, or {audio:,.0f} s of audio, a second")
-    for label, model in ("with", whole_step.MLPERF), ("without", whole_step.NO_DROPOUT):
-        synthetic = synthetic_speed(model)
+    for label, dropout in ("with", True), ("without", False):
+        synthetic = synthetic_speed(dropout)
         print(f"  {audio / synthetic:.0%} of the whole step on synthetic input {label} dropout ({synthetic:,.0f} s)")
 
 

@@ -12,7 +12,7 @@ _CHAPTER = 50  # utterances
 
 
 def invented_texts(durations: Iterable[float]) -> Iterator[str]:
-    """As many words as LibriSpeech's readers say in that time, by Zipf's law from as large a vocabulary."""
+    """Yield a text for each duration, at the pace of LibriSpeech's readers and by Zipf's law over 90,000 words."""
     draw = np.random.default_rng(0)
     syllables = [a + b for a in string.ascii_uppercase for b in "AEIOU"]
     ranks = np.arange(1, 90_001)
@@ -24,18 +24,21 @@ def invented_texts(durations: Iterable[float]) -> Iterator[str]:
 
 
 def typical_durations(size: int) -> list[float]:
-    """Like those of LibriSpeech's training sets: most are 12 to 16.7 s, and the mean is 12.3 s."""
+    """Return durations like those of LibriSpeech's training sets: most are 12 to 16.7 s, and the mean is 12.3 s."""
     return np.interp((np.arange(size) + 0.5) / size, [0, 0.25, 0.5, 0.95, 1], [1.5, 11.6, 13.8, 15.9, 16.7]).tolist()
 
 
 def write_part(folder: Path, recordings: Sequence[Path], texts: Iterable[str], size: int) -> None:
-    """`size` hard links to the recordings in turn, each with the next of `texts`."""
+    """Write `size` utterances as hard links to the recordings in turn, each with the next of `texts`."""
     utterances = islice(zip(cycle(recordings), texts), size)
     for chapter in count():
-        if not (members := list(islice(utterances, _CHAPTER))):
+        members = list(islice(utterances, _CHAPTER))
+        if not members:
             return
-        name, lines = f"{folder.name}{chapter // 2}-{chapter}", []
-        (place := folder / str(chapter // 2) / str(chapter)).mkdir(parents=True)
+        name = f"{folder.name}{chapter // 2}-{chapter}"
+        place = folder / str(chapter // 2) / str(chapter)
+        place.mkdir(parents=True)
+        lines = []
         for number, (recording, text) in enumerate(members):
             os.link(recording, f"{place}/{name}-{number:04}.flac")
             lines.append(f"{name}-{number:04} {text}\n")

@@ -8,6 +8,7 @@ from timing import DEVICE, header, race
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
+from asr.doctor.peers import clipped_adamw, parameters_with_gradients
 from asr.optim import Adam, Lamb, SgdMaxChange
 
 Shapes = list[tuple[int, ...]]
@@ -38,22 +39,10 @@ MODELS: dict[str, Shapes] = {
 }  # fmt: skip
 
 
-def clipped_adamw(params: list[Tensor], with_changes: bool) -> Callable[[], object]:
-    optimizer = torch.optim.AdamW(params, fused=True)
-
-    def step() -> None:
-        old = [param.clone() for param in params] if with_changes else []
-        clip_grad_norm_(params, 1.0)
-        optimizer.step()
-        if with_changes:
-            torch._foreach_sub_(old, params)
-            torch.stack(torch._foreach_norm(old))
-
-    return step
-
-
 def foreach_lamb(params: list[Tensor]) -> Callable[[], object]:
-    means, squares = ([torch.zeros_like(param) for param in params] for _ in range(2))
+    """Return a step of torch's clipping and of LAMB, written with torch's foreach functions."""
+    means = [torch.zeros_like(param) for param in params]
+    squares = [torch.zeros_like(param) for param in params]
     gradients = [param.grad for param in params if param.grad is not None]
 
     def step() -> None:
@@ -72,7 +61,7 @@ def foreach_lamb(params: list[Tensor]) -> Callable[[], object]:
 
 
 def looped_max_change(params: list[Tensor]) -> Callable[[], object]:
-    """No clip: it does less than ours."""
+    """Return a step of SGD with max-change as a loop over tensors. It does not clip, so it does less than ours."""
     pairs = [(torch.zeros_like(param), param.grad) for param in params if param.grad is not None]
 
     def step() -> None:
@@ -84,19 +73,12 @@ def looped_max_change(params: list[Tensor]) -> Callable[[], object]:
     return step
 
 
-def _parameters(shapes: Shapes) -> list[Tensor]:
-    params = [torch.randn(shape, device=DEVICE) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    return params
-
-
 @torch.no_grad()
 def main() -> None:
     print(header())
-    silent = "clip + fused AdamW"
+    without_report = "clip + fused AdamW"
     for model, shapes in MODELS.items():
-        fresh = partial(_parameters, shapes)
+        fresh = partial(parameters_with_gradients, shapes, DEVICE)
         ours = {
             "Adam": Adam(fresh(), 1e-3, weight_decay=0.01, max_grad_norm=1.0).step,
             "Lamb": Lamb(fresh(), 1e-3).step,
@@ -107,10 +89,12 @@ def main() -> None:
             "clip + foreach LAMB": foreach_lamb(fresh()),
             "max-change as a loop": looped_max_change(fresh()),
         }
-        times = race({**ours, **peers, silent: clipped_adamw(fresh(), False)}, 30)
+        times = race({**ours, **peers, without_report: clipped_adamw(fresh(), False)}, 30)
         print(f"\n{model}: {sum(torch.Size(shape).numel() for shape in shapes):,} parameters")
         for name, peer in zip(ours, peers, strict=True):
-            versus = ", ".join(f"{times[key] / times[name]:.2f}× {key} ({times[key]:.2f} ms)" for key in (silent, peer))
+            versus = ", ".join(
+                f"{times[key] / times[name]:.2f}× {key} ({times[key]:.2f} ms)" for key in (without_report, peer)
+            )
             print(f"  {name:13}{times[name]:8.2f} ms: {versus}")
 
 

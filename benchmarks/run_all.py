@@ -1,4 +1,4 @@
-"""Every benchmark beside its peer, on a GPU if there is one. docs/speed.md has the current figures."""
+"""Runs every benchmark beside its peer, on a GPU if there is one. docs/speed.md has the current figures."""
 
 import argparse
 import subprocess
@@ -7,7 +7,10 @@ from pathlib import Path
 
 NAMES = (
     "transducer_loss",
+    "lstm",
     "whole_step",
+    "chain_step",
+    "loader",
     "flac_training",
     "greedy_search",
     "edit_distance",
@@ -23,15 +26,16 @@ NAMES = (
 def main() -> None:
     parser = argparse.ArgumentParser("./run.sh benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these, of {', '.join(NAMES)}")
-    parser.add_argument("--corpus", help="a folder of LibriSpeech for flac_training; without it, noise")
+    parser.add_argument("--corpus", help="LibriSpeech's folder, for flac_training and chain_step")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in NAMES]:
         parser.error(f"there is no benchmark '{unknown[0]}'. Choose from {', '.join(NAMES)}.")
     failed = []
     for name in options.names or NAMES:
         print(f"\n== {name}", flush=True)
-        arguments = [f"--corpus={options.corpus}"] if name == "flac_training" and options.corpus else []
-        # A process each, so that none inherits another's memory or caches.
+        takes_corpus = name in ("flac_training", "chain_step")
+        arguments = [f"--corpus={options.corpus}"] if takes_corpus and options.corpus else []
+        # Each has a process of its own, so that none inherits another's memory or caches.
         command = [sys.executable, str(Path(__file__).with_name(f"{name}.py")), *arguments]
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
         if done.returncode:

@@ -30,7 +30,7 @@ def write_corpus(root: Path, size: int) -> None:
 
 
 def measure(root: Path, last_stage: str) -> tuple[float, float, float]:
-    """Wall seconds, processor seconds and peak GiB of a command that runs from stage 0 on."""
+    """Run the stages up to `last_stage`, and return the wall seconds, the processor seconds and the peak GiB."""
     places = f"corpus.root={root}", f"cache_dir={root / 'cache'}", f"exp_dir={root / 'run'}"
     sets = "corpus.train=train", "corpus.dev=dev", "corpus.test=test"
     command = [sys.executable, "-m", "asr", "run", "librispeech/rnnt", "--stop-stage", last_stage, "device=cpu"]
@@ -46,12 +46,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="*", default=[28_000, 280_000], help="training utterances")
     first: dict[str, tuple[float, float, float]] = {}
-    for size in (sizes := parser.parse_args().sizes):
+    sizes = parser.parse_args().sizes
+    for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
             write_corpus(Path(folder), size)
             print(f"{size:,} utterances, {size / sizes[0]:g}× the first")
             for phase, stage in PHASES.items():
-                wall, busy, memory = found = measure(Path(folder), stage)
+                found = measure(Path(folder), stage)
+                wall, busy, memory = found
                 before = first.setdefault(phase, found)
                 print(
                     f"  {phase}: {wall:.1f} s ({wall / before[0]:.1f}×), {busy:.1f} s of processor time, "

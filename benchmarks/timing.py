@@ -1,30 +1,35 @@
-"""Timing for the benchmarks. Contenders take turns, so that a busy moment falls on all of them."""
+"""The device and the measurements that the benchmarks share."""
 
-import statistics
-import time
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
 
 import torch
 
 from asr.devices import choose_device, device_name
+from asr.kernel_choice import measuring
+from asr.kernel_choice.measuring import Work
 
 DEVICE = choose_device("auto")
+ON_GPU = DEVICE.type == "cuda"
 
 
 def header() -> str:
+    """Return the device's name and torch's version, which every benchmark prints first."""
     return f"{device_name(DEVICE)}, torch {torch.__version__}"
 
 
-def _once(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if DEVICE.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    work()
-    wait()
-    return 1e3 * (time.perf_counter() - start)
+def race(contenders: Mapping[str, Work], rounds: int) -> dict[str, float]:
+    """Return each contender's median wall time in ms. They take turns, so that a busy moment falls on all of them."""
+    return measuring.race(contenders, DEVICE, rounds)
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each one's median wall time in ms, after three rounds of warm-up."""
-    times = [[_once(work) for work in contenders.values()] for _ in range(3 + rounds)][3:]
-    return dict(zip(contenders, map(statistics.median, zip(*times, strict=True)), strict=True))
+def peak_mib(work: Work) -> float:
+    """Return the most memory that torch holds at once during `work`, above what it held before."""
+    on_gpu = measuring.peak_gpu_mib(work, DEVICE)
+    if on_gpu is not None:
+        return on_gpu
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns())
+    return float(max(itertools.accumulate(event.nbytes() for event in changes))) / 2**20

@@ -16,7 +16,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from asr.compose import compose
 from asr.doctor.finding import Finding
 from asr.doctor.sizes import Sizes
-from asr.files import read_json
 from asr.kernel_choice.measuring import relative_error
 from asr.ops.kernels import AUTO, TORCH, current_choices
 from asr.runs.folder import RunFolder
@@ -78,7 +77,7 @@ def demo(scratch: Path, device: torch.device, sizes: Sizes) -> Finding:
     _run(command)
 
     info = folder.read_info()
-    wer = read_json(folder.results)["test"]["wer"]
+    wer = folder.read_results()["test"]["wer"]
     stops = [entry["step"] for entry in info.get("resumed", [])]
     passed = bool(stops) and (sizes.demo_wer is None or wer <= sizes.demo_wer)
     limit = "not checked at these sizes" if sizes.demo_wer is None else f"at most {sizes.demo_wer:g}% passes"
@@ -98,7 +97,7 @@ def one_rank(scratch: Path, device: torch.device, sizes: Sizes) -> Finding:
         folder = RunFolder(scratch / layout)
         overrides = [f"parallel={layout}", "parallel.processes=1", f"train.max_steps={_SHORT_RUN_STEPS}"]
         _run(_command(folder, scratch, device, sizes, [*overrides, *_kernel_overrides(), "--stop-stage=train"]))
-        events = EventAccumulator(str(folder.path / "tensorboard")).Reload()
+        events = EventAccumulator(str(folder.tensorboard)).Reload()
         curves[layout] = [torch.tensor([x.value for x in events.Scalars(tag)]) for tag in ("train/loss", "grad/norm")]
     errors = {layout: relative_error(curves[layout], curves["single"]) for layout in ("ddp", "fsdp")}
     summary = (
