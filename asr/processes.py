@@ -17,7 +17,7 @@ _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 _SAME_REQUEST_SECONDS = 1.0
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_WORTH_PROCESSES = 4000  # with fewer files than this, starting the processes takes longer than the work
+_MIN_FILES_FOR_PROCESSES = 4000  # with fewer files than this, starting the processes takes longer than the work
 _CHUNK = 250  # files that a process is given at a time
 
 
@@ -115,7 +115,7 @@ def map_files(label: str, function: Callable[[_Item], _Result], files: Sequence[
     import torch  # imported late, because commands that never need torch import this module
 
     cores = torch.get_num_threads()
-    if cores == 1 or len(files) < _WORTH_PROCESSES:
+    if cores == 1 or len(files) < _MIN_FILES_FOR_PROCESSES:
         return list(bar(label, len(files), "file", iterable=map(function, files), delay=2))
     pool = ProcessPoolExecutor(cores, initializer=serve_parent)
     try:

@@ -80,5 +80,5 @@ class Recognizer:
                         progress(samples_read / max(samples_read, recording.samples))
                     yield block
 
-            words = tuple(self._transcriber.words(resampled(blocks(), int(recording.rate), self.sample_rate)))
-        return Transcript(words, round(samples_read / recording.rate, 3))
+            words = tuple(self._transcriber.words(resampled(blocks(), int(recording.sample_rate), self.sample_rate)))
+        return Transcript(words, round(samples_read / recording.sample_rate, 3))

@@ -10,8 +10,8 @@ from typing import ClassVar
 from lhotse import MonoCut, SupervisionSegment
 
 from asr.audio.probe import Probe
-from asr.corpora import hold_out, intake
-from asr.corpora.intake import Clip, Intake, Located
+from asr.corpora import checks, hold_out
+from asr.corpora.checks import CheckedSet, Clip, LocatedRow
 from asr.corpora.probe_store import short_hash
 from asr.corpora.sources import read_source
 from asr.corpora.sources.columns import Columns
@@ -74,7 +74,7 @@ class Custom(Corpus):
         max_characters: An utterance whose transcript is longer than this cannot be used.
         hold_out: Whether held-out sets consist of whole `speakers` or of single `utterances`. `auto` takes speakers
             if there are enough of them.
-        hold_out_share: The share of the training audio that each held-out set gets, up to five hours.
+        hold_out_share: The fraction of the training audio that each held-out set gets, up to five hours.
         reserve_test: Whether a held-out test set is kept out of training, even while `test` names other data. `auto`
             is true if `test` is `held-out` when training starts.
         unicode_form: The Unicode normal form that text is converted to: `NFKC`, `NFC`, or `keep` for none.
@@ -144,7 +144,7 @@ class Custom(Corpus):
         for sources in self._sources().values():
             for source in sources:
                 files |= dict.fromkeys(file.absolute() for file in source.files)
-                located, _ = intake.locate(source, self.root, root)
+                located, _ = checks.locate(source, self.root, root)
                 files |= dict.fromkeys(each.probe.path for each in located if isinstance(each.probe, Probe))
         return list(map(Path, files))
 
@@ -156,24 +156,26 @@ class Custom(Corpus):
     def survey(self, store: Path) -> Survey:
         """Read and check all sets. `store` is the folder in the cache for the audio's probes and decoded copies."""
         survey = Survey()
-        intakes: dict[str, Intake] = {}
-        rules = intake.Rules(self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters)
+        checked_sets: dict[str, CheckedSet] = {}
+        row_settings = checks.RowSettings(
+            self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters
+        )
         for name, sources in self._sources().items():
-            located: list[Located] = []
+            located: list[LocatedRow] = []
             for source in sources:
-                found, warnings = intake.locate(source, self.root, store)
+                found, warnings = checks.locate(source, self.root, store)
                 located += found
                 survey.warnings += source.warnings + warnings
-            intakes[name] = intake.take_in(located, rules)
+            checked_sets[name] = checks.check_rows(located, row_settings)
             survey.notes.append(f"corpus.{name} is {' and '.join(dict.fromkeys(each.kind for each in sources))}")
             if name == "train":
                 survey.in_capitals = _is_in_capitals(located)
-        self._refuse_faults(intakes, store)
-        for name, taken in intakes.items():
-            survey.sets[name] = taken.clips
-            survey.set_aside[name] = sorted(taken.set_aside + taken.faults)
-            survey.warnings += [f"in corpus.{name}, {warning}" for warning in taken.warnings]
-            if not taken.clips:
+        self._refuse_faults(checked_sets, store)
+        for name, checked in checked_sets.items():
+            survey.sets[name] = checked.clips
+            survey.set_aside[name] = sorted(checked.set_aside + checked.faults)
+            survey.warnings += [f"in corpus.{name}, {warning}" for warning in checked.warnings]
+            if not checked.clips:
                 first, reason = survey.set_aside[name][0]
                 raise UserError(f"corpus.{name}={getattr(self, name)} has no usable utterance. '{first}': {reason}")
         self._hold_out(survey)
@@ -197,15 +199,18 @@ class Custom(Corpus):
         return list(filter(None, found))
 
     def _sources(self) -> dict[str, list[Source]]:
+        """Read the manifests and folders of each set that the user has named."""
         columns = Columns(self.audio_column, self.text_column, self.speaker_column, self.id_column)
         sources = {name: [read_source(path, columns) for path in self._paths(name)] for name in SETS}
         if not self.allow_commands:
             for source in chain.from_iterable(sources.values()):
-                intake.refuse_commands(source)
+                checks.refuse_commands(source)
         return {name: each for name, each in sources.items() if each}
 
-    def _refuse_faults(self, intakes: dict[str, Intake], store: Path) -> None:
-        lines = list(dict.fromkeys(f"'{key}': {fault}" for taken in intakes.values() for key, fault in taken.faults))
+    def _refuse_faults(self, checked_sets: dict[str, CheckedSet], store: Path) -> None:
+        """Raise one `UserError` that lists all unusable utterances, unless `skip_bad` is set."""
+        faults = chain.from_iterable(checked.faults for checked in checked_sets.values())
+        lines = list(dict.fromkeys(f"'{name}': {fault}" for name, fault in faults))
         if self.skip_bad or not lines:
             return
         shown = lines[:_SHOWN_FAULTS]
@@ -214,7 +219,7 @@ class Custom(Corpus):
             write_text(listing, "\n".join(lines) + "\n")
             shown.append(f"and {len(lines) - len(shown)} more; {listing} lists them all")
         raise UserError(
-            f"{len(lines)} utterance(s) cannot be used. Mend them, or set corpus.skip_bad=true to skip and count them. "
+            f"{len(lines)} utterance(s) cannot be used. Fix them, or set corpus.skip_bad=true to skip and count them. "
             "Relative audio paths start from corpus.root, the manifest's folder or the working folder."
             + "".join(f"\n  {line}" for line in shown)
         )
@@ -243,11 +248,11 @@ class Custom(Corpus):
             survey.notes.append(f"{survey.hold_out} are held out of corpus.train for {held}")
         if held and survey.hold_out == "utterances":
             survey.warnings.append(
-                f"training may hear the speakers of {held}, so new speakers will have higher error rates"
+                f"the speakers of {held} may also be in training, so expect higher error rates on new speakers"
             )
 
 
-def _is_in_capitals(located: list[Located]) -> bool:
+def _is_in_capitals(located: list[LocatedRow]) -> bool:
     """Tell whether the transcripts have no lower-case letters, apart from those in tags such as [noise]."""
     words = (word for each in located for word in (each.row.text or "").split() if word[0] not in "<[")
     return " ".join(words).isupper()

@@ -112,8 +112,9 @@ class LibriSpeech(Corpus):
         parts: dict[str, str] = {}
         for name in SETS:
             if self.dev != HELD_OUT or getattr(self, name) != HELD_OUT:
-                parts = dict.fromkeys(getattr(self, name).split("+"), name) | parts
-        return dict(sorted(parts.items(), key=lambda item: SETS.index(item[1])))
+                for part in getattr(self, name).split("+"):
+                    parts.setdefault(part, name)
+        return parts
 
     def _folders(self, root: Path) -> dict[str, Path]:
         """Find each part's folder. Raises `UserError`, with the folders that exist, if one is absent."""

@@ -19,8 +19,8 @@ from asr.files import atomic
 MP3 = "mp3"
 _OPTIONS = {
     # FFmpeg also knows playlists, which would make it open other files and addresses.
-    "format_whitelist": f"aac,aiff,amr,asf,au,flac,matroska,mov,{MP3},nistsphere,ogg,w64,wav",
-    "max_probe_packets": "1",  # else it searches 16-bit PCM for hidden DTS frames, which takes ten times as long
+    "format_whitelist": f"aac,aiff,amr,asf,au,caf,flac,matroska,mov,{MP3},nistsphere,ogg,w64,wav",
+    "max_probe_packets": "1",  # otherwise it searches 16-bit PCM for hidden DTS frames, which takes ten times as long
     "max_size": str(2**22),  # bytes in a packet of WAV or W64: a cut is noticed only if it falls inside a packet
 }
 _CODEC_DELAY_SECONDS = 0.15  # by which a whole lossy stream may fall short of the length that its container states

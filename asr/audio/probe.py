@@ -29,7 +29,7 @@ from asr.audio.sndfile import (
 )
 from asr.files import atomic
 
-_QUIET_CHANNEL = 0.1  # the first channel gives way to another if it has less than this share of its energy
+_QUIET_CHANNEL = 0.1  # the loudest channel is used if the first has less than this fraction of its energy
 _WINDOWS = 20  # at most this many windows of a file are measured to compare its channels
 _WINDOW_SECONDS = 3
 _HEADER_BYTES = 1024  # a larger file is taken to hold samples, whatever its header says
@@ -42,11 +42,7 @@ class Probe(NamedTuple):
     channels: int
     sample_rate: int
     samples: int  # in each channel
-    voiced_channel: int  # the channel to use if the user names none
-
-    @property
-    def rate(self) -> int:
-        return self.sample_rate
+    main_channel: int  # the channel to use if the user names none
 
 
 def probe_file(path: str, copy: Path) -> Probe:
@@ -60,7 +56,7 @@ def probe_file(path: str, copy: Path) -> Probe:
     except OSError as error:
         raise AudioFault(f"cannot be read: {error.strerror}") from None
     if not header:
-        raise AudioFault("empty")
+        raise AudioFault("the file is empty")
     if header.startswith(b"NIST_1A") and b"embedded-" in header:
         _decode_shortened_sphere(path, copy)
         path = str(copy)
@@ -106,6 +102,7 @@ def _is_mp3(path: str) -> bool:
 
 
 def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
+    """Check a file that libsndfile may be able to read in place, and pass any other on to FFmpeg."""
     try:
         file = soundfile.SoundFile(path)
     except soundfile.LibsndfileError:
@@ -122,7 +119,7 @@ def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
             if os.path.getsize(path) > _HEADER_BYTES:
                 raise AudioFault("its header gives no length, so encode it again")
             raise NoSamples()
-        if not file.seekable():  # GSM and G.721
+        if not file.seekable():  # codecs such as GSM and G.721
             copy_as_flac(file, copy)
             return _probe_in_place(str(copy))
         if file.subtype.startswith("MPEG") and _is_shorter_than_stated(path):  # MP3 inside WAV, with a guessed length
@@ -132,6 +129,7 @@ def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
 
 
 def _probe_with_ffmpeg(path: str, copy: Path) -> Probe:
+    """Decode a file into `copy` and describe that. Most MP3 files need no copy, and are only measured."""
     try:
         with ffmpeg.open_container(path) as container:
             if container.format.name == ffmpeg.MP3:
@@ -155,13 +153,14 @@ def _probe_in_place(path: str, samples: int | None = None) -> Probe:
 
 
 def _describe(path: str, file: soundfile.SoundFile, samples: int) -> Probe:
-    return Probe(path, file.channels, file.samplerate, samples, _voiced_channel(path, file, samples))
+    return Probe(path, file.channels, file.samplerate, samples, _main_channel(path, file, samples))
 
 
 def _decode_shortened_sphere(path: str, copy: Path) -> None:
     """Decode SPHERE that is compressed with shorten.
 
-    FFmpeg cannot decode its mu-law kind, which telephone corpora use, and makes up samples if its last block is cut.
+    FFmpeg cannot decode the mu-law kind, which telephone corpora such as Switchboard and Fisher use. It does decode
+    the PCM kind, but makes up samples if the last block is cut.
     """
     try:
         wav = desphere.transcode_bytes(Path(path).read_bytes())
@@ -192,7 +191,8 @@ def _check_samples(file: soundfile.SoundFile) -> None:
                 raise AudioFault("holds samples that are not finite")
 
 
-def _voiced_channel(path: str, file: soundfile.SoundFile, samples: int) -> int:
+def _main_channel(path: str, file: soundfile.SoundFile, samples: int) -> int:
+    """Choose the channel that holds the speech, from the energy in windows that are spread over the file."""
     if file.channels == 1:
         return 0
     energy = np.zeros(file.channels)

@@ -43,10 +43,6 @@ class Recording:
                 f"from {_SAMPLE_RATES[0]} to {_SAMPLE_RATES[-1]} Hz"
             )
 
-    @property
-    def rate(self) -> int:
-        return self.sample_rate
-
     def channel(self, number: int | None) -> Iterator[NDArray]:
         """Yield the samples of one channel in blocks. None stands for the main channel."""
         if number is None:
@@ -66,9 +62,9 @@ def open_file(path: Path) -> Iterator[Recording]:
     if not path.exists():
         raise BadAudio(f"{path}: there is no such file")
     if path.is_dir():
-        raise BadAudio(f"{path}: is a folder, so name the files in it")
+        raise BadAudio(f"{path}: is a folder. Name the files in it")
     if not path.is_file():
-        raise BadAudio(f"{path}: is not a file that can be read twice")
+        raise BadAudio(f"{path}: is a pipe or a device, which cannot be read twice. Save the audio to a file")
     with tempfile.TemporaryDirectory() as scratch:
         yield _recording_of_file(path, Path(scratch, "decoded"))
 
@@ -81,7 +77,7 @@ def _recording_of_file(path: Path, copy: Path) -> Recording:
     except AudioFault as fault:
         raise BadAudio(f"{path}: {fault}") from None
     read = partial(_file_blocks, path, probe.path)
-    return Recording(str(path), probe.sample_rate, probe.channels, probe.voiced_channel, probe.samples, read)
+    return Recording(str(path), probe.sample_rate, probe.channels, probe.main_channel, probe.samples, read)
 
 
 def _file_blocks(name: Path, path: str) -> Iterator[NDArray]:

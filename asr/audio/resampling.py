@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _ZERO_CROSSINGS = 6  # of the sinc on each side
-_ROLLOFF = 0.99  # the cutoff, as a share of the lower Nyquist frequency
+_ROLLOFF = 0.99  # the cutoff, as a fraction of the lower Nyquist frequency
 _MAX_KERNEL_ENTRIES = 10**6
 
 

@@ -12,12 +12,12 @@ from asr.errors import UserError
 from asr.progress import bar, warn
 
 _TEMPORARY_STATUSES = frozenset([HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600)])
-_RETRIES = 4  # of a request that gets no answer, or an answer with one of those statuses
+_RETRIES = 4  # a request is repeated this often if it gets no answer, or one of those statuses
 _BACKOFF_SECONDS = 1.0  # the pauses between retries double, unless the server's Retry-After says how long to wait
 _BREAKS_WITHOUT_PROGRESS = 3
 _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = 2**20
-_CURE = "Run again to resume, or set corpus.root to a copy on disk."
+_ADVICE = "Run again to resume, or set corpus.root to a copy on disk."
 
 
 class _AnnouncedRetry(urllib3.Retry):
@@ -56,7 +56,7 @@ def fetch(url: str, path: Path) -> None:
             _fetch_across_breaks(session, url, path)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             error_class = UserError if _is_wrong_address(error) else OSError
-            raise error_class(f"cannot download {url} ({error}). {_CURE}") from None
+            raise error_class(f"cannot download {url} ({error}). {_ADVICE}") from None
 
 
 def _is_wrong_address(error: Exception) -> bool:

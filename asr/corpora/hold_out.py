@@ -1,14 +1,14 @@
-"""Taking dev and test sets out of the training data. The choice follows from the names, never from the seed."""
+"""Taking dev and test sets out of the training data. The choice depends on the ids, never on the seed."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
-from asr.corpora.intake import Clip
+from asr.corpora.checks import Clip
 from asr.errors import UserError
 
-_MAX_SECONDS = 5 * 3600  # of a held-out set
-_MIN_SHARE_KEPT = 0.6  # of the speakers, for training
+_MAX_SECONDS = 5 * 3600  # the largest target for the duration of a held-out set
+_MIN_FRACTION_KEPT = 0.6  # at least this fraction of the speakers stays in training
 _MANY_SPEAKERS = 10
 _MAX_OVERSHOOT = 1.25  # a set may be this many times as long as its target
 
@@ -20,7 +20,7 @@ def suitable_unit(train: Sequence[Clip], given: Sequence[Clip], sets: int) -> st
     """
     speakers = {clip.speaker for clip in train if clip.speaker}
     unlabelled = [clip for clip in train if not clip.speaker]
-    too_few_speakers = len(speakers) - sets < _MIN_SHARE_KEPT * len(speakers)
+    too_few_speakers = len(speakers) - sets < _MIN_FRACTION_KEPT * len(speakers)
     if too_few_speakers or len(unlabelled) > len(train) / 2:
         return "utterances"
     # A user who tests on a few known speakers would lose much by keeping one of them out of training.
@@ -28,8 +28,8 @@ def suitable_unit(train: Sequence[Clip], given: Sequence[Clip], sets: int) -> st
     return "utterances" if tests_known_speakers and len(speakers) < _MANY_SPEAKERS else "speakers"
 
 
-def hold_out(clips: Sequence[Clip], names: Sequence[str], unit: str, share: float) -> dict[str, list[Clip]]:
-    """Split the clips into a set for each of `names`, each with about `share` of the audio, and "train"."""
+def hold_out(clips: Sequence[Clip], names: Sequence[str], unit: str, fraction: float) -> dict[str, list[Clip]]:
+    """Split the clips into a set for each of `names`, each with about `fraction` of the audio, and "train"."""
     groups: dict[str, list[Clip]] = defaultdict(list)
     for clip in clips:
         groups[clip.speaker if unit == "speakers" and clip.speaker else clip.id].append(clip)
@@ -41,10 +41,10 @@ def hold_out(clips: Sequence[Clip], names: Sequence[str], unit: str, share: floa
         )
     order = sorted(groups, key=lambda key: hashlib.sha256(key.encode(errors="replace")).digest())
     remaining_seconds = {key: sum(clip.duration for clip in groups[key]) for key in order}
-    target_seconds = min(share * sum(remaining_seconds.values()), _MAX_SECONDS)
+    target_seconds = min(fraction * sum(remaining_seconds.values()), _MAX_SECONDS)
     max_groups = len(groups)
     if unit == "speakers":
-        max_groups = max(1, int((1 - _MIN_SHARE_KEPT) * len(groups) / len(names)))
+        max_groups = max(1, int((1 - _MIN_FRACTION_KEPT) * len(groups) / len(names)))
     sets = {}
     for index, name in enumerate(names):
         groups_to_leave = len(names) - index  # one for each later set, and one for training

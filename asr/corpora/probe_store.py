@@ -1,4 +1,4 @@
-"""Probes of a corpus's audio, kept on disk so that each file is opened once, however often the corpus is read."""
+"""A cache of what each audio file was found to hold (its probe), so that an unchanged file is checked only once."""
 
 import contextlib
 import hashlib

@@ -21,7 +21,8 @@ def write_table(folder: Path, utterances: Sequence[Utterance]) -> None:
     texts = [getattr(utterance, name).encode(*_CODEC) for utterance in utterances for name in _TEXTS]
     ends = np.cumsum([0, *map(len, texts)])
     rows = np.zeros(len(utterances), _ROW)
-    rows["bounds"] = ends[len(_TEXTS) * np.arange(len(rows))[:, None] + np.arange(len(_TEXTS) + 1)]
+    first_text_of_row = len(_TEXTS) * np.arange(len(rows))
+    rows["bounds"] = ends[first_text_of_row[:, None] + np.arange(len(_TEXTS) + 1)]
     for name in "start", "duration", "channel":
         rows[name] = [getattr(utterance, name) for utterance in utterances]
     folder.mkdir()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from asr.text.normalise import is_unspaced
 
 if TYPE_CHECKING:
-    from asr.corpora.intake import Clip  # which loads lhotse
+    from asr.corpora.checks import Clip  # which loads lhotse
 
 TELEPHONE_SAMPLE_RATE = 8000
 TOLERATED_TOO_FAST = 0.005  # the share of utterances that may have more labels than frames
@@ -58,7 +58,7 @@ class Profile:
     @cached_property
     def is_narrowband(self) -> bool:
         """Whether nearly all of the audio was recorded at a telephone's sample rate."""
-        narrow = [clip.duration for clip in self.clips if clip.probe.rate <= TELEPHONE_SAMPLE_RATE]
+        narrow = [clip.duration for clip in self.clips if clip.probe.sample_rate <= TELEPHONE_SAMPLE_RATE]
         return sum(narrow) > 0.9 * self.seconds
 
     def describe(self) -> str:

@@ -159,6 +159,9 @@ def test_manifests_that_lhotse_wrote(root, read):
     for path in "pair", "pair/x_recordings.jsonl.gz", "pair/x_supervisions.jsonl.gz", "cuts.json", "trimmed.jsonl":
         assert said(clips := read(path)) == EXPECTED
         assert {(clip.start, clip.duration) for clip in clips} == {(0.1, 0.15)}
+    (root / "pair/x_recordings.jsonl.gz").write_bytes(b"")
+    with pytest.raises(UserError, match=r"x_recordings\.jsonl\.gz holds no lhotse recordings"):
+        read("pair")
     cuts.perturb_speed(1.1).to_file(root / "fast.jsonl")
     with pytest.raises(UserError, match=r"fast\.jsonl:1: .* has transforms"):
         read("fast.jsonl")
@@ -200,7 +203,7 @@ def test_wav_scp_and_text_alone_and_several_sources(root, read):
     assert [clip.id for clip in read(f"{path}+{root / 'more.csv'}")] == [*TEXTS, "z"]
 
 
-@pytest.mark.parametrize("end", ["-1", "-1.0", "0.905", "0.9", "0,9", "0:00.9"])
+@pytest.mark.parametrize("end", ["-1", "-1.0", "0.905", "0.9", "0,9", "0:00.9", "０．９"])
 def test_a_segment_that_runs_to_the_end(root, read, end):
     files = {"wav.scp": f"r {FOLDER}/b/b2.wav", "text": "u go", "segments": f"u r 0.3 {end}"}
     assert [(clip.start, clip.duration) for clip in read(save(root, files))] == [(0.3, 0.6)]
@@ -241,6 +244,8 @@ def test_segments_in_other_formats(root, read, manifest):
         ({"m.csv": "path,text\n" + lines("{path},{text}")}, "m.csv:2: there are 3 cells for 2 columns"),
         ({"m.csv": "path,text,Text\n" + lines("{path},a,b")}, "two columns are named 'text'"),
         ({"m.csv": "path,text\n"}, "m.csv lists no utterances"),
+        ({"m.yaml": ""}, "m.yaml lists no utterances"),
+        ({"m.yaml": "- a: b\n\tc: d"}, r"m.yaml: not valid YAML \(.* at line 2"),
         ({"m.csv": "some words"}, "m.csv: no header"),
         ({"m.json": FORMATS["nemo"]["m.json"] + "{"}, "m.json:5: not valid JSON"),
         ({"m.json": "[" * 100_000}, "nested too deeply"),
@@ -281,6 +286,7 @@ def test_a_command_runs_only_if_allowed_and_then_once(root, read, monkeypatch):
         read(".", allow_commands=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count", "audio", "text"),
     [
@@ -356,11 +362,12 @@ def test_transcripts_arrive_as_written(takes, read, name, content, texts):
     [
         ("m.csv", "a2.wav,one\na3.wav,the cat, the dog", "m.csv:2: there are 3 cells for 2 columns"),
         ("m.csv", "a2|hello Ada|hallo Ada", "which column is the transcript"),
+        ("m.csv", "a2|one|one|checked\na3|go|go|checked", "which column is the transcript"),
         ("m.csv", "a2.wav one\na3.wav\ttwo\ntake 1.wav\tgo", None),
         ("m.csv", "path,text,\na2,hello, world", "m.csv:2: there are 3 cells"),
         ("m.csv", "path,text,speaker\na2,hello, world,\na3,go,ada", "m.csv:2: there are 4 cells"),
-        ("m.json", '{"u": {"wav": "a2", "wrd": "a"}, "u": {"wav": "a3", "wrd": "b"}}', "'u' stands twice"),
-        ("m.yaml", "u: {wav: a2, wrd: a}\nu: {wav: a3, wrd: b}", "'u' stands twice"),
+        ("m.json", '{"u": {"wav": "a2", "wrd": "a"}, "u": {"wav": "a3", "wrd": "b"}}', "'u' occurs twice"),
+        ("m.yaml", "u: {wav: a2, wrd: a}\nu: {wav: a3, wrd: b}", "'u' occurs twice"),
         ("data.list", '# mine\n{"wav": "a2", "txt": "a"}', "data.list:1: not valid JSON"),
     ],
 )
@@ -373,6 +380,12 @@ def test_segments_whose_times_go_unread_get_a_warning(takes):
     for unit, warned in ("sec", False), ("ms", True):
         path = save(takes, {"m.csv": f"id,path,text,start_{unit},end_{unit}\na,a2,one,0,0.1\nb,a2,two,0.1,0.2"})
         assert any("each take all of" in each for each in own_data.survey(path, takes / "store").warnings) == warned
+
+
+def test_an_empty_start_beside_an_end_gets_a_warning(takes):
+    path = save(takes, {"m.csv": "id,path,text,start,end\na,a2,one,,0.1\nb,a2,two,0,0.2\nc,a3,go,,"})
+    warnings = own_data.survey(path, takes / "store").warnings
+    assert warnings[0] == "in corpus.train, 1 segments have an end but an empty start, and are taken to start at 0 s: a"
 
 
 def test_a_folder_keeps_files_that_differ_only_in_their_suffix(tmp_path):
@@ -402,6 +415,15 @@ def test_lhotse_manifests_that_another_program_wrote(root, read):
     cut = {"id": "c", "start": 0.1, "duration": 0.5, "supervisions": [supervision], "recording": recording}
     (clip,) = read(save(root, {"cuts.jsonl": json.dumps(cut)}))
     assert (clip.id, clip.text, clip.start, clip.duration) == ("u", "go", 0.2, 0.2)
+    recording["sources"][0]["channels"] = ["0"]
+    assert read(save(root, {"cuts.jsonl": json.dumps(cut)})) == [clip]
+    supervision["channel"] = 1
+    with pytest.raises(UserError, match=r"cuts\.jsonl:1: the recording of 'u' has no channel 1"):
+        read(save(root, {"cuts.jsonl": json.dumps(cut)}))
+    supervision["channel"] = 0
+    recording["sources"][0]["type"] = "url"
+    with pytest.raises(UserError, match=r"cuts\.jsonl:1: the audio of 'u' is a source of type 'url'"):
+        read(save(root, {"cuts.jsonl": json.dumps(cut)}))
     del supervision["start"]
     with pytest.raises(UserError, match=r"cuts\.jsonl:1: not as lhotse writes it .*'start'"):
         read(save(root, {"cuts.jsonl": json.dumps(cut)}))

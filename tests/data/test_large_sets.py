@@ -50,7 +50,7 @@ def test_processes_read_what_one_would_and_name_a_bad_file(tmp_path, monkeypatch
     for path in paths:
         soundfile.write(path, np.zeros(int(path.stem)), 8000)
     alone = read_recordings(paths), content_digests(tmp_path / "one", tmp_path, paths)
-    monkeypatch.setattr("asr.processes._WORTH_PROCESSES", 0)
+    monkeypatch.setattr("asr.processes._MIN_FILES_FOR_PROCESSES", 0)
     monkeypatch.setattr("asr.processes._CHUNK", 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert (read_recordings(paths), content_digests(tmp_path / "two", tmp_path, paths)) == alone

@@ -12,7 +12,7 @@ from support import ROOT
 
 from asr.audio.probe import Probe
 from asr.compose import compose
-from asr.corpora.intake import Clip
+from asr.corpora.checks import Clip
 from asr.families import family_of
 from asr.families.profile import Profile
 from asr.features.fbank import FeatureSettings

@@ -29,6 +29,7 @@ def read_source(path: Path, columns: Columns) -> Source:
 
 
 def _read_folder(folder: Path, columns: Columns) -> Source:
+    """Read a Kaldi data folder, a folder of audio with transcripts beside it, or the one manifest in a folder."""
     if (folder / "wav.scp").exists():
         return kaldi.read_kaldi(folder)
     pairs = pair_files(folder)
@@ -50,7 +51,7 @@ def _read_folder(folder: Path, columns: Columns) -> Source:
 
 def _read_file(path: Path, columns: Columns) -> Source:
     if has_audio_suffix(path.name):
-        raise UserError(f"{path} is one recording. Name a folder of recordings, or a manifest.")
+        raise UserError(f"{path} is an audio file, without a transcript. Name a folder of recordings, or a manifest.")
     lines = all_lines(path, MAX_FILE_BYTES)
     records = _records(path, lines)
     if records is None:
@@ -59,7 +60,7 @@ def _read_file(path: Path, columns: Columns) -> Source:
     kind = lhotse_manifests.kind_of(records)
     if kind == "cuts":
         return lhotse_manifests.read_cuts(path, records)
-    if kind is None or columns.among(records[0][1]).get("audio"):
+    if kind is None or columns.roles(records[0][1]).get("audio"):
         return read_records(path, records, columns)
     return _read_lhotse_pair(path, kind, records)
 
@@ -72,7 +73,10 @@ def _read_lhotse_pair(path: Path, kind: str, records: Records) -> Source:
             f"{path} holds lhotse {kind}, and its {_PARTNERS[kind]} are not beside it. Name the two files alike, "
             "as in recordings_a.jsonl.gz and supervisions_a.jsonl.gz."
         )
-    both = {kind: records, _PARTNERS[kind]: _records(partner, all_lines(partner, MAX_FILE_BYTES)) or []}
+    partner_records = _records(partner, all_lines(partner, MAX_FILE_BYTES))
+    if not partner_records:
+        raise UserError(f"{partner} holds no lhotse {_PARTNERS[kind]}. Restore it.")
+    both = {kind: records, _PARTNERS[kind]: partner_records}
     return lhotse_manifests.read_pair([path, partner], both["recordings"], both["supervisions"])
 
 

@@ -1,4 +1,4 @@
-"""A folder of audio, with each file's transcript beside it."""
+"""Reading a folder of audio, with each file's transcript beside it."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""JSON lines as NeMo and WeNet write them, and one JSON list or mapping, as SpeechBrain does."""
+"""Reading JSON lines, which NeMo and WeNet write, and a JSON or YAML list or mapping, which SpeechBrain writes."""
 
 import json
 from collections import Counter
@@ -15,7 +15,7 @@ Records = list[tuple[str, dict[str, Any]]]  # each record with its file and line
 
 
 class _RepeatedKey(Exception):
-    pass
+    """A mapping in a manifest has the same key twice."""
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -23,7 +23,7 @@ def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise _RepeatedKey(f"the id or key '{key}' stands twice. Remove or rename one.")
+        raise _RepeatedKey(f"the id or key '{key}' occurs twice. Remove or rename one.")
     return mapping
 
 
@@ -33,10 +33,10 @@ class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignor
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         named = [(key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
         nodes = _mapping(named)
-        for role, name in Columns().among(nodes).items():
+        for role, name in Columns().roles(nodes).items():
             value = nodes[name]
             if role in ("text", "id", "speaker") and isinstance(value, yaml.ScalarNode) and "null" not in value.tag:
-                value.tag = "tag:yaml.org,2002:str"  # else 007 is a number and `no` is false
+                value.tag = "tag:yaml.org,2002:str"  # otherwise 007 would be a number, and `no` would be false
         return super().construct_mapping(node, deep)
 
 
@@ -53,11 +53,13 @@ def yaml_records(path: Path, lines: list[str]) -> Records:
     """Parse a YAML list of records, or a mapping from ids to records."""
     check_lines(path, lines)
     try:
-        return _of_document(path, yaml.load("\n".join(lines), _YamlLoader))
+        document = yaml.load("\n".join(lines), _YamlLoader)
     except _RepeatedKey as error:
         raise UserError(f"{path}: {error}") from None
     except yaml.YAMLError as error:
-        raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}). Correct it.") from None
+        reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise UserError(f"{path}: not valid YAML ({reason}). Correct it.") from None
+    return [] if document is None else _of_document(path, document)
 
 
 def read_records(path: Path, records: Records, columns: Columns) -> Source:

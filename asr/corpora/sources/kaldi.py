@@ -1,4 +1,4 @@
-"""A Kaldi data folder: wav.scp and text, and perhaps segments and utt2spk or spk2utt."""
+"""Reading a Kaldi data folder: wav.scp and text, and optionally segments and utt2spk or spk2utt."""
 
 from pathlib import Path
 
@@ -67,7 +67,7 @@ def _recording(name: str, where: str, entry: str) -> Row:
 def _segment(name: str, where: str, rest: str, recordings: _Table) -> Row:
     recording, *span = rest.split() or [""]
     if not recording or len(span) not in (0, 2, 3):
-        raise UserError(f"{where}: '{name}' must be followed by a recording, a start, an end and perhaps a channel")
+        raise UserError(f"{where}: '{name}' must be followed by a recording, a start, an end and optionally a channel")
     if recording not in recordings:
         return Row(f"{where}, whose recording '{recording}' is not in wav.scp", None, None, name)
     row = _recording(name, *recordings[recording])

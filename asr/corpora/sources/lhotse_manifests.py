@@ -1,4 +1,4 @@
-"""lhotse's cuts, or its recordings and supervisions. Each supervision is an utterance.
+"""Reading lhotse's cuts, or its recordings and supervisions. Each supervision is an utterance.
 
 lhotse turns each record into its objects. The file itself is read like any other manifest, since lhotse's own loader
 goes by the suffix, takes no byte-order mark and cannot name the line of a fault.
@@ -121,16 +121,29 @@ def _row(where: str, supervision: SupervisionSegment, recording: Recording | Non
         raise UserError(f"{where}: '{row.id}' has transforms. Give the plain recordings; augment.* perturbs them.")
     written_channels = supervision.channel if isinstance(supervision.channel, list) else [supervision.channel]
     channels = [parse_channel(where, each) for each in written_channels]
-    source = next((each for each in recording.sources if channels[0] in each.channels), None)
-    if source is None or source.type not in ("file", "command"):
-        raise UserError(f"{where}: channel {channels[0]} of '{row.id}' is not in a file. Save the audio to files.")
+    source, channel_in_file = _find_channel(where, row, recording, channels[0])
     row.audio = str(source.source).strip()
     row.is_command = source.type == "command"
-    row.channel = source.channels.index(channels[0]) if len(channels) == 1 else None
+    row.channel = channel_in_file if len(channels) == 1 else None
     row.start = sum(parse_time(where, "start", each) or 0.0 for each in (offset, supervision.start))
     duration = parse_time(where, "duration", supervision.duration)
     row.end = None if duration is None or duration == -1 else row.start + duration
     return row
+
+
+def _find_channel(where: str, row: Row, recording: Recording, channel: int | None) -> tuple[AudioSource, int]:
+    """Return the source that holds a channel of a recording, and the channel's index in that source."""
+    for source in recording.sources:
+        source_channels = [parse_channel(where, each) for each in source.channels]
+        if channel not in source_channels:
+            continue
+        if source.type not in ("file", "command"):
+            raise UserError(
+                f"{where}: the audio of '{row.id}' is a source of type {source.type!r}, and only 'file' and 'command' "
+                "can be read. Save the audio to files."
+            )
+        return source, source_channels.index(channel)
+    raise UserError(f"{where}: the recording of '{row.id}' has no channel {channel}. Correct the channel.")
 
 
 def _text_or_none(value: object) -> str | None:

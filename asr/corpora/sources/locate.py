@@ -1,4 +1,4 @@
-"""Finding the file that a manifest means."""
+"""Finding the audio file that a path in a manifest refers to."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from asr.corpora.sources.rows import AUDIO_SUFFIXES, has_audio_suffix
 
-_AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio")  # Common Voice's, LJSpeech's, and the like
-_DATA_ROOT = re.compile(r"^(\$\{?data_root\}?|\{data_root\})[/\\]")  # SpeechBrain's
+_AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio")  # where corpora such as Common Voice and LJSpeech keep audio
+_DATA_ROOT = re.compile(r"^(\$\{?data_root\}?|\{data_root\})[/\\]")  # SpeechBrain's placeholder for the root
 
 
 class Locator:
@@ -25,7 +25,7 @@ class Locator:
         inner = [folder / name for folder in (*given, manifest_folder) for name in _AUDIO_FOLDERS]
         self._bases = [str(base) for base in (*given, manifest_folder, Path.cwd(), *inner) if base.is_dir()]
         self._real_folder = cache(os.path.realpath)
-        self.other_suffix = 0  # counts the files that were found only under another suffix
+        self.found_with_other_suffix = 0  # a count of files
 
     def find(self, written: str) -> str | None:
         """Return the file's full path, which is the same however the manifest spells it, or None if it is missing."""
@@ -39,7 +39,7 @@ class Locator:
         stems = [each.rpartition(".")[0] if has_audio_suffix(each) else each for each in spellings]
         found = self._first_existing([f"{stem}.{suffix}" for suffix in AUDIO_SUFFIXES for stem in stems])
         if found and has_audio_suffix(name):
-            self.other_suffix += 1
+            self.found_with_other_suffix += 1
         return found
 
     def _first_existing(self, names: Sequence[str]) -> str | None:

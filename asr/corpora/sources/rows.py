@@ -1,4 +1,4 @@
-"""What every reader gives: a row for each utterance, as the user's files state it."""
+"""The rows that the reader of each format returns, and the parsing of lines, times and channels that they share."""
 
 import math
 import re
@@ -16,6 +16,7 @@ AUDIO_SUFFIXES = (
     "wav", "flac", "sph", "wv1", "aiff", "aif", "au", "caf", "w64", "ogg", "oga", "opus", "mp3",
     "m4a", "aac", "mp4", "webm", "wma", "amr",
 )  # fmt: skip
+_FULL_WIDTH_MARKS = str.maketrans("．，：", ".,:")  # as East Asian keyboards type them
 
 
 @dataclass(slots=True)
@@ -27,9 +28,10 @@ class Row:
     text: str | None  # None if there is no transcript
     id: str | None = None
     speaker: str | None = None
-    start: float | None = None  # None: the whole file
-    end: float | None = None  # None: to the file's end
+    start: float | None = None  # None means the whole file
+    end: float | None = None  # None means the end of the file
     in_samples: bool = False  # start and end count samples, not seconds
+    start_is_blank: bool = False  # the row has a start column with nothing in it, and an end
     channel: int | None = None
     is_command: bool = False
     stated_seconds: float | None = None  # a whole file's duration, which is only compared with the real one
@@ -83,8 +85,9 @@ def parse_time(where: str, name: str, value: object) -> float | None:
     text = "" if value is None else str(value).strip()
     if not text:
         return None
+    with_point = re.sub(r"(?<=\d),(?=\d+$)", ".", text.translate(_FULL_WIDTH_MARKS))
     try:
-        parts = [float(part) for part in re.sub(r"(?<=\d),(?=\d+$)", ".", text).split(":")]
+        parts = [float(part) for part in with_point.split(":")]
     except ValueError:
         parts = [math.nan]
     time = math.nan

@@ -1,4 +1,4 @@
-"""CSV and TSV files under a header, and lists without one, such as LJSpeech's metadata.csv."""
+"""Reading CSV and TSV files with a header, and lists without one, such as LJSpeech's metadata.csv."""
 
 import csv
 import re
@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from statistics import multimode
 
-from asr.corpora.sources.columns import Columns, plain, row_of
+from asr.corpora.sources.columns import Columns, plain_name, row_of
 from asr.corpora.sources.locate import Locator
 from asr.corpora.sources.rows import Row, Source, has_audio_suffix, numbered
 from asr.errors import UserError
 
 _DELIMITERS = "\t|;,"
-_TITLE_LINES = 30  # that may stand above the header
+_TITLE_LINES = 30  # the header must be among this many lines at the top
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 _Record = tuple[int, list[str]]  # the number of its first line, and its cells
@@ -25,8 +25,13 @@ def read_table(path: Path, lines: list[str], columns: Columns) -> Source:
     top = [(number, lines[number - 1]) for number, _ in islice(numbered(lines), _TITLE_LINES)]
     for number, line in top:
         for delimiter in _DELIMITERS:
-            if columns.suffice(_cells(line, delimiter)):
+            if columns.has_audio_and_text(_cells(line, delimiter)):
                 return _with_header(path, lines, number, delimiter, columns)
+    return _read_list(path, lines, top, columns)
+
+
+def _read_list(path: Path, lines: list[str], top: list[tuple[int, str]], columns: Columns) -> Source:
+    """Read a table that has no header. `top` holds its first lines that are not blank, with their numbers."""
     # Commas and semicolons also occur in text, so the rarer separators go first.
     lines_split_by = {each: len([line for _, line in top if len(_cells(line, each)) > 1]) for each in _DELIMITERS}
     delimiter = next((each for each in _DELIMITERS if lines_split_by[each] > max(lines_split_by.values()) / 2), ",")
@@ -56,6 +61,7 @@ def _with_header(path: Path, lines: list[str], header_number: int, delimiter: st
 
 
 def _usual_width(records: list[_Record]) -> int:
+    """Return the most common number of cells in a record, or the smallest of several that are equally common."""
     return min(multimode(len(cells) for _, cells in records), default=0)
 
 
@@ -67,7 +73,7 @@ def _first_row(path: Path, table: list[_Record], columns: Columns) -> int | None
     for number, cells in table:
         if any(map(has_audio_suffix, cells[0].split())) or (cells[0] and locator.find(cells[0])):
             return number
-        if len(cells) > 1 and columns.among(cells).keys() & {"audio", "text"}:
+        if len(cells) > 1 and columns.roles(cells).keys() & {"audio", "text"}:
             columns.check(f"{path}:{number}", cells)
         if not most_have_suffixes and len(cells) == width and any(cells[1:]):
             return number
@@ -75,9 +81,10 @@ def _first_row(path: Path, table: list[_Record], columns: Columns) -> int | None
 
 
 def _rows(path: Path, names: list[str], records: list[_Record], columns: Columns) -> list[Row]:
-    roles = columns.among(names)
-    plain_names = list(map(plain, names))
-    for name in map(plain, roles.values()):
+    """Make a row of each record, refusing one that has more cells than there are columns."""
+    roles = columns.roles(names)
+    plain_names = list(map(plain_name, names))
+    for name in map(plain_name, roles.values()):
         if name and plain_names.count(name) > 1:
             raise UserError(f"{path}: two columns are named '{name}'. Rename one.")
     width = max(len(names), _usual_width(records))
@@ -105,7 +112,8 @@ def _without_header(path: Path, lines: list[str], first: int, delimiter: str, co
     if not columns.text and len(names) > 2 and with_third_cell:
         # LJSpeech's third column is its second with the numbers written out.
         alike = [cells for cells in with_third_cell if _share_most_words(cells[1], cells[2])]
-        if len(alike) < len(with_third_cell) / 2:
+        has_more_columns = len(names) > 3 and any(any(cells[3:]) for _, cells in records)
+        if has_more_columns or len(alike) < len(with_third_cell) / 2:
             raise UserError(
                 f"{path}: there is no header to say which column is the transcript. Add one, such as "
                 f"'{delimiter.join(['path', 'text', 'speaker'])}', or give its number, as in corpus.text_column=2."
@@ -178,5 +186,6 @@ def _record(lines: list[str], index: int, delimiter: str) -> tuple[list[str], in
 
 
 def _are_both_rows(first: list[str], second: list[str]) -> bool:
+    """Tell whether the cells of two lines look like two rows of a table, rather than one row and its continuation."""
     names_audio = [any(has_audio_suffix(cell.strip(' "')) for cell in cells) for cells in (first, second)]
     return all(names_audio) or (not any(names_audio) and min(len(first), len(second)) > 1)

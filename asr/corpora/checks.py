@@ -1,4 +1,4 @@
-"""From the rows of a user's files to utterances that can be read. Each row is either kept or listed with a reason."""
+"""Checking the rows of a user's files against their audio. Each becomes an utterance, or is listed with a reason."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _ROUNDING_SECONDS = 0.01  # a segment that ends this close before the audio's en
 _MISMATCH_SECONDS = 0.5  # a stated duration that is further from the real one gets a warning
 
 
-class Located(NamedTuple):
+class LocatedRow(NamedTuple):
     """A row, with the audio that it names and what that audio was found to hold."""
 
     row: Row
@@ -42,7 +42,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Rules:
+class RowSettings:
     """The corpus settings that decide what becomes of a row."""
 
     normalise: Callable[[str], str]
@@ -53,12 +53,12 @@ class Rules:
 
 
 @dataclass
-class Intake:
+class CheckedSet:
     """What became of the rows of one set. Each row is in exactly one of the first three lists."""
 
     clips: list[Clip] = field(default_factory=list)
     set_aside: list[tuple[str, str]] = field(default_factory=list)  # the id and the reason
-    faults: list[tuple[str, str]] = field(default_factory=list)  # the same, but leaving these out needs skip_bad
+    faults: list[tuple[str, str]] = field(default_factory=list)  # likewise; they stop the run unless skip_bad
     warnings: list[str] = field(default_factory=list)
 
 
@@ -80,7 +80,7 @@ def refuse_commands(source: Source) -> None:
         )
 
 
-def locate(source: Source, root: str | None, store: Path) -> tuple[list[Located], list[str]]:
+def locate(source: Source, root: str | None, store: Path) -> tuple[list[LocatedRow], list[str]]:
     """Find and probe the audio of each row. Returns the rows with their audio, and warnings."""
     locator = Locator(source.folder, root)
     found: dict[tuple[str | None, bool], Audio | None] = {}
@@ -92,18 +92,19 @@ def locate(source: Source, root: str | None, store: Path) -> tuple[list[Located]
     located = []
     for row in source.rows:
         audio = found[row.audio, row.is_command]
-        located.append(Located(row, audio, probes[audio] if audio else None))
+        located.append(LocatedRow(row, audio, probes[audio] if audio else None))
     warnings = []
-    if locator.other_suffix:
-        warnings.append(f"{locator.other_suffix} audio files were found under another suffix than {source.path} gives")
+    count = locator.found_with_other_suffix
+    if count:
+        warnings.append(f"{count} audio files were found under another suffix than {source.path} gives")
     return located, warnings
 
 
-def take_in(located: Sequence[Located], rules: Rules) -> Intake:
+def check_rows(located: Sequence[LocatedRow], settings: RowSettings) -> CheckedSet:
     """Check the rows of one set, and turn the usable ones into clips. Raises `UserError` if an id is repeated."""
     _fill_in_zero_offsets(located)
     recordings = naming.recording_ids([each.row for each in located], [each.audio for each in located])
-    intake = Intake()
+    checked = CheckedSet()
     where_by_id: dict[str, str] = {}
     kept: list[tuple[Row, Clip]] = []
     for each, recording in zip(located, recordings, strict=True):
@@ -113,17 +114,17 @@ def take_in(located: Sequence[Located], rules: Rules) -> Intake:
             raise UserError(f"{row.where}: the id '{name}' is already at {where_by_id[name]}. Remove or rename one.")
         where_by_id[name] = row.where
         try:
-            kept.append((row, _clip(name, recording, each, rules)))
+            kept.append((row, _clip(name, recording, each, settings)))
         except _SetAside as reason:
-            intake.set_aside.append((name, f"{reason} ({row.where})"))
+            checked.set_aside.append((name, f"{reason} ({row.where})"))
         except _Unusable as fault:
-            intake.faults.append((name, f"{fault} ({row.where})"))
-    intake.clips = [clip for _, clip in kept]
-    intake.warnings = _warnings_about_whole_files(kept)
-    return intake
+            checked.faults.append((name, f"{fault} ({row.where})"))
+    checked.clips = [clip for _, clip in kept]
+    checked.warnings = _warnings_about_whole_files(kept) + _warnings_about_blank_starts(kept)
+    return checked
 
 
-def _fill_in_zero_offsets(located: Sequence[Located]) -> None:
+def _fill_in_zero_offsets(located: Sequence[LocatedRow]) -> None:
     """Treat a row with only a duration as the first segment of a segmented file. NeMo leaves out an offset of 0."""
     segmented = {each.audio for each in located if each.row.start is not None}
     for row, audio, _ in located:
@@ -156,7 +157,14 @@ def _warnings_about_whole_files(kept: Sequence[tuple[Row, Clip]]) -> list[str]:
     return warnings
 
 
-def _clip(name: str, recording: str, located: Located, rules: Rules) -> Clip:
+def _warnings_about_blank_starts(kept: Sequence[tuple[Row, Clip]]) -> list[str]:
+    names = [clip.id for row, clip in kept if row.start_is_blank]
+    if not names:
+        return []
+    return [f"{len(names)} segments have an end but an empty start, and are taken to start at 0 s: {some(names)}"]
+
+
+def _clip(name: str, recording: str, located: LocatedRow, settings: RowSettings) -> Clip:
     """Check one row and make its clip. Raises `_SetAside` or `_Unusable` if it cannot be kept."""
     row, audio, probe = located
     if row.text is None or not (row.text or row.audio):
@@ -165,32 +173,32 @@ def _clip(name: str, recording: str, located: Located, rules: Rules) -> Clip:
         raise _Unusable(f"{row.audio} is missing" if row.audio else "has a transcript, but its audio is missing")
     if isinstance(probe, AudioFault):
         raise _Unusable(f"{audio.name}: {probe}")
-    if len(row.text) > rules.max_characters:
-        limit = f"corpus.max_characters={rules.max_characters}"
+    if len(row.text) > settings.max_characters:
+        limit = f"corpus.max_characters={settings.max_characters}"
         raise _Unusable(f"its transcript has {len(row.text)} characters, over the limit {limit}")
     first, stop = _span(row, probe)
     duration = (stop - first) / probe.sample_rate
-    if duration > rules.max_seconds:
+    if duration > settings.max_seconds:
         raise _Unusable(
-            f"lasts {duration:.1f} s, over the limit corpus.max_seconds={rules.max_seconds:g}: cut it into segments"
+            f"lasts {duration:.1f} s, over the limit corpus.max_seconds={settings.max_seconds:g}: cut it into segments"
         )
-    channel = _channel(row, probe, rules)
+    channel = _channel(row, probe, settings)
     if channel >= probe.channels:
         raise _Unusable(f"{audio.name} has no channel {channel}, counting from 0")
-    text = rules.normalise(row.text)
-    if not text and not rules.keep_empty:
+    text = settings.normalise(row.text)
+    if not text and not settings.keep_empty:
         raise _SetAside("has an empty transcript, and corpus.keep_empty=false")
     # Kaldi's convention for an unknown speaker is to repeat the utterance's id.
     speaker = naming.without_spaces(row.speaker) if row.speaker and row.speaker != row.id else None
     return Clip(name, text, speaker, recording, probe, first / probe.sample_rate, duration, channel)
 
 
-def _channel(row: Row, probe: Probe, rules: Rules) -> int:
+def _channel(row: Row, probe: Probe, settings: RowSettings) -> int:
     if probe.channels == 1:
         return 0
     if row.channel is not None:
         return row.channel
-    return probe.voiced_channel if rules.channel is None else rules.channel
+    return probe.main_channel if settings.channel is None else settings.channel
 
 
 def _span(row: Row, probe: Probe) -> tuple[int, int]:
