@@ -96,15 +96,11 @@ class SpeechDataset(Dataset[Batch]):
         inputs = [self.read(index) for index in indices]
         if len({x.dtype for x in inputs}) > 1:  # 16-bit audio beside audio of another depth
             inputs = [as_float(x) for x in inputs]
-        return self.batch(indices, Padded.of(inputs))
-
-    def batch(self, indices: list[int], inputs: Padded) -> Batch:
-        """Add the ids and targets of the utterances at `indices` to inputs that have been read already."""
         chosen = [self.utterances[index] for index in indices]
         texts = [utterance.text for utterance in chosen]
         return Batch(
             ids=[utterance.id for utterance in chosen],
-            inputs=inputs,
+            inputs=Padded.of(inputs),
             tokens=_encoded(texts, self._encode),
             ctc_targets=_encoded(texts, self._encode_ctc) if self._encode_ctc else None,
             numerators=self._numerators(texts) if self._numerators else None,

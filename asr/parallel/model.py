@@ -19,8 +19,9 @@ from asr.parallel.ranks import Ranks
 from asr.parallel.settings import ParallelSettings
 
 _Result = TypeVar("_Result")
-_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # not yet in torch 2.11
-_SYNC_BUFFERS = "forward_sync_buffers" if _RENAMED else "broadcast_buffers"
+_DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
+# torch 2.11 knows this argument only by its older name.
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
 
 
 class _Root(nn.Module):
@@ -107,10 +108,11 @@ class ParallelModel:
         """
         if self._root is None:
             return function()
-        if self.layout != "ddp":
-            self._root.set_requires_gradient_sync(exchange_gradients)
-        with self._root.no_sync() if self.layout == "ddp" and not exchange_gradients else nullcontext():
-            return self._root(function)
+        if self.layout == "ddp":
+            with nullcontext() if exchange_gradients else self._root.no_sync():
+                return self._root(function)
+        self._root.set_requires_gradient_sync(exchange_gradients)
+        return self._root(function)
 
     @torch.no_grad()
     def finish_gradients(self, factor: float) -> None:

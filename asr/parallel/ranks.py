@@ -80,8 +80,8 @@ class Ranks:
                 work()
         except (UserError, OSError) as error:
             # A subclass may take other arguments than its message, and then cannot be unpickled.
-            kind = next(kind for kind in (TrainingDiverged, UserError, OSError) if isinstance(error, kind))
-            dist.broadcast_object_list([kind(str(error))], 0, group)
+            base_class = next(base for base in (TrainingDiverged, UserError, OSError) if isinstance(error, base))
+            dist.broadcast_object_list([base_class(str(error))], 0, group)
             raise
         dist.broadcast_object_list(outcome, 0, group)
         if outcome[0]:

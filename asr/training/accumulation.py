@@ -82,7 +82,7 @@ class GradientAccumulator:
         accumulated = Accumulated()
         for index, (batch, is_last) in enumerate(_marking_last(micro_batches)):
             augment_seed = self._stream_seed(f"augment {index}" if index else "augment", step)
-            if batch.is_filler:
+            if batch.is_filler:  # it takes part in the ranks' collectives, and must change nothing
                 with self.statistics.preserved():
                     loss = self.forward(batch, step, augment_seed, is_last)
                     (0 * loss.total).backward()

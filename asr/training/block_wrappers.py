@@ -38,13 +38,19 @@ class BlockWrappers:
             return
         # An LSTM is one call of cuDNN or of our kernels, which leaves the compiler nothing to fuse.
         compiled = [block for block in blocks if compile and not _is_recurrent(block)]
+        recomputed = [block for block in blocks if activation_checkpointing and not _has_cudnn_dropout(block)]
         for block in blocks:
             forward = _compiled(block.forward) if block in compiled else block.forward
-            self._forwards[block] = partial(_checkpointed, block, forward) if activation_checkpointing else forward
+            self._forwards[block] = partial(_checkpointed, block, forward) if block in recomputed else forward
         if compile:
             note(f"compiling {len(compiled)} of the model's {len(blocks)} blocks; recurrent ones are never compiled")
         if activation_checkpointing:
-            note(f"the activations of {len(blocks)} blocks are computed again in the backward pass")
+            note(f"the activations of {len(recomputed)} blocks are computed again in the backward pass")
+        if activation_checkpointing and len(recomputed) < len(blocks):
+            warn(
+                f"{len(blocks) - len(recomputed)} block(s) keep their activations, since they use the `dropout` of a "
+                "torch.nn.LSTM, GRU or RNN, whose masks cuDNN cannot draw again. Put nn.Dropout between single layers."
+            )
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -61,6 +67,11 @@ class BlockWrappers:
 
 def _is_recurrent(block: nn.Module) -> bool:
     return any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in block.modules())
+
+
+def _has_cudnn_dropout(block: nn.Module) -> bool:
+    """Return whether, on a GPU, the block draws dropout masks from cuDNN's own state, which torch cannot restore."""
+    return any(isinstance(module, nn.RNNBase) and module.dropout > 0 for module in block.modules())
 
 
 def _compiled(forward: Forward) -> Forward:
@@ -97,7 +108,11 @@ def _checkpointed(block: nn.Module, forward: Forward, *args: Any, **kwargs: Any)
     def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         return nullcontext(), _as_in_the_first_pass(block, copies, kernel_choices)
 
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    def call(*values: Any) -> Any:
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    # torch restores the random state only of the devices that it finds among the positional arguments.
+    return checkpoint(call, *args, *kwargs.values(), use_reentrant=False, context_fn=contexts)
 
 
 @contextmanager

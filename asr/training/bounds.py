@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -63,12 +63,13 @@ class BoundTally:
         by_layer = {"max_change_per_layer": (reports.layer_names, reports.layer_factor < 1)}
         for name in {"ratio_min", "ratio_max"} & set(self._in_force):
             by_layer[name] = reports.tensor_names, self._at_ratio_bound(name, reports)
-        keys = [*acted, *by_layer, *(f"{name}/{layer}" for name, (layers, _) in by_layer.items() for layer in layers)]
-        masks = [mask for _, mask in by_layer.values()]
-        table = torch.column_stack([*acted.values(), *(mask.any(1) for mask in masks), *masks])
+        for name, (layers, on_layer) in by_layer.items():
+            acted[name] = on_layer.any(1)
+            acted.update(zip((f"{name}/{layer}" for layer in layers), on_layer.unbind(1), strict=True))
+        table = torch.column_stack(list(acted.values()))  # a row for each step, and a column for each key
         after_warmup = torch.tensor(steps) > self._warmup_steps
-        for tally, rows in (self._all, table), (self._after_warmup, table[after_warmup]):
-            tally.update({key: count for key, count in zip(keys, rows.sum(0).tolist(), strict=True) if count})
+        self._all += _column_sums(acted, table)
+        self._after_warmup += _column_sums(acted, table[after_warmup])
 
     def _at_ratio_bound(self, name: str, reports: StepReport) -> Tensor:
         """Return (steps, tensors): whether each of LAMB's trust ratios was clamped to the bound `name`."""
@@ -122,6 +123,10 @@ class BoundTally:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._all = Counter(state["all"])
         self._after_warmup = Counter(state["late"])
+
+
+def _column_sums(keys: Iterable[str], table: Tensor) -> Counter[str]:
+    return Counter(dict(zip(keys, table.sum(0).tolist(), strict=True)))
 
 
 def _layers(tally: Counter[str], bound: str) -> dict[str, int]:

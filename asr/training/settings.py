@@ -15,7 +15,7 @@ class TrainSettings:
     """How long a model trains, on which batches, and how each step is computed.
 
     Attributes:
-        epochs: Training ends after this many passes over the training set.
+        epochs: Training ends after this many epochs. An epoch goes through the training set once.
         max_steps: If set, training ends after this many optimizer steps at the latest. The cosine schedule is fitted to
             whichever end comes first.
         stop_wer: If set, training ends at the first validation whose dev WER, in percent, is at or below this.
@@ -24,8 +24,9 @@ class TrainSettings:
         batch_seconds: The seconds of audio in one optimizer step, over all ranks and with padding. It applies only
             while `global_batch` is unset.
         last_batch: What becomes of an epoch's one partial batch: `keep` it, `pad` it with repeats, or `drop` it.
-        pass_utterances: The most utterances in a micro-batch. A rank's part of a batch that is over this limit is
-            split into micro-batches, for gradient accumulation.
+        pass_utterances: The most utterances in a micro-batch, which is one forward and backward pass. Setting this,
+            `pass_seconds` or `pass_cells` turns on gradient accumulation: a batch that is over a limit is split into
+            micro-batches, whose gradients add up to one optimizer step.
         pass_seconds: The most seconds of audio in a micro-batch, with padding and before speed perturbation.
         pass_cells: The most lattice cells in a micro-batch, counted as utterances × 10 ms frames × (labels + 1), with
             padding and before speed perturbation.
@@ -40,8 +41,8 @@ class TrainSettings:
         activation_checkpointing: Whether each block's activations are computed again in the backward pass instead of
             being kept, which saves memory and costs time.
         deterministic: Whether torch uses only algorithms that repeat bit for bit, as far as it has them.
-        workers: The number of processes that load batches for each rank. If it is unset, a CPU gets none, and a GPU
-            gets one for each of its rank's cores minus one, up to 20.
+        workers: The number of data loader processes that read batches for each rank. If it is unset, a run on a CPU has
+            none, and a run on GPUs has min(20, cores for each rank − 1).
         validate_epochs: The number of epochs between validations. The last step always has one.
         checkpoint_steps: The number of steps between checkpoints. The last step always has one.
         keep_checkpoints: The number of the newest checkpoints that are kept.

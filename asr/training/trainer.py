@@ -153,7 +153,9 @@ class Trainer:
 
         with deterministic_algorithms(self.settings.deterministic):
             own = self._accumulator.accumulate(micro_batches, self.position.step)
-            frames, utterances, stop_requests = self.ranks.add_up(own.frames, len(own.ids), int(self._stop_requested()))
+            # A request to stop travels with the counts, so that all ranks stop after the same step.
+            own_stop_requests = 1 if self._stop_requested() else 0
+            frames, utterances, stop_requests = self.ranks.add_up(own.frames, len(own.ids), own_stop_requests)
             divisor = loss_divisor(self.loss_per, frames, utterances)
             self.parallel.finish_gradients(own.divided_by / divisor)
             self.optimizer.step()

@@ -110,6 +110,7 @@ def test_a_run_killed_in_every_stage_equals_an_unbroken_one(tmp_path, corpus_url
     assert saved(tmp_path / "broken/run", "best.pt")["step"] == best[0]
 
 
+@pytest.mark.slow
 def test_sigterm_and_ctrl_c_save_and_stop(recipe, tmp_path):
     assert Child(jobs.command, recipe(exp="unbroken")).wait() == 0
     for step, action in (3, jobs.terminate_group), (6, jobs.press_ctrl_c):
@@ -244,6 +245,7 @@ def test_a_dead_or_frozen_rank_does_not_hang_the_others(recipe, layout, ranks, f
         last.kill()
 
 
+@pytest.mark.slow
 def test_a_dead_loader_worker_is_named(recipe):
     child = Child(jobs.command, recipe("train.workers=1", "train.epochs=9"), (STEP, [2], jobs.kill_workers))
     assert child.wait() == 1 and "Lower train.workers" in child.err and "Traceback" not in child.err

@@ -33,7 +33,7 @@ def saved_bytes(trainer):
     [
         ("transducer", "model.dropout=0.2 train.pass_utterances=3"),
         ("chain", "train.precision=bf16"),
-        ("lstm", "model.dropout=0.3"),
+        pytest.param("lstm", "model.dropout=0.3", marks=pytest.mark.slow),
     ],
 )
 def test_checkpointing_keeps_less_and_changes_no_number(tmp_path, model, overrides):
@@ -56,6 +56,18 @@ def test_torchs_own_batch_norm_and_dropout_are_recomputed_faithfully():
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert checkpointed[0][1].num_batches_tracked == 1
     assert all(now is before for now, before in zip(checkpointed.buffers(), buffers, strict=True))
+
+
+def test_a_block_with_cudnns_own_dropout_is_not_recomputed(capsys):
+    model = Stack(nn.GRU(2, 2, num_layers=2, dropout=0.5), nn.GRU(2, 2))
+    calls = []
+    for block in model:
+        block.check_forward_args = lambda *_, block=block: calls.append(block)
+    with BlockWrappers(model, compile=False, activation_checkpointing=True).applied():
+        loss = sum(block(input=torch.ones(3, 1, 2))[0].sum() for block in model)
+    loss.backward()
+    assert [calls.count(block) for block in model] == [1, 2]
+    assert "warning: 1 block(s) keep their activations" in capsys.readouterr().err
 
 
 def test_a_backward_pass_in_another_thread_recomputes_with_the_same_kernels():
@@ -96,11 +108,11 @@ def test_compiled_blocks_take_the_same_steps_and_serve_every_shape_and_dropout(t
     expected = take_steps(tone_trainer(tmp_path, model, "optim=sgd", "optim.lr=0.01"), 8)
     trainer = tone_trainer(tmp_path, model, "optim=sgd", "optim.lr=0.01", "train.compile=true", CHECKPOINTING)
     torch.testing.assert_close(take_steps(trainer, 8), expected, atol=1e-4, rtol=1e-3)
-    assert (
-        1 <= len(compiled_graphs) <= {"transducer": 1, "chain": 3}[model]
-    )  # a head, and a layer with and without dropout
+    most_graphs = {"transducer": 1, "chain": 3}[model]  # for chain: a head, and a layer with and without dropout
+    assert 1 <= len(compiled_graphs) <= most_graphs
 
 
+@pytest.mark.slow
 def test_an_lstm_is_left_uncompiled_and_the_run_says_so(tmp_path, compiled_graphs, capsys):
     found = take_steps(tone_trainer(tmp_path, "lstm", "train.compile=true"), 1)
     assert "compiling 0 of the model's 3 blocks" in capsys.readouterr().err and not compiled_graphs

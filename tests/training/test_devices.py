@@ -60,6 +60,7 @@ def test_a_gpu_needs_no_triton(monkeypatch):
     assert choose_device("cuda") == torch.device("cuda", 0)
 
 
+@pytest.mark.slow
 def test_full_precision_follows_the_old_and_the_new_tf32_settings():
     """In a process of its own, since torch cannot forget which settings were used."""
     program = """
@@ -81,6 +82,14 @@ for setting in (
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_full_precision_works_after_the_new_tf32_setting(monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn.conv, "fp32_precision", "ieee")
+    with full_precision():
+        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "ieee")
+    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
 
 
 def test_tf32_stays_off_until_the_last_thread_is_done():

@@ -8,9 +8,11 @@ import sys
 import pytest
 import torch
 from support import scalars, tone_recipe, write_tone_corpus
+from training.trainers import take_steps, tone_trainer
 
 from asr.compose import compose
 from asr.criteria.transducer import TransducerLoss
+from asr.parallel.model import ParallelModel
 from asr.settings import flatten
 from asr.training import checkpoints
 from asr.training.trainer import Trainer
@@ -65,7 +67,12 @@ def spy_on_micro_batches(monkeypatch, react):
 
 
 @pytest.mark.parametrize(
-    ("per", "limit"), [("utterance", "pass_utterances=3"), ("frame", "pass_cells=2000"), ("sum", "pass_seconds=2")]
+    ("per", "limit"),
+    [
+        ("frame", "pass_cells=2000"),
+        pytest.param("utterance", "pass_utterances=3", marks=pytest.mark.slow),
+        pytest.param("sum", "pass_seconds=2", marks=pytest.mark.slow),
+    ],
 )
 def test_accumulated_gradients_add_up_to_those_of_the_whole_batch(mlperf, tmp_path, monkeypatch, per, limit):
     overrides, sizes = [*NOT_RANDOM.split(), "optim=max_change", f"optim.loss_per={per}", "optim.lr=0.01"], []
@@ -76,6 +83,26 @@ def test_accumulated_gradients_add_up_to_those_of_the_whole_batch(mlperf, tmp_pa
     split, whole = scalars(tmp_path / "run"), scalars(tmp_path / "whole")
     for tag in "train/loss", "train/transducer_loss", "train/samples", "grad/norm", "change/total":
         torch.testing.assert_close(torch.tensor(split[tag]), torch.tensor(whole[tag]), atol=0, rtol=1e-4)
+
+
+class OwnLayer(torch.nn.Identity):
+    """Stands for any module from outside asr and torch."""
+
+
+@pytest.mark.parametrize(("extra", "is_rounded"), [(torch.nn.Identity(), True), (OwnLayer(), False)])
+def test_only_models_of_our_own_get_more_padding(tmp_path, monkeypatch, extra, is_rounded):
+    def parallel_with_extra(model, *arguments):
+        model.extra = extra
+        return ParallelModel(model, *arguments)
+
+    monkeypatch.setattr("asr.stages.assembly.ParallelModel", parallel_with_extra)
+    monkeypatch.setattr("asr.training.accumulation.padded_length", lambda length, _: length + 16)  # as on a GPU
+    padding = []
+    spy_on_micro_batches(
+        monkeypatch, lambda batch: padding.append(batch.inputs.values.shape[1] - int(batch.inputs.lengths.max()))
+    )
+    take_steps(tone_trainer(tmp_path, "transducer"), 1)
+    assert padding == [16 if is_rounded else 0]
 
 
 def test_the_memory_check_takes_the_largest_micro_batch_and_leaves_no_trace(asr_command, tmp_path, monkeypatch):
@@ -100,6 +127,7 @@ def test_running_out_of_memory_names_a_setting_that_cures_it(mlperf, tmp_path, m
     assert json.loads((tmp_path / "run/run.json").read_text())["pass_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_in_validation_loses_no_step(mlperf, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("asr.inference.transducer_decoder.search", lambda *_: torch.empty(2**60))

@@ -13,6 +13,7 @@ from asr.devices import choose_device
 from asr.errors import UserError
 from asr.ops import use_kernels
 from asr.ops.transfer import sent_together, to_device
+from asr.training.block_wrappers import BlockWrappers
 from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
@@ -63,8 +64,23 @@ def on_old_cards(folder):
         return str(refusal.value), choose_device("auto").type, printed.getvalue()
 
 
+class DropoutBlock(torch.nn.Dropout):
+    def list_blocks(self):
+        return [self]
+
+
+def dropout_called_by_keyword():
+    """Return the output and the gradient, which for an input of ones are the same mask."""
+    block = DropoutBlock(0.5)
+    ones = torch.ones(64, device="cuda", requires_grad=True)
+    with BlockWrappers(block, compile=False, activation_checkpointing=True).applied():
+        output = block(input=ones)
+    output.sum().backward()
+    return output.detach().cpu(), ones.grad.cpu()
+
+
 def observe(folder):
-    found = {"transfers": transfers(), "old cards": on_old_cards(folder)}
+    found = {"transfers": transfers(), "old cards": on_old_cards(folder), "by keyword": dropout_called_by_keyword()}
     with use_kernels("fused"), simulating(run_kernels=False), mock.patch("asr.data.workers._LARGE_INPUTS", 2**30):
         for name, arguments in STEPS.items():
             found[name] = second_step(tone_trainer(folder, *arguments, device="cuda"))
@@ -122,6 +138,7 @@ def test_rounded_padding_gives_the_steps_of_the_cpu(observed, model):
 
 def test_checkpointing_repeats_the_devices_dropout(observed):
     torch.testing.assert_close(observed["checkpointing", "true"], observed["checkpointing", "false"], atol=0, rtol=0)
+    assert torch.equal(*observed["by keyword"])
 
 
 def test_old_cards_get_a_refusal_of_bf16_or_the_cpu(observed):

@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 
 import pytest
 import torch
@@ -109,6 +110,20 @@ def test_a_resumed_run_equals_an_unbroken_one(run, tmp_path, monkeypatch, overri
     assert scalars(tmp_path / "run") == scalars(tmp_path / "unbroken")
 
 
+def test_sigterm_finishes_the_step_and_saves(run, tmp_path, monkeypatch):
+    step = Trainer.step
+
+    def step_with_signal(trainer, *arguments):
+        if trainer.position.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+        step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "step", step_with_signal)
+    status, _, err = run()
+    assert status == 1 and "with a checkpoint after step 3" in err
+    assert checkpoints.load(tmp_path / "run/checkpoints/step-000000003.pt")["position"]["step"] == 3
+
+
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop_after(patch, 7)
@@ -147,12 +162,17 @@ def test_a_run_says_which_bounds_hold_and_how_often_they_acted(run, tmp_path):
     ):
         counts = {key.partition("/")[2]: sum(map(acts, values(curves, key))) for key in curves if key.startswith(tag)}
         assert acted[bound]["layers"] == {layer: count for layer, count in counts.items() if count} != {}
-    assert "no longer matters" not in run("optim=max_change", "train.epochs=6", exp="calm")[2]
+
+
+@pytest.mark.slow
+def test_caps_that_seldom_act_bring_no_warning(run):
+    status, _, err = run("optim=max_change", "train.epochs=6")
+    assert status == 0 and "no longer matters" not in err
 
 
 def test_the_loss_normalisation_is_a_setting(run, tmp_path):
     for per in "sum", "utterance", "frame":
-        run(f"optim.loss_per={per}", "train.max_steps=1", exp=per)
+        run(f"optim.loss_per={per}", "train.max_steps=1", "--stop-stage", "train", exp=per)
     for tag in "train/loss", "grad/norm":
         whole, by_utterance, by_frame = (
             values(scalars(tmp_path / per), tag)[0] for per in ("sum", "utterance", "frame")
@@ -162,11 +182,12 @@ def test_the_loss_normalisation_is_a_setting(run, tmp_path):
 
 
 def test_layer_entries_can_be_thinned(run, tmp_path):
-    run("log.layer_steps=4")
+    run("log.layer_steps=4", "--stop-stage", "train")
     curves = scalars(tmp_path / "run")
     assert [step for step, _ in curves["change/layer/to_joint.bias"]] == [1, 5, 9] and len(curves["change/total"]) == 10
 
 
+@pytest.mark.slow
 def test_bf16_trains(run, tmp_path):
     assert "in bf16" in run("train.precision=bf16", exp="bf16")[2]
     run("train.precision=float32")
