@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from lhotse.supervision import AlignmentItem
 
 from asr.audio.segments import as_float, read_audio
+from asr.compose import compose
 from asr.data.batch import SpeechDataset
 from asr.data.manifests import make_cut, read_recordings, write_manifest
 from asr.data.micro_batches import MicroBatchSplitter
@@ -147,3 +148,14 @@ def test_16_bit_audio_travels_as_such_and_mixes_with_other(tmp_path):
     (tmp_path / "1.flac").write_text("damaged")
     with pytest.raises(UserError, match=r"^\S+1\.flac .* cannot be read"):
         list(load_in_workers(dataset, [[0, 1]], 1, pin_memory=False))
+
+
+@pytest.mark.parametrize(
+    ("workers", "device", "cores", "ranks", "expected"),
+    [(None, "cpu", 16, 1, 0), (None, "cuda", 16, 1, 15), (None, "cuda", 16, 4, 3), (None, "cuda", 64, 1, 20),
+     (None, "cuda", 2, 4, 0), (0, "cuda", 16, 1, 0), (3, "cpu", 16, 1, 3)],
+)  # fmt: skip
+def test_a_gpu_gets_workers_unless_told_otherwise(monkeypatch, workers, device, cores, ranks, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    settings = compose("an4/tdnn", [] if workers is None else [f"train.workers={workers}"]).train
+    assert settings.worker_count(torch.device(device), ranks) == expected

@@ -84,12 +84,15 @@ for setting in (
     assert done.returncode == 0, done.stderr
 
 
-def test_full_precision_works_after_the_new_tf32_setting(monkeypatch):
+def test_full_precision_works_after_the_new_tf32_setting():
     cudnn = torch.backends.cudnn
-    monkeypatch.setattr(cudnn.conv, "fp32_precision", "ieee")
-    with full_precision():
-        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "ieee")
-    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
+    cudnn.conv.fp32_precision = "ieee"
+    try:
+        with full_precision():
+            assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "ieee")
+        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
+    finally:
+        cudnn.conv.fp32_precision = "tf32"
 
 
 def test_tf32_stays_off_until_the_last_thread_is_done():

@@ -105,6 +105,7 @@ def test_only_models_of_our_own_get_more_padding(tmp_path, monkeypatch, extra, i
     assert padding == [16 if is_rounded else 0]
 
 
+@pytest.mark.slow
 def test_the_memory_check_takes_the_largest_micro_batch_and_leaves_no_trace(asr_command, tmp_path, monkeypatch):
     write_tone_corpus(tmp_path / "corpus")
     with monkeypatch.context() as patch:

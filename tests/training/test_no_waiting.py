@@ -1,6 +1,6 @@
 """Without a GPU, the meta device stands in for one: it has no values, so any wait for a value raises.
 
-The kernels' launches do nothing here. `asr doctor` makes the same check on a real GPU.
+The kernels' launches do nothing here. Unlike the simulated GPU, this works with every version of torch.
 """
 
 import contextlib
@@ -65,6 +65,7 @@ def trainer_on_meta(tmp_path, monkeypatch):
         ("optim=max_change", tone_chain_recipe),
     ],
 )
+@pytest.mark.slow
 def test_only_logging_waits_for_the_device(trainer_on_meta, overrides, recipe):
     settings, trainer = trainer_on_meta(overrides, recipe)
     log = StepLog(None, settings.log, False)
@@ -76,7 +77,14 @@ def test_only_logging_waits_for_the_device(trainer_on_meta, overrides, recipe):
         log.flush()
 
 
-@pytest.mark.parametrize("overrides", ["decode=greedy", "decode=beam", "decode=beam model.monotonic=false"])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "decode=greedy",
+        pytest.param("decode=beam", marks=pytest.mark.slow),
+        pytest.param("decode=beam model.monotonic=false", marks=pytest.mark.slow),
+    ],
+)
 def test_search_waits_only_for_its_result(trainer_on_meta, monkeypatch, overrides):
     settings, trainer = trainer_on_meta(overrides)
     batch = next(trainer.dataset.load([[0, 1]], META))

@@ -1,4 +1,4 @@
-"""The trainer's GPU branches, on the simulated GPU. One process makes all the observations."""
+"""The trainer's GPU branches, on the simulated GPU. For each tier of tests, one process makes all observations."""
 
 import io
 from contextlib import closing, redirect_stderr
@@ -18,11 +18,7 @@ from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
 pytestmark = pytest.mark.xdist_group("simulated steps")
-STEPS = {
-    "transducer": ("transducer",),
-    "chain": ("chain",),
-    "chain from audio, by workers": ("chain", "features.train_from=audio", "train.workers=1"),
-}
+CHAIN_STEPS = {"from features": (), "from audio, by workers": ("features.train_from=audio", "train.workers=1")}
 NO_DROPOUT = "model.dropout=0", "model.predictor_dropout=0", "model.predictor_masking=0"
 
 
@@ -79,11 +75,18 @@ def dropout_called_by_keyword():
     return output.detach().cpu(), ones.grad.cpu()
 
 
-def observe(folder):
+def observe_quickly(folder):
     found = {"transfers": transfers(), "old cards": on_old_cards(folder), "by keyword": dropout_called_by_keyword()}
+    with use_kernels("fused"), simulating(run_kernels=False):
+        found["step"] = second_step(tone_trainer(folder, "transducer", device="cuda"))
+    return found
+
+
+def observe_at_length(folder):
+    found = {}
     with use_kernels("fused"), simulating(run_kernels=False), mock.patch("asr.data.workers._LARGE_INPUTS", 2**30):
-        for name, arguments in STEPS.items():
-            found[name] = second_step(tone_trainer(folder, *arguments, device="cuda"))
+        for name, overrides in CHAIN_STEPS.items():
+            found[name] = second_step(tone_trainer(folder, "chain", *overrides, device="cuda"))
         with mock.patch("asr.data.workers._LARGE_INPUTS", 0):
             found["large inputs"] = second_step(tone_trainer(folder, "chain", "train.workers=1", device="cuda"))
     with use_kernels("torch"):
@@ -104,7 +107,12 @@ def observe(folder):
 
 @pytest.fixture(scope="module")
 def observed(tmp_path_factory):
-    return call_on_simulated_gpu(observe, tmp_path_factory.mktemp("simulated"))
+    return call_on_simulated_gpu(observe_quickly, tmp_path_factory.mktemp("simulated"))
+
+
+@pytest.fixture(scope="module")
+def observed_at_length(tmp_path_factory):
+    return call_on_simulated_gpu(observe_at_length, tmp_path_factory.mktemp("simulated"))
 
 
 def test_tensors_of_every_kind_arrive_whole_in_one_copy(observed):
@@ -117,28 +125,42 @@ def copies_of_the_micro_batch(records):
     return [site for site in records.copies_to_device.elements() if "GradientAccumulator.accumulate" in site.callers]
 
 
-@pytest.mark.parametrize("name", STEPS)
-def test_a_micro_batch_takes_one_copy_and_a_step_never_waits(observed, name):
-    assert len(copies_of_the_micro_batch(observed[name])) == 1, observed[name].copies_to_device
-    assert not observed[name].waits
+def test_a_micro_batch_takes_one_copy_and_a_step_never_waits(observed):
+    assert len(copies_of_the_micro_batch(observed["step"])) == 1, observed["step"].copies_to_device
+    assert not observed["step"].waits
 
 
-def test_large_inputs_go_straight_from_the_loaders_pinned_memory(observed):
-    assert len(copies_of_the_micro_batch(observed["large inputs"])) == 2
-    assert not observed["large inputs"].waits
+def test_checkpointing_repeats_the_dropout_of_a_block_that_is_called_by_keyword(observed):
+    assert torch.equal(*observed["by keyword"])
+
+
+@pytest.mark.parametrize("name", CHAIN_STEPS)
+@pytest.mark.slow
+def test_a_chain_models_graphs_travel_in_the_same_copy(observed_at_length, name):
+    assert len(copies_of_the_micro_batch(observed_at_length[name])) == 1, observed_at_length[name].copies_to_device
+    assert not observed_at_length[name].waits
+
+
+@pytest.mark.slow
+def test_large_inputs_go_straight_from_the_loaders_pinned_memory(observed_at_length):
+    assert len(copies_of_the_micro_batch(observed_at_length["large inputs"])) == 2
+    assert not observed_at_length["large inputs"].waits
 
 
 @pytest.mark.parametrize("model", ["transducer", "chain"])
-def test_rounded_padding_gives_the_steps_of_the_cpu(observed, model):
-    on_gpu, padded_frames = observed[model, "cuda"]
-    on_cpu, frames = observed[model, "cpu"]
+@pytest.mark.slow
+def test_rounded_padding_gives_the_steps_of_the_cpu(observed_at_length, model):
+    on_gpu, padded_frames = observed_at_length[model, "cuda"]
+    on_cpu, frames = observed_at_length[model, "cpu"]
     torch.testing.assert_close(on_gpu, on_cpu, atol=1e-4, rtol=1e-3)
     assert padded_frames != frames and len({count % 16 for count in padded_frames}) == 1
 
 
-def test_checkpointing_repeats_the_devices_dropout(observed):
-    torch.testing.assert_close(observed["checkpointing", "true"], observed["checkpointing", "false"], atol=0, rtol=0)
-    assert torch.equal(*observed["by keyword"])
+@pytest.mark.slow
+def test_checkpointing_repeats_the_devices_dropout(observed_at_length):
+    torch.testing.assert_close(
+        observed_at_length["checkpointing", "true"], observed_at_length["checkpointing", "false"], atol=0, rtol=0
+    )
 
 
 def test_old_cards_get_a_refusal_of_bf16_or_the_cpu(observed):

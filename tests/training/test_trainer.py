@@ -170,6 +170,7 @@ def test_caps_that_seldom_act_bring_no_warning(run):
     assert status == 0 and "no longer matters" not in err
 
 
+@pytest.mark.slow
 def test_the_loss_normalisation_is_a_setting(run, tmp_path):
     for per in "sum", "utterance", "frame":
         run(f"optim.loss_per={per}", "train.max_steps=1", "--stop-stage", "train", exp=per)
