@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-# Marks a message, not a class, since errors pass between ranks as text.
-DIVERGED = "training diverged"
 
 
 class UserError(ValueError):

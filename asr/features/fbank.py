@@ -14,7 +14,6 @@ from asr.errors import SettingError, check_choice, check_range
 from asr.features.base import FrontEnd, FrontEndSettings
 from asr.ops.transfer import to_device
 
-FRAME_SHIFT = 0.010  # seconds
 PREEMPHASIS = 0.97
 _WINDOW_SECONDS = {"kaldi": 0.025, "mlperf": 0.020}
 

@@ -19,7 +19,7 @@ from asr.features.augment import (
     SpeedPerturbation,
     TimeStretch,
 )
-from asr.features.base import FrontEnd, FrontEndSettings
+from asr.features.base import FrontEndSettings
 from asr.seeds import derive_seed
 
 
@@ -27,10 +27,6 @@ def read_input(utterance: Utterance, settings: FrontEndSettings, compact: bool =
     """Return the samples that an utterance's features are computed from. `compact` allows 16-bit integers."""
     audio = read_audio(utterance, settings.sample_rate, compact)
     return trim_silence(audio, settings.trim_db) if settings.trim_db else audio
-
-
-def filter_bank(settings: FrontEndSettings) -> FrontEnd:
-    return settings.build()
 
 
 class Draws(NamedTuple):

@@ -15,8 +15,6 @@ from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, ch
 from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean
 from asr.models.tdnnf import Subsampler, TdnnfLayer
 
-SUBSAMPLING = 3
-
 
 class Head(nn.Module):
     """Kaldi's "prefinal" block and an output layer.

@@ -14,7 +14,7 @@ from asr.ops.update import tables as t
 from asr.optim import _limits
 from asr.optim._step import Step
 
-_ELEMENTS_A_THREAD = 32 * cpu.BLOCK  # less work than this does not pay for waking a thread
+_ELEMENTS_PER_THREAD = 32 * cpu.BLOCK  # less work than this does not pay for waking a thread
 
 
 class Engine:
@@ -63,6 +63,6 @@ class Engine:
     def _run(self, kernel: Callable[..., None], by_block: NDArray, *arguments: Any) -> None:
         """Run a kernel over all blocks, in as many threads as the work pays for."""
         elements = int(self._tensors[:, t.SIZE].sum())
-        blocks_a_thread = len(self._blocks) * _ELEMENTS_A_THREAD // max(1, elements)
-        parts = even_slices(len(self._blocks), blocks_a_thread)
+        blocks_per_thread = len(self._blocks) * _ELEMENTS_PER_THREAD // max(1, elements)
+        parts = even_slices(len(self._blocks), blocks_per_thread)
         run_in_threads(lambda part: kernel(self._blocks[part], by_block[part], self._tensors, *arguments), parts)

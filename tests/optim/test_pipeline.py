@@ -144,7 +144,7 @@ def test_gradients_stay_as_they_were(device, rule):
 
 
 def test_large_tensors_on_several_threads_give_the_plain_paths_result(monkeypatch):
-    monkeypatch.setattr("asr.optim._fused_cpu._ELEMENTS_A_THREAD", 1)
+    monkeypatch.setattr("asr.optim._fused_cpu._ELEMENTS_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     fused, plain = (
         weights(shapes=[(150_000,), (7,), (2**16,)], dtype=dtype) for dtype in (torch.float32, torch.float64)

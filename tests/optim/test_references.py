@@ -53,6 +53,7 @@ def test_clamp_and_clip_match_torchs(device):
     assert optimizer.report.clamped == sum((param.grad.abs() > 1).sum() for param in ours) > 0
 
 
+@pytest.mark.slow
 def test_onnx_runtimes_test_values(device):
     cases, checked = json.loads(shared("ort_vectors.json").read_text())["cases"], 0
     for case in cases:

@@ -11,10 +11,11 @@ from asr.graphs.chain_lang import LangSettings
 from asr.graphs.pronouncer import SILENCE
 from asr.inference.chain_decoder import ChainDecoder
 from asr.inference.chain_words import ChainWordTimer
-from asr.models.chain import SUBSAMPLING
 from asr.search import DecodeSettings
 from asr.search.lattice import search_graph
 from asr.text.kneser_ney import estimate
+
+SUBSAMPLING = 3  # the loudness frames in each of the 30 ms frames that `timed_words` sets
 
 
 @pytest.fixture(scope="module")
