@@ -46,7 +46,8 @@ def test_the_pruned_loss_is_exact_when_it_keeps_all_labels_and_higher_when_not(n
         return losses_and_gradients(case, lambda *arguments: transducer.pruned_loss(*arguments, *additive, width)[0])
 
     assert_close(pruned(10), case["expected"])
-    narrow, exact = pruned(3), case["expected"][0]
+    narrow = pruned(3)
+    exact = case["expected"][0]
     assert (
         all(x.isfinite().all() for x in narrow) and narrow[0][0] > exact[0] + 0.01 and (narrow[0] > exact - 1e-3).all()
     )

@@ -23,7 +23,8 @@ def graph_cases(name, corpus, root, settings):
     lexicon = corpus.lexicon(root)
     pronouncer = Pronouncer.of_lexicon(lexicon) if lexicon else Pronouncer.of_letters(texts)
     lang = ChainLang.fit(pronouncer, [text.split() for text in texts], settings)
-    outputs, frames = 2 * torch.randn(5, 70, lang.pdfs), torch.tensor([50, 70, 3, 61, 20])
+    outputs = 2 * torch.randn(5, 70, lang.pdfs)
+    frames = torch.tensor([50, 70, 3, 61, 20])
     # The third is too short for its transcript, and the last has a word that no phone spells.
     numerators = lang.numerators([texts[0], texts[100], max(texts, key=len), texts[200], "?"])
     sums = {

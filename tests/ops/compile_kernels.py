@@ -28,6 +28,7 @@ def describe(kernel, binary, grid, card):
         "shared_kib": binary.metadata.shared / 1024,
         "card_shared_kib": card.shared_kib,
         "programs_per_multiprocessor": triton.cdiv(grid[0], card.multiprocessors),
+        "tensor_memory_columns": binary.metadata.tmem_size or 0,
         "warps": binary.metadata.num_warps,
         "uses_tensor_cores": "mma" in ptx,
         "has_two_byte_accesses": bool(re.search(r"(ld|st)\.global(\.(?!v\d)[\w:]+)*\.b16", ptx)),

@@ -56,10 +56,12 @@ def test_every_kernel_compiles_and_fits(architecture):
     check_products(variants, JOINT_PRODUCTS | LSTM_PRODUCTS)
     for variant in variants:
         assert variant["shared_kib"] <= variant["card_shared_kib"], variant
+        assert variant["tensor_memory_columns"] <= 512, variant
         if variant["name"] in LSTM_PRODUCTS:
             # All its programs are resident at once. The driver keeps 1 KiB of shared memory for each.
             programs = variant["programs_per_multiprocessor"]
             assert programs * (variant["shared_kib"] + 1) <= variant["card_shared_kib"] + 1, variant
+            assert programs * variant["tensor_memory_columns"] <= 512, variant
             assert programs * variant["warps"] * 32 * 256 <= 2**16, variant  # registers, at the most for each thread
 
 

@@ -166,7 +166,25 @@ def test_16_bits_under_autocast(device, dtype):
         assert (ours - exact).norm() < 0.03 * exact.norm()
 
 
-def test_dropout_drops_its_share_independently():
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("has_tma", [False, True])
+def test_the_shipped_tiles_in_bf16_with_and_without_tma(device, monkeypatch, has_tma):
+    body = kernels.body("joint_rnnt", "asr.ops.joint_rnnt", device)
+    card = body.products.describe_card(device)
+    if device.type == "cuda" and has_tma != card.has_tma:
+        pytest.skip("a real card takes only its own path")
+    monkeypatch.setattr(body.products, "describe_card", lambda _: card._replace(has_tma=has_tma))
+    (enc, pred, weight, bias), integers = problem([4, 2], [35, 2], width=140, classes=150)  # over one tile each way
+    floats = [x.bfloat16().float() for x in (enc, pred, weight / 12, bias)]
+    expected = outcome(torchaudio_loss, floats, integers)
+    for name in body.usable_tiles(device):
+        with body.using_tiles(name), torch.autocast(device.type, torch.bfloat16):
+            found = outcome(joint_rnnt_loss, floats, integers, device)
+        for ours, exact in zip(found, expected, strict=True):
+            assert (ours - exact).norm() < 0.01 * exact.norm(), name
+
+
+def test_dropout_drops_its_fraction_independently():
     mask, other = (reference.dropout_mask(torch.Size([4, 20, 10, 256]), 0.3, seed) == 0 for seed in (1, 2))
     assert mask.float().mean() == pytest.approx(0.3, abs=0.005)
     for neighbour in other, *(mask.roll(1, dim) for dim in range(4)):

@@ -8,16 +8,17 @@ from torch import nn
 
 from asr.ops.lstm import LayerWeights, lstm
 
+pytest.importorskip("triton")
+from asr.ops.lstm import gpu
+from asr.ops.lstm.gpu_tiles import Tile, Tiles
+
 
 @pytest.fixture(autouse=True)
-def _short_chunks(monkeypatch):
+def _short_chunks(monkeypatch, request):
     """So that a few steps already make several launches, with layers at different chunks."""
-    pytest.importorskip("triton")
-    from asr.ops.lstm import gpu
-    from asr.ops.lstm.gpu_tiles import Tile, Tiles
-
     monkeypatch.setattr(gpu, "CHUNK", 2)
-    if not torch.cuda.is_available():  # the interpreter's time goes by the number of tiles
+    # The interpreter's time goes by the number of tiles.
+    if not torch.cuda.is_available() and "shipped" not in request.node.name:
         monkeypatch.setattr(gpu, "ALIGNMENT", 16)
         tile = Tile(rows=4, units=8, depth=16, warps=4, stages=1, programs=2)
         monkeypatch.setattr(gpu, "tiles_for", lambda *_: Tiles(tile, tile))
@@ -57,6 +58,21 @@ def test_a_width_that_no_tile_divides_and_tiles_that_finish_early(device):
 
 def test_autocast(device):
     compare(device, [3, 4], 5, 16, 2, torch.bfloat16, 2e-2)
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("tiles", [pytest.param(name, marks=pytest.mark.slow) for name in gpu.TILE_CANDIDATES])
+def test_the_shipped_tiles_in_bf16(device, tiles):
+    if tiles not in gpu.usable_tiles(device):
+        pytest.skip("this card has too little shared memory for these tiles")
+    with gpu.using_tiles(tiles):
+        compare(device, [1] * 30 + [3] * 40, 5, 128, 1, torch.bfloat16, 1e-2)
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)])
+def test_the_shipped_default_tiles_of_each_dtype(device, dtype, tolerance):
+    compare(device, [2, 1], 5, 100, 1, dtype, tolerance)
 
 
 def test_dropout_follows_the_last_layer_and_spares_the_recurrence(device):

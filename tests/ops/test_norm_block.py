@@ -24,7 +24,7 @@ def outcome(op, lengths, width, relu, extras, device="cpu", dtype=torch.float32,
     x, bypass, grad = torch.randn(3, len(lengths), max(lengths), width, generator=draw).to(device, dtype)
     x = (x + offset).requires_grad_()
     bypass = bypass.requires_grad_() if extras else None
-    gain = torch.rand(len(lengths), 1, width, generator=draw).to(x) if extras else None
+    gain = torch.rand(len(lengths), 2, width, generator=draw).to(x)[:, :1] if extras else None  # not contiguous
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None])[..., None].float().to(device)
     running = torch.rand(2, width, generator=draw).to(x)
     out = op(x, mask, gain, bypass, *running, NormSettings(relu, 0.66, 0.1, 1e-2))
@@ -37,6 +37,16 @@ def test_matches_torchs_batch_norm_over_the_real_frames(device, monkeypatch, len
     monkeypatch.setattr("asr.ops.norm_block.gpu.MOST_PARTS", 2)  # so that a program merges several tiles
     case = [*lengths, 4], width, relu, extras
     assert_close(outcome(norm_block, *case, device), outcome(by_torchs_batch_norm, *case, dtype=torch.float64), 1e-4)
+
+
+def test_a_bf16_input_gives_a_float32_result(device):
+    def in_bf16(x, *rest):
+        out = norm_block(x.bfloat16(), *rest)
+        assert out.dtype == torch.float32
+        return out
+
+    case = [40, 7], 70, True, True
+    assert_close(outcome(in_bf16, *case, device), outcome(by_torchs_batch_norm, *case, dtype=torch.float64), 3e-2)
 
 
 def test_a_mean_far_above_the_deviation_loses_no_precision(device):

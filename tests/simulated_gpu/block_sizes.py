@@ -15,6 +15,7 @@ def _lstm_tiles(dtype, device):
 
 # For each module of the product, the globals to replace.
 LARGE_BLOCKS = {
+    "asr.ops.lfmmi.gpu_slices": {"MANY": 256, "FEW": 16},
     "asr.ops.lstm.gpu": {"ALIGNMENT": 16, "tiles_for": _lstm_tiles},
     "asr.ops.resample.gpu": {"_BLOCK": 32768},
     "asr.ops.update.gpu": {"BLOCK": 16384},

@@ -51,10 +51,10 @@ def test_the_lstm_is_wrong_without_its_wait(six_lstm_programs, monkeypatch):
 
 
 def test_the_denominator_is_right_with_three_programs():
-    with simulating(multiprocessors=3), interleaved(seed=0):
+    with simulating(multiprocessors=3, large_blocks=False), interleaved(seed=0):
         check_denominator()
 
 
 def test_the_denominator_would_deadlock_without_its_cooperative_launch():
-    with simulating(multiprocessors=3), interleaved(seed=0, resident=2), pytest.raises(Deadlock):
+    with simulating(multiprocessors=3, large_blocks=False), interleaved(seed=0, resident=2), pytest.raises(Deadlock):
         check_denominator()

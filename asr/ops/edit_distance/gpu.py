@@ -1,4 +1,4 @@
-"""Triton kernel: one program a pair, and one prefix minimum a row of the table.
+"""The edit distance in Triton. Each program takes one pair, and computes each row of its table by a prefix minimum.
 
 Cell j of a row is reached by deletions from some cell k <= j that was entered by an insertion or a
 diagonal move, so it takes the k with the lowest cost - k. Under compute-wer's tie rule a later
@@ -38,7 +38,8 @@ def _count_edits(
     ref_width: int, hyp_width: int, BLOCK: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     b = tl.program_id(0).to(tl.int64)
-    columns, rows = tl.load(ref_lengths + b), tl.load(hyp_lengths + b)
+    columns = tl.load(ref_lengths + b)
+    rows = tl.load(hyp_lengths + b)
     lane = tl.arange(0, BLOCK)
     zero = columns * 0
     result = _key(rows, zero, zero, rows)
@@ -73,6 +74,7 @@ def _count_edits(
 
 
 def count_edits(ref: Tensor, hyp: Tensor, ref_lengths: Tensor, hyp_lengths: Tensor, counts: Tensor) -> None:
+    """Store each pair's insertions, deletions and substitutions in `counts` (B, 3)."""
     block = block_size(ref.shape[1], MAX_BLOCK)
     strips = ref.shape[1] > block
     edges = ref.new_zeros(2 * hyp.numel() if strips else 1)

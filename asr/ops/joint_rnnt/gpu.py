@@ -98,7 +98,7 @@ class _Loss(torch.autograd.Function):
         )
         d_enc = torch.zeros_like(enc, dtype=torch.float32)
         d_pred = torch.zeros_like(pred, dtype=torch.float32)
-        d_weight, d_bias = products.zero_shares(tiles.weight_gradient, weight)
+        d_weight, d_bias = products.zero_parts(tiles.weight_gradient, weight)
         capacity = _capacity(lattices, sum(weight.shape) * enc.itemsize)
         d_logits = enc.new_empty(capacity, products.padded_width(len(weight)))
         for chunk in _chunks(visited, capacity, enc, pred, lattices, dropout, seed):

@@ -1,4 +1,4 @@
-"""Triton kernels for the joint's hidden layer: its rows for a chunk of cells, and their gradient's way back."""
+"""Triton kernels that compute the joint's hidden layer for a chunk of cells, and pass its gradient to the inputs."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,20 @@ from asr.ops.joint_rnnt.dropout import MIX_A, MIX_B, UNIT_STRIDE, drop_threshold
 from asr.ops.joint_rnnt.gpu_lattice import Lattices, Spans
 
 ROW_MULTIPLE = 128  # a multiple of every product's tile along the cells
-_MIX_A, _MIX_B, _UNIT_STRIDE = tl.constexpr(MIX_A), tl.constexpr(MIX_B), tl.constexpr(UNIT_STRIDE)
+_MIX_A = tl.constexpr(MIX_A)
+_MIX_B = tl.constexpr(MIX_B)
+_UNIT_STRIDE = tl.constexpr(UNIT_STRIDE)
 
 
 class Chunk(NamedTuple):
-    """A row for each cell of `spans` from `first` on. Blank rows then fill up a multiple of ROW_MULTIPLE."""
+    """Holds a row for each cell of `spans` from `first` on, and then rows of zeros up to a multiple of ROW_MULTIPLE."""
 
     spans: Spans
     listed: Tensor  # how many cells `spans` holds
     first: int
     hidden: Tensor
-    cells: Tensor  # each row's index in the lattices; -1 in a blank row
-    labels: Tensor  # the label that leaves the cell; any, in the last column
+    cells: Tensor  # each row's index in the lattices; -1 in a row of zeros
+    labels: Tensor  # the label that leaves the cell; 0 where none does
 
 
 @triton.jit
@@ -39,15 +41,18 @@ def _hidden(
     first: int, capacity: int, max_frames: int, max_labels: int, units: int, stride: int, threshold: int, scale: float,
     ROW_MULTIPLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a frame and strip of units."""
+    """Each program takes one frame's cells and one strip of units."""
     frame = tl.program_id(0).to(tl.int64)
     end = tl.load(ends + frame) - first
-    begin, stop = end - tl.load(counts + frame), end
+    begin = end - tl.load(counts + frame)
+    stop = end
     if frame == tl.num_programs(0) - 1:
         stop = tl.cdiv(tl.maximum(end, 0), ROW_MULTIPLE) * ROW_MULTIPLE
     stop = tl.minimum(stop, capacity)
     if tl.maximum(begin, 0) < stop:
-        b, t, low = frame // max_frames, frame % max_frames, tl.load(lows + frame)
+        b = frame // max_frames
+        t = frame % max_frames
+        low = tl.load(lows + frame)
         width = tl.load(widths + b)
         first_cell = tl.load(starts + b) + t * width
         h = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -57,7 +62,8 @@ def _hidden(
             key = _mix(_mix(key + b.to(tl.uint32)) + t.to(tl.uint32))
         for top in range(tl.maximum(begin, 0).to(tl.int32), stop.to(tl.int32), ROWS):
             row = (top + tl.arange(0, ROWS))[:, None].to(tl.int64)
-            u, live = low + row - begin, row < end
+            u = low + row - begin
+            live = row < end
             value = left + tl.load(pred + (b * (max_labels + 1) + u) * units + h, live & (h < units), 0).to(tl.float32)
             value = tl.where(value < 0, 0.0, value)  # in this order a NaN passes through
             if seed is not None:
@@ -70,7 +76,9 @@ def _hidden(
 
 
 def fill(chunk: Chunk, enc: Tensor, pred: Tensor, lattices: Lattices, dropout: float, seed: Tensor | None) -> None:
-    (batch, max_frames, units), hidden = enc.shape, chunk.hidden
+    """Store dropout(relu(enc + pred)) for the chunk's cells in `chunk.hidden`, and their indices and labels."""
+    batch, max_frames, units = enc.shape
+    hidden = chunk.hidden
     columns = block_size(units, 512)
     _hidden[batch * max_frames, triton.cdiv(units, columns)](
         enc, pred, lattices.targets, lattices.starts, lattices.widths, seed, *chunk.spans,
@@ -86,12 +94,14 @@ def _scatter(
     first: int, capacity: int, batch: int, max_frames: int, max_width: int, units: int, stride: int, scale: float,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a row of `d_pred` or `d_enc`: add to it the chunk's rows that were computed from it."""
+    """Each program takes a row of `d_pred` or `d_enc`, and adds to it the chunk's rows that were computed from it."""
     place = tl.program_id(0).to(tl.int64)
     h = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     if place < batch * max_width:  # these take longest, so they start first
-        frame, u, out = place // max_width * max_frames, place % max_width, d_pred + place * units + h
+        frame = place // max_width * max_frames
+        u = place % max_width
+        out = d_pred + place * units + h
         begin = tl.load(ends + frame) - tl.load(counts + frame) - first
         touched = (begin < capacity) & (tl.load(ends + frame + max_frames - 1) > first)
         for top in range(0, tl.where(touched, max_frames, 0), ROWS):
@@ -103,15 +113,15 @@ def _scatter(
             total += tl.load(d_hidden + row * stride + h[None, :], inside, 0).to(tl.float32)
     else:
         frame = place - batch * max_width
-        out, end = d_enc + frame * units + h, tl.load(ends + frame) - first
+        out = d_enc + frame * units + h
+        end = tl.load(ends + frame) - first
         begin = tl.minimum(tl.maximum(end - tl.load(counts + frame), 0), capacity)
         stop = tl.minimum(tl.maximum(end, 0), capacity)
         touched = begin < stop
         for top in range(begin.to(tl.int32), stop.to(tl.int32), ROWS):
             rows = (top + tl.arange(0, ROWS))[:, None].to(tl.int64)
-            total += tl.load(d_hidden + rows * stride + h[None, :], (rows < stop) & (h[None, :] < units), 0).to(
-                tl.float32
-            )
+            wanted = (rows < stop) & (h[None, :] < units)
+            total += tl.load(d_hidden + rows * stride + h[None, :], wanted, 0).to(tl.float32)
     if touched:
         updated = tl.load(out, h < units, 0) + scale * tl.sum(total, 0)
         tl.debug_barrier()  # several warps may hold copies of one sum: all read before any writes
@@ -119,8 +129,10 @@ def _scatter(
 
 
 def scatter(chunk: Chunk, dropout: float, d_enc: Tensor, d_pred: Tensor) -> None:
-    """`chunk.hidden` holds its own gradient by now."""
-    (batch, max_frames, units), max_width, d_hidden = d_enc.shape, d_pred.shape[1], chunk.hidden
+    """Add the hidden layer's gradient, which `chunk.hidden` must hold by now, to `d_enc` and `d_pred`."""
+    batch, max_frames, units = d_enc.shape
+    max_width = d_pred.shape[1]
+    d_hidden = chunk.hidden
     columns = block_size(units, 512)
     _scatter[batch * (max_width + max_frames), triton.cdiv(units, columns)](
         d_hidden, *chunk.spans, d_enc, d_pred, chunk.first, len(d_hidden), batch, max_frames, max_width,

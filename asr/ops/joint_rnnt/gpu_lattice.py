@@ -10,12 +10,15 @@ from torch import Tensor
 from asr.ops._triton import LOG_ZERO, block_size, log_add, warps
 from asr.ops.transfer import to_device
 
-# Paths visit each frame at least once, so a cell with this few visits is 1/128 of a float32 rounding step there.
+# Paths visit each frame at least once, so a cell with this few visits adds 1/128 of a float32 rounding step.
 NEGLIGIBLE = 2.0**-30
 
 
 class Spans(NamedTuple):
-    """A list of cells: of frame (b, t), the `counts` cells from u = `lows` on. They come just before `ends`."""
+    """A list of cells, frame after frame. Each tensor is (B, T).
+
+    A frame has `counts` cells in the list, from u = `lows` on, and they end just before the list's index `ends`.
+    """
 
     lows: Tensor
     counts: Tensor
@@ -23,14 +26,16 @@ class Spans(NamedTuple):
 
 
 class Lattices(NamedTuple):
+    """The shapes of a batch's lattices, whose cells lie one after another without padding."""
+
     size: int  # at least the number of cells
     monotonic: bool  # a label also moves on to the next frame
     targets: Tensor
     frames: Tensor
     widths: Tensor  # labels + 1
-    starts: Tensor
+    starts: Tensor  # the index of each utterance's first cell
     validity: Tensor  # 1, or NaN where a length or target was out of range
-    everything: Spans
+    everything: Spans  # all cells
 
 
 def _count_cells(frames: Tensor, labels: Tensor, padded: int) -> int:
@@ -52,17 +57,16 @@ def _pack(
     lows: tl.tensor, counts: tl.tensor, ends: tl.tensor,
     max_frames: int, max_labels: int, classes: int, blank: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program an utterance. As torch ops, this would keep the GPU waiting for some forty launches."""
-    b, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    """Each program fills one utterance's part of `Lattices`. As torch ops, this would take some forty launches."""
+    b = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, BLOCK)
     start = b * 0
     for first in range(0, tl.program_id(0), BLOCK):
         other = first + lane
         sizes = _clamped(given_frames + other, other < b, 1, max_frames)
         start += tl.sum(sizes * (_clamped(given_labels + other, other < b, 0, max_labels) + 1), 0)
-    length, labels = (
-        _clamped(given_frames + b, b >= 0, 1, max_frames),
-        _clamped(given_labels + b, b >= 0, 0, max_labels),
-    )
+    length = _clamped(given_frames + b, b >= 0, 1, max_frames)
+    labels = _clamped(given_labels + b, b >= 0, 0, max_labels)
     faults = ((length != tl.load(given_frames + b)) | (labels != tl.load(given_labels + b))).to(tl.int32)
     for first in range(0, max_labels, BLOCK):
         used = first + lane < labels
@@ -82,8 +86,9 @@ def _pack(
 def pack(
     enc: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, classes: int, blank: int, monotonic: bool
 ) -> Lattices:
-    """Lengths out of range are clamped, so that no kernel reads out of bounds."""
-    (batch, max_frames, _), max_labels = enc.shape, targets.shape[1]
+    """Lay out the batch's lattices. Lengths out of range are clamped, so that no kernel reads out of bounds."""
+    batch, max_frames, _ = enc.shape
+    max_labels = targets.shape[1]
     size = _count_cells(frames, labels, batch * max_frames * (max_labels + 1))
     given = [to_device(x, enc.device).contiguous() for x in (targets, frames, labels)]
     frames, widths, starts = (enc.new_empty(batch, dtype=torch.int64) for _ in range(3))
@@ -105,26 +110,33 @@ def _forward_backward(
     blank: tl.tensor, label: tl.tensor, starts: tl.tensor, frames: tl.tensor, widths: tl.tensor, validity: tl.tensor,
     alpha: tl.tensor, beta: tl.tensor, losses: tl.tensor, MONOTONIC: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program an utterance and direction; on the way back, t and u count from the end.
+    """Each program takes one utterance in one direction. On the way back, t and u count from the end.
 
     Every arc leads from one front of cells to the next: a frame in a monotonic lattice, or else a diagonal.
     """
-    b, backward = tl.program_id(0), tl.program_id(1)
-    length, width = tl.load(frames + b), tl.load(widths + b)
-    u, direction, lag = tl.arange(0, BLOCK), 1 - 2 * backward, 0 if MONOTONIC else 1
+    b = tl.program_id(0)
+    backward = tl.program_id(1)
+    length = tl.load(frames + b)
+    width = tl.load(widths + b)
+    u = tl.arange(0, BLOCK)
+    direction = 1 - 2 * backward
+    lag = 0 if MONOTONIC else 1
     t = -lag * u
     cell = tl.load(starts + b) + backward * (length * width - 1) + direction * (t * width + u)
     front = tl.where(u == 0, 0.0, LOG_ZERO)
     next_stay, next_gain = _arcs(blank, label, cell, (u < width) & (t == 0))
     for _ in range((length + lag * (width - 1)).to(tl.int32)):
-        stay, gain = next_stay, next_gain  # loaded a step ahead, to hide the wait for memory
+        # The arcs are loaded a step ahead, to hide the wait for memory
+        stay = next_stay
+        gain = next_gain
         next_stay, next_gain = _arcs(blank, label, cell + direction * width, (u < width) & (t >= -1) & (t + 1 < length))
         inside = (u < width) & (t >= 0) & (t < length)
         tl.store(alpha + cell, front, inside & (backward == 0))
         moved = tl.gather(tl.where(backward == 0, front + gain, front), tl.maximum(u - 1, 0), 0)
         front = log_add(front + stay, tl.where(u > 0, tl.where(backward == 0, moved, moved + gain), LOG_ZERO))
         tl.store(beta + cell, front, inside & (backward == 1))
-        t, cell = t + 1, cell + direction * width
+        t += 1
+        cell += direction * width
     loss = -tl.sum(tl.where(u == width - 1, front, 0.0), 0)
     if MONOTONIC:
         loss = tl.where(width - 1 > length, float("inf"), loss)
@@ -132,8 +144,10 @@ def _forward_backward(
 
 
 def forward_backward(blank: Tensor, label: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor, Tensor]:
-    """Each cell's alpha and beta, and each utterance's loss."""
-    alpha, beta, losses = torch.empty_like(blank), torch.empty_like(blank), torch.empty_like(lattices.validity)
+    """Return each cell's alpha and beta, and each utterance's loss."""
+    alpha = torch.empty_like(blank)
+    beta = torch.empty_like(blank)
+    losses = torch.empty_like(lattices.validity)
     block = block_size(lattices.targets.shape[1] + 1)
     _forward_backward[len(losses), 2](
         blank, label, lattices.starts, lattices.frames, lattices.widths, lattices.validity, alpha, beta, losses,
@@ -149,11 +163,17 @@ def _arc_gradients(
     by_blank: tl.tensor, by_label: tl.tensor, lows: tl.tensor, counts: tl.tensor,
     MONOTONIC: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program takes one frame of one utterance."""
     frame = tl.program_id(0)
-    b, t = frame // max_frames, frame % max_frames
-    start, length, width = tl.load(starts + b), tl.load(frames + b), tl.load(widths + b)
+    b = frame // max_frames
+    t = frame % max_frames
+    start = tl.load(starts + b)
+    length = tl.load(frames + b)
+    width = tl.load(widths + b)
     u = tl.arange(0, BLOCK)
-    cell, inside, goes_on = start + t * width + u, (u < width) & (t < length), t + 1 < length
+    cell = start + t * width + u
+    inside = (u < width) & (t < length)
+    goes_on = t + 1 < length
     if MONOTONIC:
         inside &= width - 1 <= length  # or else there is no path
     has_label = inside & (u < width - 1)
@@ -167,10 +187,12 @@ def _arc_gradients(
     before = tl.load(alpha + cell, inside, LOG_ZERO) - tl.load(beta + start)
     stay, gain = _arcs(blank, label, cell, inside)
     factor = tl.load(grad_loss + b) * tl.load(validity + b)
-    blank_share, label_share = tl.exp(before + stay + after_blank), tl.exp(before + gain + after_label)
-    tl.store(by_blank + cell, blank_share * factor, inside)
-    tl.store(by_label + cell, label_share * factor, inside)
-    visited = tl.where(blank_share + label_share < negligible, 0, inside.to(tl.int32)) != 0  # a NaN counts
+    blank_posterior = tl.exp(before + stay + after_blank)
+    label_posterior = tl.exp(before + gain + after_label)
+    tl.store(by_blank + cell, blank_posterior * factor, inside)
+    tl.store(by_label + cell, label_posterior * factor, inside)
+    visits = blank_posterior + label_posterior
+    visited = tl.where(visits < negligible, 0, inside.to(tl.int32)) != 0  # a NaN counts as visited
     low = tl.min(tl.where(visited, u, BLOCK), 0)
     tl.store(lows + frame, low)
     tl.store(counts + frame, tl.maximum(tl.max(tl.where(visited, u + 1, 0), 0) - low, 0))
@@ -179,8 +201,12 @@ def _arc_gradients(
 def arc_gradients(
     blank: Tensor, label: Tensor, alpha: Tensor, beta: Tensor, grad_loss: Tensor, lattices: Lattices
 ) -> tuple[Tensor, Tensor, Spans]:
-    """`grad_loss` times the probability that a path leaves a cell by its blank, and by its label; the cells visited."""
-    by_blank, by_label = torch.empty_like(blank), torch.empty_like(blank)
+    """Return the probabilities that a path leaves each cell by its blank and by its label, both times `grad_loss`.
+
+    The third result lists the cells that paths visit more than negligibly.
+    """
+    by_blank = torch.empty_like(blank)
+    by_label = torch.empty_like(blank)
     lows, counts = (torch.empty_like(lattices.everything.counts) for _ in range(2))
     block = block_size(lattices.targets.shape[1] + 1)
     _arc_gradients[counts.numel(),](

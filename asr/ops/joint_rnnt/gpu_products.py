@@ -17,7 +17,7 @@ from asr.ops.joint_rnnt.gpu_hidden import Chunk
 from asr.ops.joint_rnnt.gpu_tiles import Tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_WARPS_A_MULTIPROCESSOR = 8  # that fit when each thread takes the most registers
+_WARPS_PER_MULTIPROCESSOR = 8  # this many fit when each thread takes the most registers
 
 
 def padded_width(columns: int) -> int:
@@ -33,7 +33,7 @@ def _options(tile: Tile, operand: Tensor) -> dict[str, Any]:
 
 
 def _in_blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple[Tensor, int, int]:
-    """Make the argument through which a kernel reads and writes blocks of this size, after `_descriptor`.
+    """Make the argument through which a kernel reads and writes blocks of this size. See `_descriptor`.
 
     Without TMA, Triton turns a descriptor from the host into pointers of unknown alignment, and loads one element at a
     time. So there the kernel gets the pointer and the sizes, whose alignment Triton sees.
@@ -127,12 +127,12 @@ def _logit_gradient(
         cell = tl.load(cells + row)
         label = tl.load(labels + row)[:, None]
         norm = tl.load(norms + cell, cell >= 0, -LOG_ZERO)[:, None]
-        blank_share = tl.load(by_blank + cell, cell >= 0, 0)[:, None]
-        label_share = tl.load(by_label + cell, cell >= 0, 0)[:, None]
+        blank_taken = tl.load(by_blank + cell, cell >= 0, 0)[:, None]
+        label_taken = tl.load(by_label + cell, cell >= 0, 0)[:, None]
         for left in range(0, classes, COLUMNS):
             logits = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
-            taken = tl.where(column == blank - left, blank_share, tl.where(column == label - left, label_share, 0.0))
-            gradient = tl.exp2(logits - norm) * (blank_share + label_share) - taken
+            taken = tl.where(column == blank - left, blank_taken, tl.where(column == label - left, label_taken, 0.0))
+            gradient = tl.exp2(logits - norm) * (blank_taken + label_taken) - taken
             gradient_blocks.store([top, left], gradient.to(gradient_blocks.dtype))
 
 
@@ -155,46 +155,46 @@ def _weight_gradient(
     first: int, capacity: int, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes one tile of the weight and one share of the cells.
+    """Each program takes one tile of the weight and one part of the cells.
 
     The bias is treated as the weight of a unit that is always 1.
     """
     left = tl.program_id(0) * COLUMNS
     top = tl.program_id(1) * ROWS
-    share = tl.program_id(2)
+    part = tl.program_id(2)
     cells = tl.minimum(tl.maximum(tl.load(listed) - first, 0), capacity).to(tl.int32)
-    if share * DEPTH < cells:
+    if part * DEPTH < cells:
         gradient_blocks = _descriptor(d_logits, DEPTH, ROWS)
         hidden_blocks = _descriptor(hidden, DEPTH, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         bias_total = tl.zeros((ROWS, 16), tl.float32)  # 16 equal columns, since tl.dot takes no fewer
         ones = tl.full((DEPTH, 16), 1, tl.float32).to(hidden_blocks.dtype)
-        for cell in range(share * DEPTH, cells, tl.num_programs(2) * DEPTH):
+        for cell in range(part * DEPTH, cells, tl.num_programs(2) * DEPTH):
             gradient = gradient_blocks.load([cell, top]).T
             total = tl.dot(gradient, hidden_blocks.load([cell, left]), total, input_precision=PRECISION)
             bias_total = tl.dot(gradient, ones, bias_total, input_precision=PRECISION)
         row = (top + tl.arange(0, ROWS))[:, None]
         unit = (left + tl.arange(0, COLUMNS))[None, :]
-        place = share.to(tl.int64) * classes + row
+        place = part.to(tl.int64) * classes + row
         # Each address has one writer, so these additions happen in a fixed order.
         tl.atomic_add(d_weight + place * units + unit, total, (row < classes) & (unit < units), sem="relaxed")
         tl.atomic_add(d_bias + place, tl.sum(bias_total, 1)[:, None] / 16, (row < classes) & (left == 0), sem="relaxed")
 
 
-def zero_shares(tile: Tile, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Allocate the weight's and the bias's gradients, in as many shares as keep every multiprocessor busy."""
+def zero_parts(tile: Tile, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Allocate the weight's and the bias's gradients, in as many parts as keep every multiprocessor busy."""
     classes, units = weight.shape
-    programs = describe_card(weight.device).multiprocessors * _WARPS_A_MULTIPROCESSOR // tile.warps
-    shares = max(1, programs // (triton.cdiv(classes, tile.rows) * triton.cdiv(units, tile.columns)))
-    d_weight = weight.new_zeros(shares, classes, units, dtype=torch.float32)
-    d_bias = weight.new_zeros(shares, classes, dtype=torch.float32)
+    programs = describe_card(weight.device).multiprocessors * _WARPS_PER_MULTIPROCESSOR // tile.warps
+    parts = max(1, programs // (triton.cdiv(classes, tile.rows) * triton.cdiv(units, tile.columns)))
+    d_weight = weight.new_zeros(parts, classes, units, dtype=torch.float32)
+    d_bias = weight.new_zeros(parts, classes, dtype=torch.float32)
     return d_weight, d_bias
 
 
 def add_weight_gradient(tile: Tile, chunk: Chunk, d_logits: Tensor, d_weight: Tensor, d_bias: Tensor) -> None:
-    """Add this chunk's part to the gradients that `zero_shares` has allocated."""
-    shares, classes, units = d_weight.shape
-    _weight_gradient[triton.cdiv(units, tile.columns), triton.cdiv(classes, tile.rows), shares](
+    """Add this chunk's part to the gradients that `zero_parts` has allocated."""
+    parts, classes, units = d_weight.shape
+    _weight_gradient[triton.cdiv(units, tile.columns), triton.cdiv(classes, tile.rows), parts](
         _in_blocks(d_logits, tile.depth, tile.rows), _in_blocks(chunk.hidden, tile.depth, tile.columns), chunk.listed,
         d_weight, d_bias, chunk.first, len(d_logits), units, classes, **_options(tile, d_logits),
     )  # fmt: skip

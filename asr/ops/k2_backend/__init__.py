@@ -17,6 +17,7 @@ _CURE = (
 
 
 def require() -> ModuleType:
+    """Import k2, or raise a `UserError` that says how to get it."""
     try:
         return importlib.import_module("k2")
     except (ImportError, OSError) as error:
@@ -27,10 +28,12 @@ def require() -> ModuleType:
 
 
 def check_device(device: torch.device) -> None:
+    """Refuse a GPU if the installed k2 cannot use one."""
     if not require().with_cuda and device.type == "cuda":
         raise UserError(f"backend=k2 on a GPU needs a k2 that was built with CUDA. Use device=cpu. Or: {_CURE}")
 
 
 def load(name: str) -> ModuleType:
+    """Import one of the modules beside this one, after checking that k2 imports."""
     require()
     return importlib.import_module(f"{__name__}.{name}")

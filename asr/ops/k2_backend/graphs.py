@@ -12,8 +12,12 @@ _NO_LIMIT = 2**31 - 1  # at its own limits, k2 narrows the beam by itself
 
 
 def to_fsa(source: NDArray, target: NDArray, pdf: NDArray, weight: NDArray, initial: NDArray, final: NDArray) -> k2.Fsa:
-    """k2 has one start state and one final one, so both are added. Labels are pdfs: 0 is no epsilon here."""
-    states, opening = len(initial), np.isfinite(initial[source])
+    """Convert a graph's arrays to an acceptor whose labels are the pdfs, so that 0 is not epsilon.
+
+    k2 has one start state and one final state, so both are added.
+    """
+    states = len(initial)
+    opening = np.isfinite(initial[source])
     # State 0 has a copy of each arc that can start a path, and ends the paths of no frames.
     final = np.append(np.logaddexp.reduce(initial + final), final)
     closing = np.flatnonzero(np.isfinite(final))
@@ -30,7 +34,7 @@ def to_fsa(source: NDArray, target: NDArray, pdf: NDArray, weight: NDArray, init
 
 
 def path_sums(outputs: Tensor, frames: Tensor, fsas: list[k2.Fsa], beam: float) -> tuple[Tensor, Tensor]:
-    """(B) log-likelihoods and (B, T, pdfs) posteriors, with one acceptor for each utterance or one for all.
+    """Return (B) log-likelihoods and (B, T, pdfs) posteriors, with one acceptor for each utterance or one for all.
 
     Paths that score `beam` below the best are left out. Each of `frames` is at least 1.
     """

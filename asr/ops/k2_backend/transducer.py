@@ -21,7 +21,7 @@ def full_loss(
     enc: Tensor, pred: Tensor, joint: Callable[[Tensor], Tensor],
     targets: Tensor, frames: Tensor, labels: Tensor, monotonic: bool,
 ) -> Tensor:  # fmt: skip
-    """(B) losses. `joint` turns sums of enc (B, T, H) and pred (B, U + 1, H) into logits."""
+    """Return the (B) losses. `joint` turns sums of enc (B, T, H) and pred (B, U + 1, H) into logits."""
     logits = joint(enc[:, :, None] + pred[:, None]).float()
     with torch.autocast(enc.device.type, enabled=False):
         return k2.rnnt_loss(logits, **_lattice(targets, frames, labels, monotonic))
@@ -32,7 +32,7 @@ def pruned_loss(
     targets: Tensor, frames: Tensor, labels: Tensor, monotonic: bool,
     enc_logits: Tensor, pred_logits: Tensor, width: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(B) losses over `width` labels in each frame, and those of the additive joint that picks the labels."""
+    """Return the (B) losses over `width` labels in each frame, and those of the additive joint that picks them."""
     lattice = _lattice(targets, frames, labels, monotonic)
     with torch.autocast(enc.device.type, enabled=False):
         simple, (by_label, by_blank) = k2.rnnt_loss_smoothed(

@@ -22,8 +22,6 @@ from asr.ops.transfer import to_device
 _WARPS = 16
 _MOST_LANES = 64  # utterances in a launch
 _NEGLIGIBLE = tl.constexpr(1e-30)  # a state's probability; below it the backward pass could overflow
-_MANY = tl.constexpr(gpu_slices.MANY)
-_FEW = tl.constexpr(gpu_slices.FEW)
 
 
 class _Tables(NamedTuple):
@@ -114,7 +112,7 @@ def _advance_slices(
     scale = _inverse(tl.load(sums + (t + 1) * LANES + lane) if BACKWARD else total)
     part = tl.zeros((ROWS, LANES), tl.float32)
     for index in range(begin, end):
-        state = tl.load(groups + index * _MANY + tl.arange(0, ROWS))[:, None]
+        state = tl.load(groups + index * max(ROWS, DEPTH) + tl.arange(0, ROWS))[:, None]
         terms = tl.zeros((DEPTH, ROWS, LANES), tl.float32)
         for tile in range(tl.load(tiles + 2 * index), tl.load(tiles + 2 * index + 1)):
             arc = tile * DEPTH * ROWS + _arcs_of_tile(ROWS, DEPTH)
@@ -147,7 +145,7 @@ def _frames(
     frames: tl.tensor, ending: tl.tensor, final: tl.tensor, restart: tl.tensor, parts: tl.tensor, arrivals: tl.tensor,
     groups: tl.tensor, tiles: tl.tensor, neighbour: tl.tensor, pdf: tl.tensor, probability: tl.tensor,
     schedule: tl.tensor, max_frames: int, states: int, pdfs: int,
-    BACKWARD: tl.constexpr, LANES: tl.constexpr, PROGRAMS: tl.constexpr,
+    BACKWARD: tl.constexpr, MANY: tl.constexpr, FEW: tl.constexpr, LANES: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Going forward, fill alpha and its sums. Going backward, fill beta and `leaks`, which the leak adds to beta."""
     lane = tl.arange(0, LANES)
@@ -162,11 +160,11 @@ def _frames(
         part = tl.zeros((LANES,), tl.float32)
         if first_deep < first_wide:
             part += _advance_slices(
-                first_deep, first_wide, t, total, buffers, slices, states, pdfs, BACKWARD, _FEW, _MANY, LANES
+                first_deep, first_wide, t, total, buffers, slices, states, pdfs, BACKWARD, FEW, MANY, LANES
             )
         if first_wide < end:
             part += _advance_slices(
-                first_wide, end, t, total, buffers, slices, states, pdfs, BACKWARD, _MANY, _FEW, LANES
+                first_wide, end, t, total, buffers, slices, states, pdfs, BACKWARD, MANY, FEW, LANES
             )
         total = _sum_over_programs(part, parts, arrivals, step, LANES, PROGRAMS)
         if tl.program_id(0) == 0:
@@ -177,7 +175,7 @@ def _frames(
 def _occupations(
     alpha: tl.tensor, sums: tl.tensor, beta: tl.tensor, leaks: tl.tensor, emissions: tl.tensor, restart: tl.tensor,
     out: tl.tensor, groups: tl.tensor, tiles: tl.tensor, source: tl.tensor, target: tl.tensor, probability: tl.tensor,
-    states: int, pdfs: int, slices: int, LANES: tl.constexpr,
+    states: int, pdfs: int, slices: int, MANY: tl.constexpr, FEW: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program stores the posteriors of one wide slice of pdfs in one frame. No program waits for another."""
     index = tl.program_id(0) % slices
@@ -185,14 +183,14 @@ def _occupations(
     lane = tl.arange(0, LANES)
     scale = _inverse(tl.load(sums + t * LANES + lane))[None, None, :]
     leaked = tl.load(leaks + (t + 1) * LANES + lane)[None, None, :]
-    terms = tl.zeros((_FEW, _MANY, LANES), tl.float32)
+    terms = tl.zeros((FEW, MANY, LANES), tl.float32)
     for tile in range(tl.load(tiles + 2 * index), tl.load(tiles + 2 * index + 1)):
-        arc = tile * _FEW * _MANY + _arcs_of_tile(_MANY, _FEW)
+        arc = tile * FEW * MANY + _arcs_of_tile(MANY, FEW)
         origin = tl.load(source + arc)
         before = tl.load(alpha + t * states * LANES + origin * LANES + lane[None, None, :])
         after = tl.load(beta + (t + 1) * states * LANES + tl.load(target + arc) * LANES + lane[None, None, :])
         terms += _leaked(before, scale, tl.load(restart + origin)) * tl.load(probability + arc) * (after + leaked)
-    pdf = tl.load(groups + index * _MANY + tl.arange(0, _MANY))[:, None]
+    pdf = tl.load(groups + index * MANY + tl.arange(0, MANY))[:, None]
     place = (t * pdfs + pdf) * LANES + lane[None, :]
     emitted = tl.sum(terms, 0) * tl.load(emissions + place, pdf >= 0, 0)
     tl.store(out + place, emitted * _inverse(tl.load(sums + (t + 1) * LANES + lane))[None, :], pdf >= 0)
@@ -216,6 +214,7 @@ def _forward_backward(outputs: Tensor, frames: Tensor, graph: Graph, leak: float
     alpha, beta = outputs.new_empty(2, max_frames + 1, states, lanes)
     sums, leaks = outputs.new_empty(2, max_frames + 1, lanes)
     ending = outputs.new_empty(lanes)  # the probability of ending after the utterance's last frame
+    tile = dict(MANY=gpu_slices.MANY, FEW=gpu_slices.FEW, LANES=lanes, num_warps=_WARPS)
 
     def run_frames(arcs: list[Tensor], backward: bool) -> None:
         programs = len(arcs[-1]) // 2
@@ -224,8 +223,7 @@ def _forward_backward(outputs: Tensor, frames: Tensor, graph: Graph, leak: float
         arrivals = frames.new_zeros(1, dtype=torch.int32)
         _frames[programs,](
             alpha, sums, beta, leaks, emissions, frames, ending, final, restart, parts, arrivals, *arcs,
-            max_frames, states, pdfs, BACKWARD=backward, LANES=lanes, PROGRAMS=block,
-            num_warps=_WARPS, launch_cooperative_grid=True,
+            max_frames, states, pdfs, BACKWARD=backward, PROGRAMS=block, launch_cooperative_grid=True, **tile,
         )  # fmt: skip
 
     alpha[0] = initial[:, None]
@@ -243,9 +241,8 @@ def _forward_backward(outputs: Tensor, frames: Tensor, graph: Graph, leak: float
         slices = len(tables.by_pdf[0])
         gamma = torch.zeros_like(emissions)
         _occupations[slices * max_frames,](
-            alpha, sums, beta, leaks, emissions, restart, gamma, *tables.by_pdf, states, pdfs, slices,
-            LANES=lanes, num_warps=_WARPS,
-        )  # fmt: skip
+            alpha, sums, beta, leaks, emissions, restart, gamma, *tables.by_pdf, states, pdfs, slices, **tile
+        )
         posteriors.copy_(gamma[..., :batch].permute(2, 0, 1))
     return total[:batch] + peaks.double().sum((1, 2))
 

@@ -42,7 +42,7 @@ class Division(NamedTuple):
         return np.argsort(self.program_of_slice, kind="stable")
 
     def schedule(self) -> NDArray:
-        """Return places in `order`: where program p's deep slices begin, at 2p, and where its wide ones do, at 2p + 1."""
+        """Return the places in `order` where program p's deep slices begin, at 2p, and its wide ones, at 2p + 1."""
         places = 2 * self.program_of_slice
         places[self.deep_slices :] += 1
         programs = self.program_of_slice.max() + 1

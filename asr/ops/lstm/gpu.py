@@ -25,7 +25,7 @@ ALIGNMENT = 128  # every tile divides a width that is a multiple of this
 
 
 class _Wavefront:
-    """The launches of one direction. At tick k, layer l works on chunk k - l."""
+    """Makes the launches of one direction. At tick k, layer l works on chunk k - l."""
 
     def __init__(self, forward: bool, tile: Tile, packing: Packing, gates: Tensor, weights: Tensor) -> None:
         self.forward = forward
@@ -70,7 +70,7 @@ def _grad_weight(grad_gates: Tensor, inputs: Tensor) -> Tensor:
 
 
 class _Stack(torch.autograd.Function):
-    """All layers, forward and backward. The buffers are (layers, rows + 1, ...): `Packing.unpack` needs a spare row."""
+    """Computes all layers. The buffers are (layers, rows + 1, ...), since `Packing.unpack` needs a spare row."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing, dropout: float, dtype: torch.dtype, *weights: Tensor) -> Tensor:
@@ -135,6 +135,7 @@ def _widened(weights: LayerWeights, extra_units: int, extra_inputs: int) -> list
 
 
 def run(x: Tensor, lengths: Tensor, layers: Sequence[LayerWeights], dropout: float) -> Tensor:
+    """Return the last layer's outputs (B, T, width), with 0 on padding."""
     dtype = layers[0].weight_hh.dtype
     if dtype == torch.float64:
         raise ValueError("the GPU's LSTM has no float64: use float32, or the CPU")

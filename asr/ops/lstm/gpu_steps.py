@@ -2,8 +2,8 @@
 
 A task is one step of one layer for a tile of utterances and units: the product with the recurrent weights, then
 the cell. Programs draw tasks from a counter in the order of their steps, and a task waits only for the step before
-it. Those tasks were drawn earlier, so by programs that are running: the launch ends however few of its programs
-the GPU runs at once.
+it. That step's tasks were drawn earlier, by programs that are already running. So the launch ends however few of its
+programs the GPU runs at once.
 """
 
 import triton
@@ -19,7 +19,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tile(ROWS: tl.constexpr, UNITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each element's row and unit. A thread gets four neighbours of every type, so that all share one layout."""
+    """Return each element's row and unit. A thread gets four neighbours in every dtype, so all have one layout."""
     element = tl.arange(0, ROWS * UNITS)
     return element // UNITS, tl.max_contiguous(element % UNITS, 4)
 
@@ -28,21 +28,25 @@ def _tile(ROWS: tl.constexpr, UNITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 def _place(
     task: tl.tensor, first_layer: int, layers: int, busy_tiles: int, GROUPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A task's group of units, its tile of utterances, its layer, and how many steps of the chunk come first."""
+    """Return a task's group of units, its tile of utterances, its layer, and the number of the chunk's steps before."""
     turn = task // GROUPS // busy_tiles
     return task % GROUPS, task // GROUPS % busy_tiles, first_layer + turn % layers, turn // layers
 
 
 @triton.jit
 def _first_rows(starts: tl.tensor, t: tl.tensor, steps: int) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of the steps t - 1 to t + 2."""
-    before, start = tl.load(starts + tl.maximum(t - 1, 0)), tl.load(starts + t)
+    """Return the first packed row of each of the steps t - 1 to t + 2."""
+    before = tl.load(starts + tl.maximum(t - 1, 0))
+    start = tl.load(starts + t)
     return before, start, tl.load(starts + t + 1), tl.load(starts + tl.minimum(t + 2, steps))
 
 
 @triton.jit
 def _like_loads(x: tl.tensor, places: tl.tensor, never: tl.tensor) -> tl.tensor:
-    """`x`, flat. After a load, even of nothing, Triton moves `x` to the loads' layout and not all of them to its."""
+    """Flatten `x`, and give it the layout of a load from `places`. The mask `never` must be false everywhere.
+
+    Without this load of nothing, Triton would convert every loaded tensor to the product's layout, which is slower.
+    """
     return x.reshape(places.shape) + tl.load(places, never, 0)
 
 
@@ -64,13 +68,15 @@ def _product(
     left: tl.tensor, left_row: tl.tensor, wanted: tl.tensor, right: tl.tensor, right_row: tl.tensor,
     INNER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of left @ right.T, with zeros after the first `wanted` rows."""
+    """Compute a tile of left @ right.T, with zeros after the first `wanted` rows."""
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    rows, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    rows = tl.arange(0, ROWS)[:, None]
+    inner = tl.arange(0, DEPTH)[None, :]
     lefts = left + left_row.to(tl.int64) * INNER + (rows * INNER + inner)
     rights = right + right_row.to(tl.int64) * INNER + (tl.arange(0, COLUMNS)[:, None] * INNER + inner)
     for k in range(0, tl.where(wanted > 0, INNER, 0), DEPTH):
-        a, b = tl.load(lefts + k, rows < wanted, 0), tl.load(rights + k)
+        a = tl.load(lefts + k, rows < wanted, 0)
+        b = tl.load(rights + k)
         total = tl.dot(a, b.T, total, input_precision="tf32x3")
     return tl.where(rows < wanted, total, 0)
 
@@ -83,9 +89,9 @@ def forward_steps(
     busy_tiles: int, chunk: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Layer l takes chunk `tick` - l. `gates` comes with the input's share and leaves with the activations.
+    """Layer l takes chunk `tick` - l. `gates` holds the input's products at first, and the activations afterwards.
 
-    `previous` gets each step's output in the rows of the next step, `outputs` gets it after dropout.
+    `previous` gets each step's output in the rows of the next step, and `outputs` gets it after dropout.
     """
     GROUPS: tl.constexpr = WIDTH // UNITS
     row, unit = _tile(ROWS, UNITS)
@@ -96,11 +102,14 @@ def forward_steps(
         before, start, after, end = _first_rows(starts, t, steps)
         count = after - start - tile * ROWS
         if count > 0:
-            first, real = layer * rows + tile * ROWS, row < count
+            first = layer * rows + tile * ROWS
+            real = row < count
             here = (first + start).to(tl.int64) * WIDTH + group * UNITS + (row * WIDTH + unit)
             gate = gates + (first + start).to(tl.int64) * (4 * WIDTH) + group * UNITS + (row * 4 * WIDTH + unit)
-            i, f = tl.load(gate, real), tl.load(gate + WIDTH, real)
-            g, o = tl.load(gate + 2 * WIDTH, real), tl.load(gate + 3 * WIDTH, real)
+            i = tl.load(gate, real)
+            f = tl.load(gate + WIDTH, real)
+            g = tl.load(gate + 2 * WIDTH, real)
+            o = tl.load(gate + 3 * WIDTH, real)
             if keep is not None:
                 kept = tl.load(keep + here, real)
 
@@ -142,7 +151,7 @@ def backward_steps(
     layers: int, busy_tiles: int, chunk: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Layer l takes chunk `tick` - l from its end. `grad_cells` carries the memory's gradient from step to step."""
+    """Layer l takes chunk `tick` - l from its end. `grad_cells` carries the cell state's gradient between steps."""
     GROUPS: tl.constexpr = WIDTH // UNITS
     row, unit = _tile(ROWS, UNITS)
     task = tl.atomic_add(tickets + tick, 1, sem="relaxed")
@@ -150,13 +159,17 @@ def backward_steps(
         group, tile, layer, done = _place(task, first_layer, layers, busy_tiles, GROUPS)
         t = tl.minimum((tick - layer + 1) * chunk - 1 - done, steps)
         before, start, after, end = _first_rows(starts, t, steps)
-        count, going_on = after - start - tile * ROWS, end - after - tile * ROWS
+        count = after - start - tile * ROWS
+        going_on = end - after - tile * ROWS
         if count > 0:
-            first, real = layer * rows + tile * ROWS, row < count
+            first = layer * rows + tile * ROWS
+            real = row < count
             here = (first + start).to(tl.int64) * WIDTH + group * UNITS + (row * WIDTH + unit)
             gate = (first + start).to(tl.int64) * (4 * WIDTH) + group * UNITS + (row * 4 * WIDTH + unit)
-            i, f = tl.load(gates + gate, real), tl.load(gates + gate + WIDTH, real)
-            g, o = tl.load(gates + gate + 2 * WIDTH, real), tl.load(gates + gate + 3 * WIDTH, real)
+            i = tl.load(gates + gate, real)
+            f = tl.load(gates + gate + WIDTH, real)
+            g = tl.load(gates + gate + 2 * WIDTH, real)
+            o = tl.load(gates + gate + 3 * WIDTH, real)
             c = tl.load(cells + here, real)
             c_before = tl.load(cells + here + (before - start).to(tl.int64) * WIDTH, real & (t > 0), 0)
             grad_h = tl.load(grad_outputs + here, real).to(tl.float32)
@@ -173,7 +186,11 @@ def backward_steps(
                 4 * WIDTH, ROWS, UNITS, DEPTH,
             )  # fmt: skip
             grad_h += _like_loads(total, cells + here, row < -count)
-            i, f, g, o, squashed = i.to(tl.float32), f.to(tl.float32), g.to(tl.float32), o.to(tl.float32), _tanh(c)
+            i = i.to(tl.float32)
+            f = f.to(tl.float32)
+            g = g.to(tl.float32)
+            o = o.to(tl.float32)
+            squashed = _tanh(c)
             grad_c += grad_h * o * (1 - squashed * squashed)
             tl.store(grad_gates + gate, grad_c * g * i * (1 - i), real)
             tl.store(grad_gates + gate + WIDTH, grad_c * c_before * f * (1 - f), real)

@@ -1,7 +1,7 @@
 """The norm block in Triton, in two launches for each direction.
 
-The frames are dealt to a few programs for each strip of channels. The first launch stores each program's partial sums.
-In the second, every program adds them up for itself and then works on its frames, so results repeat bit for bit.
+The frames are divided among a few programs for each strip of channels. The first launch stores each program's partial
+sums. In the second, every program adds them up for itself and then works on its frames, so results repeat bit for bit.
 """
 
 from typing import Any
@@ -63,9 +63,9 @@ def _measure_norm(
         tile_mean = tl.sum(value, 0) / tl.maximum(tile_count, 1)
         deviation = tl.where(real, value - tile_mean[None, :], 0.0)
         shift = tile_mean - mean
-        tile_share = tile_count / tl.maximum(count + tile_count, 1)
-        squares += tl.sum(deviation * deviation, 0) + shift * shift * count * tile_share
-        mean += shift * tile_share
+        tile_fraction = tile_count / tl.maximum(count + tile_count, 1)
+        squares += tl.sum(deviation * deviation, 0) + shift * shift * count * tile_fraction
+        mean += shift * tile_fraction
         count += tile_count
     own = parts + tl.program_id(0) * width + channel
     tl.store(own, count, channel < width)
@@ -143,6 +143,7 @@ def _apply_norm_gradient(
     grad_x: tl.tensor, grad_bypass: tl.tensor, rows: int, frames: int, width: int, bypass_scale: float,
     RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Store the gradients of the input and of the bypass for this program's frames."""
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     count = tl.load(statistics + column, column < width, 1)
     mean = tl.load(statistics + width + column, column < width, 0)
@@ -213,5 +214,6 @@ def run(
 ) -> Tensor:  # fmt: skip
     if running_mean.dtype != torch.float32:
         raise ValueError("the GPU's fused batch norm keeps its statistics in float32: use kernels.norm_block=torch")
+    gain = None if gain is None else gain.contiguous()
     bypass = None if bypass is None else bypass.contiguous()
     return _Block.apply(x.contiguous(), mask.contiguous(), gain, bypass, running_mean, running_var, settings)

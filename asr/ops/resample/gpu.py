@@ -1,4 +1,4 @@
-"""Triton kernel. The sum formulas for sine and cosine leave one division for each tap."""
+"""Resampling in Triton. With the sum formulas for sine and cosine, each tap of the windowed sinc costs one division."""
 
 import math
 
@@ -17,14 +17,20 @@ def _resample(
     audio: tl.tensor, plan: tl.tensor, out: tl.tensor, width: int, new_width: int,
     LOBES: tl.constexpr, POINT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    b, n = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    length, new_length, stride = tl.load(plan + 3 * b), tl.load(plan + 3 * b + 1), tl.load(plan + 3 * b + 2)
+    b = tl.program_id(1).to(tl.int64)
+    n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    length = tl.load(plan + 3 * b)
+    new_length = tl.load(plan + 3 * b + 1)
+    stride = tl.load(plan + 3 * b + 2)
     position = n.to(tl.int64) * stride
-    # From the nearest sample, so that the one small distance keeps its precision. It is never 0.
+    # Distances count from the nearest sample, so that the one small distance keeps its precision. It is never 0.
     whole = (position + (1 << (POINT - 1))) >> POINT
     part = ((position - (whole << POINT)).to(tl.float32) + 0.5) * (0.5**POINT)
-    part_cos, part_sin = tl.cos(part * (_PI / LOBES)), tl.sin(part * (_PI / LOBES))
-    near, before, after = audio + b * width + whole, whole.to(tl.int32), (length - whole).to(tl.int32)
+    part_cos = tl.cos(part * (_PI / LOBES))
+    part_sin = tl.sin(part * (_PI / LOBES))
+    near = audio + b * width + whole
+    before = whole.to(tl.int32)
+    after = (length - whole).to(tl.int32)
     total = tl.zeros([BLOCK], tl.float32)
     for k in tl.static_range(-LOBES, LOBES + 1):
         inside = (-k <= before) & (k < after)
@@ -38,5 +44,6 @@ def _resample(
 
 
 def resample(audio: Tensor, plan: Tensor, out: Tensor) -> None:
+    """Fill `out`. `plan` comes from `resampling_plan`."""
     grid = triton.cdiv(out.shape[1], _BLOCK), len(out)
     _resample[grid](audio, plan, out, audio.shape[1], out.shape[1], LOBES=LOBES, POINT=POINT, BLOCK=_BLOCK)

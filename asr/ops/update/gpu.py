@@ -1,4 +1,4 @@
-"""Triton kernels that pass over all tensors, found by address: one program a block.
+"""The optimizer's passes over all tensors in Triton. Each program takes one block of a tensor, found by its address.
 
 Sums of squares are float64, which cannot overflow, and are stored block by block instead of added
 atomically, so a step repeats bit for bit.
@@ -9,7 +9,8 @@ import triton.language as tl
 
 from asr.ops.update import gpu_tables as t
 
-BLOCK, WARPS = 2048, 4
+BLOCK = 2048
+WARPS = 4
 MEASURE, ADVANCE, APPLY, ADVANCE_AND_APPLY = (tl.constexpr(index) for index in range(4))
 
 
@@ -57,7 +58,12 @@ def _pass(
     decisions: tl.tensor, corrections: tl.tensor, factors: tl.tensor,
     PASS: tl.constexpr, ADAM: tl.constexpr, DTYPE: tl.constexpr, WHOLE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    first_sum, second_sum = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
+    """Do this pass's work on some elements of one tensor, and return the two sums that `over_blocks` stores.
+
+    As in the papers, w is the weight, g and d the gradient before and after clipping, and m and v the moments.
+    """
+    first_sum = tl.zeros((), tl.float64)
+    second_sum = tl.zeros((), tl.float64)
     gradients = _elements(tensor, t.GRADIENT, start, index, DTYPE, WHOLE)
     if PASS == MEASURE:
         raw = _read(gradients, inside) * unscale
@@ -67,10 +73,12 @@ def _pass(
     else:
         weights = _elements(tensor, t.WEIGHT, start, index, DTYPE, WHOLE)
         firsts = _elements(tensor, t.FIRST_MOMENT, start, index, tl.float32, WHOLE)
-        beta1, nesterov = _setting(group, t.BETA1), _setting(group, t.NESTEROV) != 0
+        beta1 = _setting(group, t.BETA1)
+        nesterov = _setting(group, t.NESTEROV) != 0
         w = _read(weights, inside)
         if ADAM:
-            uses_gradient, uses_moment = inside, inside
+            uses_gradient = inside
+            uses_moment = inside
         else:
             uses_gradient = inside if PASS != APPLY else _only_if(inside, nesterov | (beta1 == 0))
             uses_moment = _only_if(inside, beta1 != 0)
@@ -97,7 +105,8 @@ def _pass(
             tl.store(weights, w - _setting(group, t.LR) * direction, inside)
         if PASS != APPLY:
             tl.store(firsts, m, uses_moment)
-            first_sum, second_sum = _squares(tl.where(inside, direction, 0.0)), _squares(w)
+            first_sum = _squares(tl.where(inside, direction, 0.0))
+            second_sum = _squares(w)
         else:
             tl.store(weights, w - (tl.load(factors) * tl.load(decisions + t.MODEL)).to(tl.float32) * direction, inside)
             if not ADAM:
@@ -112,17 +121,24 @@ def over_blocks(
     decisions: tl.tensor, corrections: tl.tensor, factors: tl.tensor, sums: tl.tensor, first_block: int,
     PASS: tl.constexpr, ADAM: tl.constexpr, DTYPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """MEASURE stores each block's gradient squares and clamp count, ADVANCE its direction and weight squares."""
+    """Run one pass. All but APPLY, which changes the weights, store two sums for each block.
+
+    MEASURE stores the gradient's squares and the number of clamped elements. ADVANCE updates the moments, and stores
+    the squares of the direction and of the weight. ADVANCE_AND_APPLY also changes the weights.
+    """
     tl.static_assert(t.LAYOUT == 1)
     # The second pass runs backwards, so that each starts on what the one before left in the cache.
     b = first_block + (tl.num_programs(0) - 1 - tl.program_id(0) if PASS % 2 else tl.program_id(0))
-    number, start = tl.load(blocks + 2 * b), tl.load(blocks + 2 * b + 1)
+    number = tl.load(blocks + 2 * b)
+    start = tl.load(blocks + 2 * b + 1)
     tensor = tensors + number * t.TENSOR_COLUMNS
     group = groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS
-    left, unscale = tl.minimum(tl.load(tensor + t.SIZE) - start, BLOCK).to(tl.int32), 1 / tl.load(grad_scale)
+    left = tl.minimum(tl.load(tensor + t.SIZE) - start, BLOCK).to(tl.int32)
+    unscale = 1 / tl.load(grad_scale)
     addresses = tl.load(tensor + t.WEIGHT) | tl.load(tensor + t.GRADIENT)
     addresses |= tl.load(tensor + t.FIRST_MOMENT) | tl.load(tensor + t.SECOND_MOMENT)
-    corrections, factors = corrections + 2 * number, factors + 2 * number
+    corrections += 2 * number
+    factors += 2 * number
     if (PASS == MEASURE) | (tl.load(decisions + t.OK) != 0):
         # Only a whole, aligned block can use 16-byte loads.
         if (left == BLOCK) & (addresses % 16 == 0):
@@ -130,14 +146,18 @@ def over_blocks(
                 tensor, group, start, tl.arange(0, BLOCK), tl.full((BLOCK,), 1, tl.int1), unscale,
                 decisions, corrections, factors, PASS, ADAM, DTYPE, True,
             )  # fmt: skip
-        else:  # in pieces, or this rare branch would set the whole kernel's need for registers
-            first_sum, second_sum, index = tl.zeros((), tl.float64), tl.zeros((), tl.float64), tl.arange(0, BLOCK // 4)
+        else:
+            # This rare branch works in pieces, or it would decide how many registers the whole kernel needs.
+            first_sum = tl.zeros((), tl.float64)
+            second_sum = tl.zeros((), tl.float64)
+            index = tl.arange(0, BLOCK // 4)
             for done in range(0, left, BLOCK // 4):
                 first_part, second_part = _pass(
                     tensor, group, start + done, index, index < left - done, unscale,
                     decisions, corrections, factors, PASS, ADAM, DTYPE, False,
                 )  # fmt: skip
-                first_sum, second_sum = first_sum + first_part, second_sum + second_part
+                first_sum += first_part
+                second_sum += second_part
         if PASS != APPLY:
             tl.store(sums + 2 * b, first_sum)
             tl.store(sums + 2 * b + 1, second_sum)

@@ -14,7 +14,7 @@ _SPAN = tl.constexpr(4096)
 
 @triton.jit
 def _total(values: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """The sum of values[2 * first : 2 * stop : 2]."""
+    """Return the sum of values[2 * first : 2 * stop : 2]."""
     total = tl.zeros((_SPAN,), tl.float64)
     for start in range(first, stop, _SPAN):
         index = start + tl.arange(0, _SPAN)
@@ -29,10 +29,11 @@ def _factor(size: tl.tensor, bound: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _corrections(tensor: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """What Adam's coming step multiplies its first moment by, and the root of its second."""
+    """Return the factors of Adam's coming step for its first moment and for the root of its second."""
     group = groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS
     step = tl.load(tl.load(tensor + t.STEP).to(tl.pointer_type(tl.float32))).to(tl.float64) + 1
-    corrected, after = tl.load(group + t.BIAS_CORRECTION), tl.load(group + t.AFTER_UPDATE) != 0
+    corrected = tl.load(group + t.BIAS_CORRECTION)
+    after = tl.load(group + t.AFTER_UPDATE) != 0
     first = 1 - corrected * tl.exp(step * tl.log(tl.load(group + t.BETA1)))
     second = tl.sqrt(1 - corrected * tl.exp(step * tl.log(tl.load(group + t.BETA2))))
     gain = tl.where(after, second * (1 - tl.load(group + t.LR) * tl.load(group + t.DIRECTION_DECAY)), 1.0)
@@ -44,9 +45,12 @@ def clip(
     gradient_sums: tl.tensor, tensors: tl.tensor, groups: tl.tensor, decisions: tl.tensor, corrections: tl.tensor,
     report: tl.tensor, skipped_steps: tl.tensor, blocks: int, count: int, figures: int,
 ) -> None:  # fmt: skip
-    """Also works out each tensor's bias corrections, whose float64 powers would slow the passes down."""
+    """Decide whether to skip the step and how far to clip the gradient, and report both.
+
+    This also works out each tensor's bias corrections, whose float64 powers would slow the passes down.
+    """
     tl.static_assert(t.LAYOUT == 1)
-    for start in range(t.SCALARS, figures, 512):  # the trust ratio of a tensor without a gradient stays so
+    for start in range(t.SCALARS, figures, 512):  # a tensor without a gradient keeps this trust ratio
         tl.store(report + start + tl.arange(0, 512), 1.0, start + tl.arange(0, 512) < figures)
     for start in range(0, count, 512):
         number = start + tl.arange(0, 512)
@@ -56,7 +60,8 @@ def clip(
     norm = tl.sqrt(_total(gradient_sums, 0, blocks))
     ok = norm < float("inf")
     factor = tl.where(ok, _factor(norm, tl.load(groups + t.MAX_GRAD_NORM)), 1.0)
-    skipped, before = 1 - ok.to(tl.int64), tl.load(skipped_steps)
+    skipped = tl.where(ok, 0, 1).to(tl.int64)
+    before = tl.load(skipped_steps)
     tl.debug_barrier()
     tl.store(skipped_steps, before + skipped)
     tl.store(decisions + t.OK, ok.to(tl.float64))
@@ -74,32 +79,38 @@ def limit_layers(
     gradient_sums: tl.tensor, direction_sums: tl.tensor, decisions: tl.tensor,
     factors: tl.tensor, layer_sums: tl.tensor, report: tl.tensor,
 ) -> None:  # fmt: skip
-    """One program a layer: each tensor's rate after the trust ratio and the layer's cap. Counts the step too."""
+    """Store each tensor's learning rate after the trust ratio and its layer's cap, and count its step.
+
+    Each program takes one layer.
+    """
     tl.static_assert(t.LAYOUT == 1)
-    layer, layers = tl.program_id(0), tl.num_programs(0)
-    ok, rows = tl.load(decisions + t.OK) != 0, report + t.SCALARS + layer
-    begin, end = tl.load(layer_starts + layer), tl.load(layer_starts + layer + 1)
-    gradient, weight, proposed = tl.zeros((), tl.float64), tl.zeros((), tl.float64), tl.zeros((), tl.float64)
+    layer = tl.program_id(0)
+    layers = tl.num_programs(0)
+    ok = tl.load(decisions + t.OK) != 0
+    rows = report + t.SCALARS + layer
+    begin = tl.load(layer_starts + layer)
+    end = tl.load(layer_starts + layer + 1)
+    gradient = tl.zeros((), tl.float64)
+    weight = tl.zeros((), tl.float64)
+    proposed = tl.zeros((), tl.float64)
     cap = tl.full((), float("inf"), tl.float64)
     for member in range(begin, end):
         number = tl.load(members + member)
-        tensor, first, stop = (
-            tensors + number * t.TENSOR_COLUMNS,
-            tl.load(block_starts + number),
-            tl.load(block_starts + number + 1),
-        )
+        tensor = tensors + number * t.TENSOR_COLUMNS
+        first = tl.load(block_starts + number)
+        stop = tl.load(block_starts + number + 1)
         group = groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS
         direction_squares = tl.where(ok, _total(direction_sums, first, stop), 0.0)
         weight_squares = tl.where(ok, _total(direction_sums + 1, first, stop), 0.0)
         ratio = tl.sqrt(weight_squares / direction_squares)
         ratio = tl.maximum(tl.minimum(ratio, tl.load(group + t.RATIO_MAX)), tl.load(group + t.RATIO_MIN))
         ratio = tl.where((tl.load(group + t.TRUST) != 0) & (weight_squares > 0) & (direction_squares > 0), ratio, 1.0)
-        rate = tl.load(group + t.LR) * ratio
-        tl.store(factors + 2 * number, rate)
+        learning_rate = tl.load(group + t.LR) * ratio
+        tl.store(factors + 2 * number, learning_rate)
         tl.store(report + t.SCALARS + t.LAYER_ROWS * layers + tl.load(tensor + t.SLOT), ratio)
         gradient += _total(gradient_sums, first, stop)
         weight += weight_squares
-        proposed += rate * rate * direction_squares
+        proposed += learning_rate * learning_rate * direction_squares
         cap = tl.minimum(cap, tl.load(group + t.MAX_CHANGE_PER_LAYER))
     factor = _factor(tl.sqrt(proposed), cap)
     tl.debug_barrier()
@@ -108,9 +119,10 @@ def limit_layers(
         tensor = tensors + number * t.TENSOR_COLUMNS
         shrinks = tl.load(groups + tl.load(tensor + t.GROUP) * t.GROUP_COLUMNS + t.SHRINK_MOMENTUM) != 0
         step = tl.load(tensor + t.STEP).to(tl.pointer_type(tl.float32))
-        capped_rate, count = tl.load(factors + 2 * number) * factor, tl.load(step) + ok.to(tl.float32)
+        capped_learning_rate = tl.load(factors + 2 * number) * factor
+        count = tl.load(step) + ok.to(tl.float32)
         tl.debug_barrier()  # every warp reads these before one overwrites them
-        tl.store(factors + 2 * number, capped_rate)
+        tl.store(factors + 2 * number, capped_learning_rate)
         tl.store(factors + 2 * number + 1, tl.where(shrinks, factor, 1.0))
         tl.store(step, count)
     tl.store(layer_sums + 2 * layer, proposed)
@@ -123,6 +135,7 @@ def limit_layers(
 
 @triton.jit(do_not_specialize=["layers"])
 def limit_model(layer_sums: tl.tensor, groups: tl.tensor, decisions: tl.tensor, report: tl.tensor, layers: int) -> None:
+    """Decide the factor of the cap on the whole model's change, and report the changes that result."""
     tl.static_assert(t.LAYOUT == 1)
     capped = tl.sqrt(_total(layer_sums + 1, 0, layers))
     factor = _factor(capped, tl.load(groups + t.MAX_CHANGE))
