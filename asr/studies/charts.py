@@ -246,7 +246,7 @@ def _set_linear_ticks(axis: Axis) -> None:
     axis.set_major_formatter(_tick_label)
 
 
-def _tick_label(value: float, _position: int) -> str:
+def _tick_label(value: float, _position: float) -> str:
     if 1e6 <= abs(value) < 1e10:
         return f"{value / 1e6:.4g}M"
     if 1e3 <= abs(value) < 1e6:
