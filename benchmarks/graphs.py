@@ -15,37 +15,18 @@ import kaldifst
 import numpy as np
 from numpy.typing import NDArray
 
+from asr.doctor.sizes import mandarin_like_text
 from asr.graphs import hclg
 from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.scoring import read_transcripts, score
 from asr.search.lattice import search_graph
 from asr.text.kneser_ney import estimate
-from asr.text.lexicon import Lexicon
 
 # AISHELL-1 has about as many words and sentences.
 WORDS = 130_000
 SENTENCES = 120_000
 DECODED_SENTENCES = 3
-
-
-def _zipf(draw: np.random.Generator, choices: int, count: int) -> NDArray:
-    weights = 1 / np.arange(3, choices + 3)
-    return draw.choice(choices, count, p=weights / weights.sum())
-
-
-def synthetic_text(draw: np.random.Generator) -> tuple[Pronouncer, list[list[str]]]:
-    """Make a lexicon and a text like Mandarin's: words have 1 to 4 of 1,300 syllables, so many sound alike."""
-    syllables = [[f"i{number % 27}", f"f{number // 27}"] for number in draw.permutation(27 * 190)[:1300]]
-    drawn = iter(_zipf(draw, len(syllables), 8 * WORDS).tolist())
-    sizes = draw.choice([1, 2, 3, 4], WORDS, p=[0.05, 0.5, 0.27, 0.18])
-    variants = np.where(draw.random(WORDS) < 0.05, 2, 1)
-    words = {
-        f"w{index}": [[phone for _ in range(size) for phone in syllables[next(drawn)]] for _ in range(count)]
-        for index, (size, count) in enumerate(zip(sizes, variants, strict=True))
-    }
-    sentences = [[f"w{index}" for index in row] for row in _zipf(draw, WORDS, 9 * SENTENCES).reshape(-1, 9)]
-    return Pronouncer.of_lexicon(Lexicon(words)), sentences
 
 
 def noisy_outputs(draw: np.random.Generator, lang: ChainLang, words: list[str]) -> NDArray:
@@ -87,7 +68,7 @@ def main(text: str | None = None) -> None:
         sentences = list(read_transcripts(Path(text)).values())
         pronouncer = Pronouncer.of_letters(map(" ".join, sentences), splits=True)
     else:
-        pronouncer, sentences = synthetic_text(draw)
+        pronouncer, sentences = mandarin_like_text(draw, WORDS, SENTENCES)
     settings = LangSettings()
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
