@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# ./run.sh            set up .venv and run the demo
-# ./run.sh ARGS...    the same set-up, then `asr run ARGS...`
-# ./run.sh test       the same with the development tools, then lint, types and tests
-# ./run.sh benchmark  the same tools, then every benchmark beside its peer
+# ./run.sh             set up .venv and run the demo
+# ./run.sh ARGS...     set up .venv and run `asr run ARGS...`
+# ./run.sh test        add the development tools, then run lint, type checks and the quick tests of every feature
+# ./run.sh test --all  also run the slow tests; --no-lint runs only tests, and other arguments go to pytest
+# ./run.sh benchmark   add the development tools, then run every benchmark beside its peer
 #
 # PYTHON picks the interpreter and ASR_VENV another folder for the environment.
 # ASR_PIP_ARGS goes to pip, such as "torch==2.11.0 torchaudio==2.11.0".
@@ -56,13 +57,26 @@ set_up() {
 
 if [[ ${1:-} == test ]]; then
   shift
+  markers='not slow'
+  lint=true
+  pytest_args=()
+  for argument in "$@"; do
+    case $argument in
+      --all) markers='' ;;
+      --no-lint) lint=false ;;
+      *) pytest_args+=("$argument") ;;
+    esac
+  done
   set_up '[dev]'
   cd "$home"
-  "$venv/bin/python" -m ruff check .
-  "$venv/bin/python" -m ruff format --check .
-  "$venv/bin/python" -m mypy
+  if $lint; then
+    "$venv/bin/python" -m ruff check .
+    "$venv/bin/python" -m ruff format --check .
+    "$venv/bin/python" -m mypy
+  fi
   # The tests' tensors are small, so a process for each core is faster than threads.
-  OMP_NUM_THREADS=1 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
+  OMP_NUM_THREADS=1 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup \
+    -m "$markers" ${pytest_args[@]+"${pytest_args[@]}"}
 fi
 if [[ ${1:-} == benchmark ]]; then
   shift

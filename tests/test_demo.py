@@ -16,6 +16,7 @@ def test_the_corpus_is_small_and_its_test_set_is_unheard():
         assert len(set.union(*seen)) == sum(map(len, seen))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("demo")
 def test_the_demo_recognises_unheard_voices_and_says_that_they_are_synthetic(demo_run):
     results = json.loads((demo_run / "results.json").read_text())

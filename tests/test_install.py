@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ def call(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_in_an_awkward_empty_folder(tmp_path, source):
     checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "données (v2)/lr=1"
@@ -50,6 +52,7 @@ def test_an_installed_copy_runs_in_an_awkward_empty_folder(tmp_path, source):
         requirement, commit = f"git+{checkout.as_uri()}", call(*git, "rev-parse", "HEAD").strip()
     call(*pip, "install", *flags, "--ignore-installed", requirement)
     shutil.rmtree(checkout)
+    assert list(venv.glob("lib/*/site-packages/asr/py.typed"))
     work.mkdir(parents=True)
     out = call(venv / "bin/asr", "run", "train.max_steps=2", "corpus.train=dev", *TINY, cwd=work)
     (folder,) = (work / "exp/demo").iterdir()
@@ -86,7 +89,9 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
     assert "-m pip install --editable .[dev]" in run_sh("test")
     *checks, tests = run_sh("test", "-x")
     assert checks == ["-m ruff check .", "-m ruff format --check .", "-m mypy"]
-    assert tests.startswith("-m pytest ") and tests.endswith(" -x")
+    assert tests.startswith("-m pytest ") and tests.endswith(" -m not slow -x")
+    (all_tests,) = run_sh("test", "--all", "--no-lint")
+    assert all_tests.startswith("-m pytest ") and "slow" not in all_tests and "--all" not in all_tests
     assert run_sh("benchmark", "optimizers") == [f"{home}/benchmarks/run_all.py optimizers"]
     assert run_sh() == ["-P -m asr run"]
     (home / "pyproject.toml").write_text("changed")
@@ -97,3 +102,10 @@ def test_run_sh_leaves_an_environment_that_it_did_not_make(tmp_path):
     (tmp_path / "pyvenv.cfg").touch()
     done = subprocess.run([ROOT / "run.sh"], env=clean_environment(ASR_VENV=str(tmp_path)), capture_output=True)
     assert done.returncode == 2 and [path.name for path in tmp_path.iterdir()] == ["pyvenv.cfg"]
+
+
+def test_the_oldest_lane_pins_every_dependency():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    pins = call(sys.executable, ROOT / ".ci/lower_bounds.py").split()
+    assert [each for each in dependencies if each.split(",")[0].replace(">=", "==") not in pins] == []
+    assert all("==" in pin for pin in pins)

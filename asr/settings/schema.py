@@ -104,7 +104,7 @@ def checked(section: str, given: object, fields: Mapping[str, Field], fill: bool
         try:
             values[key] = _convert_or_reread(value, field.kind) if key in given else value
         except TypeError:
-            raise UserError(f"{prefix}{key}={value} is not allowed: it must be {_describe(field.kind)}") from None
+            raise UserError(f"{prefix}{key}={value} is not allowed: it must be {describe_type(field.kind)}") from None
     return values
 
 
@@ -140,12 +140,13 @@ def _convert(value: Any, kind: Any) -> Any:
     raise TypeError
 
 
-def _describe(kind: Any) -> str:
+def describe_type(kind: Any) -> str:
+    """Return a key's type in plain words, such as "a whole number or null"."""
     origin = typing.get_origin(kind) or kind
     arguments = typing.get_args(kind)
     if origin in _UNIONS:
-        return " or ".join(filter(None, map(_describe, arguments)))
+        return " or ".join(filter(None, map(describe_type, arguments)))
     if origin is tuple and arguments:
         count = "" if ... in arguments else f" of length {len(arguments)}"
-        return f"a list{count} in square brackets, each item {_describe(arguments[0])}"
+        return f"a list{count} in square brackets, each item {describe_type(arguments[0])}"
     return _TYPE_NAMES.get(kind, "a section of keys" if origin is dict else "")
