@@ -1,14 +1,23 @@
+import functools
+import logging
 import re
+import runpy
 import shlex
 import sys
 
 import pytest
+import yaml
 from support import ROOT, scalars
 
 from asr.compose import compose
 from asr.settings import flatten
+from asr.settings.sections import SECTIONS
 
 EXTENDING = (ROOT / "docs/extending.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = runpy.run_path(ROOT / "docs/write_settings.py")
+FILE_SUFFIXES = (".md", ".py", ".json", ".jsonl", ".txt", ".yaml", ".onnx", ".pt", ".csv", ".tsv")
+NOT_SETTINGS = set()  # names of parameters and of files that begin like a key
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +25,7 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", re.findall(r"```sh\n.*?asr (.*)\n```", EXTENDING))
 def test_the_examples_of_extending(asr_command, tmp_path, monkeypatch, cache, command):
     for name, content in re.findall(r"`([\w/.]+)`:\n\n```\w+\n(.*?)```", EXTENDING, re.DOTALL):
@@ -33,19 +43,65 @@ def test_the_examples_of_extending(asr_command, tmp_path, monkeypatch, cache, co
 @pytest.mark.parametrize(
     "example", re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
 )
-def test_the_examples_of_python(example, capsys):
+def test_the_examples_of_python(example, capsys, monkeypatch):
+    logger = logging.getLogger("asr")  # an example changes it
+    monkeypatch.setattr(logger, "handlers", list(logger.handlers))
+    monkeypatch.setattr(logger, "propagate", logger.propagate)
     exec(example, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", example)
 
 
-def test_every_setting_is_documented():
-    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    runs = ("an4/rnnt", "adam"), ("an4/tdnn", "max_change"), ("librispeech/rnnt", "lamb")
-    keys = {key for recipe, name in runs for key in flatten(compose(recipe, [f"optim={name}"]).values)}
-    assert [key for key in sorted(keys) if not re.search(rf"[`.]{key.rpartition('.')[2]}\b", pages)] == []
+@functools.cache
+def known_keys():
+    """Every key of every class that conf/ names, and of the classes in the docs' own examples."""
+    keys = set()
+    for section in SECTIONS:
+        keys |= {f"{section}.{key}" for fields in REFERENCE["classes"](section).values() for key in fields}
+    for section, content in re.findall(r"`my_conf/(\w+)/\w+\.yaml`:\n\n```yaml\n(.*?)```", EXTENDING, re.DOTALL):
+        keys |= {f"{section}.{key}" for key in yaml.safe_load(content)}
+    return keys
 
 
-def test_links_lead_somewhere():
-    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def unknown_keys(page):
+    """Find the words that look like SECTION.KEY but are none. Python's examples have objects with such names."""
+    page = re.sub(r"```python\n.*?```", "", page, flags=re.DOTALL)
+    named = re.findall(rf"(?<![\w./*-])(?:{'|'.join(SECTIONS)})\.[a-z_][a-z_0-9]*\b(?![(*]|\.[*\d])", page)
+    return sorted({name for name in named if not name.endswith(FILE_SUFFIXES)} - known_keys() - NOT_SETTINGS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_name_only_keys_that_exist(page):
+    assert unknown_keys(page.read_text()) == []
+
+
+def test_an_invented_key_is_found():
+    page = "Set `decode.width`, `decode.beam` or\n```sh\n./run.sh train.dropout=0.1 model.beam=2 model.width=8\n```"
+    assert unknown_keys(page) == ["decode.width", "model.beam", "train.dropout"]
+
+
+def test_the_settings_reference_is_up_to_date():
+    assert REFERENCE["page"]() == (ROOT / "docs/settings.md").read_text(), "run docs/write_settings.py"
+
+
+@pytest.mark.parametrize("recipe", ["an4/rnnt", "an4/tdnn", "librispeech/rnnt"])
+def test_the_reference_explains_every_key_of_a_recipe(recipe):
+    rows = re.findall(r"^\| `([\w.]+)` \| .* \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert [key for key, meaning in rows if not meaning] == []
+    keys = {".".join(key.split(".")[:2]) for key in flatten(compose(recipe, []).values)}
+    assert keys - {key for key, _ in rows} == set()
+
+
+def anchors(page):
+    """The anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{name}#{anchor}")
+    assert broken == []
