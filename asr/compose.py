@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from asr.errors import SettingError, UserError
-from asr.families import family_of
+from asr.families import family_class, family_of
 from asr.optim import Pipeline
 from asr.progress import logger, note, warn
 from asr.runs import RunFolder, naming
@@ -26,7 +26,7 @@ from asr.settings import Settings, affects_training, flatten, section_fields, tr
 from asr.settings.catalogue import Catalogue
 from asr.settings.keys import as_override, is_under
 from asr.settings.overrides import Override, parse_overrides
-from asr.settings.sections import takes_encoder
+from asr.settings.sections import family_name, takes_encoder
 from asr.stages import automatic
 
 Tree = dict[str, Any]
@@ -74,6 +74,10 @@ class Command:
         """The keys and the groups that the overrides name."""
         return [override.key for override in (*self.choices, *self.changes)]
 
+    def replaces(self, section: str) -> bool:
+        """Return whether the overrides choose a section's file or name its class."""
+        return section in self.keys or f"{section}._target_" in self.keys
+
 
 def compose(recipe: str = "demo", overrides: Sequence[str] = (), config_dirs: Sequence[str | Path] = ()) -> Settings:
     """Return a run's checked settings, with `exp_dir` filled in. `config_dirs` hold users' own recipes and groups.
@@ -107,6 +111,11 @@ def _tree(command: Command) -> Tree:
     """Return the settings as plain data, unchecked and with `auto` still in them."""
     try:
         config = _merge_files(command)
+        head = _head_for_encoder(config, command)
+        if head:
+            note(f"the recipe's model has its encoder built in, so {head} takes its place around the chosen encoder")
+            command = replace(command, choices=[*command.choices, head])
+            config = _merge_files(command)
         with open_dict(config):
             _drop_what_other_classes_lack(config, command)
             for change in command.changes:
@@ -131,13 +140,29 @@ def _merge_files(command: Command) -> DictConfig:
         return hydra.compose(command.recipe, [f"{_SEARCH_PATH}=[{folders}]", *map(str, command.choices)])
 
 
+def _target_of(section: str, config: DictConfig, command: Command) -> str | None:
+    """Return the class that a section will have once the command's changes are applied."""
+    key = f"{section}._target_"
+    typed = next((change.text for change in command.changes if change.key == key), None)
+    return typed or OmegaConf.select(config, key)
+
+
+def _head_for_encoder(config: DictConfig, command: Command) -> Override | None:
+    """Return the head of the run's family, if the command chooses an encoder that the recipe's model cannot take."""
+    if not command.replaces("encoder") or command.replaces("model"):
+        return None
+    model = _target_of("model", config, command)
+    loss = _target_of("loss", config, command)
+    if model is None or loss is None or takes_encoder(model):
+        return None
+    choice = family_class(family_name(loss)).head_choice
+    return Override("model", choice) if choice else None
+
+
 def _drop_what_other_classes_lack(config: DictConfig, command: Command) -> None:
     """Where the command gives a section another class, leave out the recipe's keys that only the old class had."""
-    texts = {change.key: change.text for change in command.changes}
-    for section in _REPLACEABLE_CLASSES:
-        target = texts.get(f"{section}._target_")
-        if target is None and section in command.keys:
-            target = OmegaConf.select(config, f"{section}._target_")
+    for section in filter(command.replaces, _REPLACEABLE_CLASSES):
+        target = _target_of(section, config, command)
         if target is None or not isinstance(config.get(section), DictConfig):
             continue
         fields = section_fields(section, target)
@@ -145,7 +170,7 @@ def _drop_what_other_classes_lack(config: DictConfig, command: Command) -> None:
         for key in foreign:
             del config[section][key]
         left_out = [f"{section}.{key}" for key in foreign]
-        if section == "model" and "encoder" in config and "encoder" not in command.keys and not takes_encoder(target):
+        if section == "model" and "encoder" in config and not command.replaces("encoder") and not takes_encoder(target):
             del config["encoder"]
             left_out.append("encoder")
         if left_out:

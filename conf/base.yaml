@@ -1,4 +1,5 @@
-# Every recipe starts from this file. A key that no file sets takes its class's default; `asr run --show` prints them all.
+# Every recipe starts from this file. A key that no file sets takes its class's default.
+# `asr run --show` prints the value of every key.
 defaults:
   - _self_
   - corpus: demo
@@ -6,7 +7,7 @@ defaults:
   - augment: standard
   - units: char
   - model: tdnnf_small
-  - encoder: null  # model=transducer and model=chain need one; the other models have theirs built in
+  - encoder: null  # encoder=NAME replaces a model that has its encoder built in by the head of its family
   - loss: rnnt
   - optim: adam
   - schedule: cosine
@@ -18,7 +19,7 @@ seed: 1
 device: auto
 
 # The files in optim/ read these values, so that optim=NAME brings a learning rate that suits the recipe.
-# A recipe replaces them by the ones that it has tuned. On the command line, set optim.lr instead.
+# These were tuned on an4/rnnt, and a recipe may replace them by its own. On the command line, set optim.lr instead.
 tuned:
   adam: 3e-3  # the peak learning rate of optim=adam
   lamb: 1e-2  # the peak learning rate of optim=lamb

@@ -1,5 +1,6 @@
 # The sizes that a model gets where its file leaves them `auto`, as model/tdnnf_auto.yaml and model/chain_auto.yaml do.
-# For each family, `from_hours` names the file in model/ that supplies the `keys` from that many hours of training data on.
+# For each family, `keys` lists the settings that are sized. `from_hours` maps the least hours of training data to the
+# file in model/ that supplies their values.
 transducer:
   keys: [channels, width, bottleneck, dilations, embedding, joint_width, predictor_masking]
   from_hours:

@@ -1,5 +1,5 @@
 # @package _global_
-# Synthetic spoken commands that ship with the code. Results: docs/results.md.
+# A tiny transducer on the synthetic spoken commands that ship with the code. Its results are in docs/results.md.
 defaults:
   - /base
   - override /corpus: demo
@@ -12,7 +12,7 @@ features:
   train_from: cache
 
 loss:
-  ramp: 0.4  # without it, SGD can settle on guessing words at the utterance's edges
+  ramp: 0.4  # without ramping the transducer's loss up, SGD can settle on guessing words at the utterance's edges
 
 train:
   epochs: 48

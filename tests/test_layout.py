@@ -1,49 +1,109 @@
+"""The rules of docs/architecture.md, checked on the source."""
+
 import ast
+import re
 import tomllib
+from typing import NamedTuple
 
 from support import ROOT
 
-LAYERS = [
-    {"__main__", "cli", "commands", "compose", "doctor", "sweep"},
-    {"stages", "settings", "recognizer", "export", "studies"},
-    {"training", "inference"},
-    {"criteria", "search", "local", "kernel_choice"},
-    {"corpora", "data", "features", "text", "graphs", "models", "optim", "parallel", "scoring"},
-    {"audio", "ops"},
-    {"__init__", "child_process", "devices", "errors", "files", "processes", "progress", "seeds"},
-]
-LAYER = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+# The page's table of packages, from the top down. A package may import only those in later rows.
+ROWS = re.findall(r"^\| \d+ \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+LAYER = {name: depth for depth, row in enumerate(ROWS) for name in re.findall(r"`(\w+)`", row)}
+RUN_FILES = {"config.yaml", "run.json", "results.json", "final.pt", "checkpoints", "data_report.json", "lengths.json"}
 
 
-def sources():
-    for folder in "asr", "local":
-        for path in (ROOT / folder).rglob("*.py"):
-            room = "local" if folder == "local" else path.relative_to(ROOT / "asr").parts[0].removesuffix(".py")
-            imports = set()
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    imports |= {prefix + alias.name for alias in node.names}
-            yield path, room, imports
+class Source(NamedTuple):
+    name: str
+    package: str
+    nodes: list
+    imports: set
+
+
+def read_source(path):
+    name = path.relative_to(ROOT).as_posix()
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    imports = set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            imports |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{name} has a relative import, which these tests would not see"
+            imports |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return Source(name, name.removeprefix("asr/").partition("/")[0].removesuffix(".py"), nodes, imports)
+
+
+SOURCES = [read_source(path) for folder in ("asr", "local") for path in (ROOT / folder).rglob("*.py")]
+
+
+def importers(*modules):
+    prefixes = tuple(f"{module}." for module in modules)
+    return [source for source in SOURCES if any(f"{name}.".startswith(prefixes) for name in source.imports)]
+
+
+def texts(nodes):
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
+def test_the_page_lists_every_package():
+    assert LAYER.keys() == {source.package for source in SOURCES} - {"__init__", "__main__"}
 
 
 def test_imports_point_downward():
-    for path, room, imports in sources():
-        for name in imports:
-            if name.startswith("asr.") and name != "asr.__version__":
-                assert LAYER[name.split(".")[1]] >= LAYER[room], f"{path} imports {name}"
+    wrong = [
+        f"{source.name} imports asr.{package}"
+        for package, depth in LAYER.items()
+        for source in importers(f"asr.{package}")
+        if source.package != package and LAYER.get(source.package, -1) >= depth
+    ]
+    assert wrong == []
+
+
+def test_only_the_top_imports_the_stages():
+    assert {source.package for source in importers("asr.stages")} <= {
+        "commands",
+        "doctor",
+        "sweep",
+        "compose",
+        "stages",
+    }
+
+
+def test_only_the_stages_know_their_context():
+    assert {source.package for source in importers("asr.stages.context", "asr.stages.Context")} == {"stages"}
+
+
+def test_only_runs_names_the_files_of_a_runs_folder():
+    naming = {
+        source.package
+        for source in SOURCES
+        for node in source.nodes
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div)
+        if any(RUN_FILES & set(text.split("/")) for text in texts([node.right]))
+    }
+    assert naming == {"runs"}
+
+
+def test_nothing_outside_the_families_branches_on_the_family():
+    assert {source.package for source in importers("asr.families.chain", "asr.families.transducer")} <= {"families"}
+    comparing = [
+        source.name
+        for source in SOURCES
+        for node in source.nodes
+        if isinstance(node, ast.Compare | ast.MatchValue) and texts(ast.walk(node)) & {"chain", "transducer"}
+    ]
+    assert comparing == []
 
 
 def test_hydra_stays_at_the_edge():
-    users = {
-        room for _, room, imports in sources() if {name.split(".")[0] for name in imports} & {"hydra", "omegaconf"}
-    }
-    assert users - {"sweep"} == {"compose"}
+    users = {source.name for source in importers("hydra", "omegaconf")}
+    assert users == {"asr/compose.py", "asr/settings/overrides.py", "asr/sweep/launcher.py"}
+    parsers = importers("hydra.core.override_parser.overrides_parser")
+    assert [source.name for source in parsers] == ["asr/settings/overrides.py"]
 
 
 def test_audio_does_not_import_lhotse():
-    for path, room, imports in sources():
-        assert room != "audio" or not any(name.startswith("lhotse") for name in imports), path
+    assert "audio" not in {source.package for source in importers("lhotse")}
 
 
 def test_the_wheel_lists_every_package():

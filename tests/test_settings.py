@@ -5,21 +5,20 @@ import yaml
 from support import ROOT
 
 from asr.compose import compose
+from asr.families import family_of
 from asr.settings import Settings
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
 RECIPES = sorted(str(path.relative_to(ROOT / "recipes").with_suffix("")) for path in (ROOT / "recipes").rglob("*.yaml"))
 # Those for users' own data need some, and are in tests/stages/test_custom.py.
 CHOICES = [choice for choice in CHOICES if not choice.endswith(("custom", "auto"))]
-# MLPerf's recipes default to LAMB, with its values. The rates of Adam and max-change are untuned there.
+# MLPerf's recipes default to LAMB, with its values. The other learning rates are untuned there.
 RECIPES = [recipe for recipe in RECIPES if not recipe.startswith(("librispeech/", "custom/"))]
 
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_builds_and_survives_being_stored(choice):
     needs = {"model=transducer": ["encoder=tdnnf"], "model=chain": ["encoder=lstm"]}.get(choice, [])
-    if choice.startswith("encoder="):
-        needs = ["model=transducer"]
     settings = compose("an4/tdnn" if re.search("=chain|lfmmi|=graph", choice) else "demo", [choice, *needs])
     model = settings.model.build(settings.features.num_mel_bins, 10, 5)
     assert settings.optim.build(model.named_parameters()).layer_names
@@ -27,8 +26,9 @@ def test_every_choice_composes_builds_and_survives_being_stored(choice):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_tunes_all_three_rates_and_defaults_to_adam(recipe):
-    tuned = yaml.safe_load((ROOT / "recipes" / f"{recipe}.yaml").read_text())["tuned"]
+def test_every_recipe_has_a_learning_rate_for_three_optimizers_and_defaults_to_adam(recipe):
+    base, own = (yaml.safe_load((ROOT / f"{name}.yaml").read_text()) for name in ("conf/base", f"recipes/{recipe}"))
+    tuned = base["tuned"] | own.get("tuned", {})
     for name in "adam", "lamb", "max_change":
         assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[name])
     assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
@@ -91,7 +91,9 @@ def test_mlperfs_values_for_lamb_hold_with_lamb_alone():
         ("an4/tdnn lang.phone_order=5", "lang.phone_order=5 .* at most 4"),
         ("an4/tdnn lm.arpa=a lm.text=b", "null when lm.arpa is set"),
         ("model=transducer", "a head without an encoder. Add one, such as encoder=tdnnf"),
-        ("encoder=lstm", "has its own encoder built in.* add model=transducer"),
+        ("model=tdnnf_small encoder=lstm", "has its own encoder built in.* use model=transducer"),
+        ("encoder=lstm model.width=8", "Did you mean 'encoder.width'"),
+        ("encoder=lstm loss._target_=pathlib.Path", "not a class for loss"),
         ("encoder.width=8", "encoder._target_ has no value: choose one with encoder=NAME"),
         ("model=transducer encoder=tdnnf encoder.widht=8", "Did you mean 'encoder.width'"),
         ("model=transducer encoder=lstm parallel=tp", "cannot split an LSTM"),
@@ -107,7 +109,8 @@ def test_mlperfs_values_for_lamb_hold_with_lamb_alone():
 def test_wrong_input_fails_with_one_message_before_any_work(asr_command, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     status, out, err = asr_command("run", *arguments.split())
-    assert (status, out, err.count("\n")) == (2, "", 1) and re.search(message, err), err
+    lines = [line for line in err.splitlines() if "takes its place around the chosen encoder" not in line]
+    assert (status, out, len(lines)) == (2, "", 1) and re.search(message, lines[0]), err
     assert not list(tmp_path.iterdir())
 
 
@@ -120,6 +123,30 @@ def test_paths_need_no_quoting(text):
 def test_an_override_without_effect_gets_a_warning(capsys):
     compose("an4/rnnt", ["train.batch_seconds=5", "decode.beam=9"])
     assert capsys.readouterr().err == "warning: train.batch_seconds has no effect unless train.global_batch=null\n"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "head"),
+    [
+        ("demo", [], "transducer"),
+        ("an4/tdnn", [], "chain"),
+        ("demo", ["loss=lfmmi", "decode=graph"], "chain"),
+        ("librispeech/rnnt_1024", [], "transducer"),  # which sets a key of its own model
+    ],
+)
+def test_choosing_an_encoder_brings_the_head_of_the_runs_family(recipe, more, head, capsys):
+    implied = compose(recipe, ["encoder=lstm", *more])
+    assert f"model={head} takes its place" in capsys.readouterr().err and "model=" not in implied.exp_dir
+    spelt_out = compose(recipe, ["encoder=lstm", f"model={head}", *more])
+    assert implied.in_folder("run") == spelt_out.in_folder("run")
+
+
+def test_a_parameter_group_may_match_the_module_that_the_pruned_loss_adds():
+    pruned = ["backend=k2", "loss.prune_range=5", "optim.groups.a.match=additive_joint.*", "optim.groups.a.lr=0.5"]
+    settings = compose("demo", pruned)
+    optimizer = settings.optim.build(family_of(settings).build_model(10, 10).named_parameters())
+    (group,) = [group for group in optimizer.param_groups if group["lr"] == 0.5]
+    assert {name.partition(".")[0] for name in group["param_names"]} == {"additive_joint"}
 
 
 def test_hydras_own_quoting_works_too():

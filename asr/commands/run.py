@@ -11,9 +11,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     stages = "0 download, 1 prepare, 2 features, 3 lang, 4 train, 5 decode, 6 score"
     parser.add_argument("--stage", default="0", metavar="S", help=f"the first stage, by number or name: {stages}")
     parser.add_argument("--stop-stage", default="6", metavar="S", help="the last stage")
-    several = "a run for each combination of values, such as: optim=adam,lamb seed=1,2,3"
+    several = "do a run for each combination of values, such as: optim=adam,lamb seed=1,2,3"
     parser.add_argument("-m", "--multirun", action="store_true", help=several)
-    own = "a folder of your own YAML files"
+    own = "a folder of your own recipes and choices, laid out like conf/"
     parser.add_argument("--config-dir", action="append", default=[], metavar="DIR", help=own)
     parser.add_argument("--show", action="store_true", help="print the resolved settings and stop")
 

@@ -17,10 +17,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "asr transcribe EXP_DIR FILE ... [options] [KEY=VALUE ...]"
     parser.add_argument("exp_dir", metavar="EXP_DIR", help="the folder of a trained run")
     parser.add_argument("words", nargs="*", metavar="FILE, KEY=VALUE", help="such as: a.wav b.mp3 decode=beam")
-    parser.add_argument("--format", choices=list(formats.WRITERS), default="text")
+    parser.add_argument("--format", choices=list(formats.WRITERS), default="text", help="the format of the results")
     parser.add_argument("--out", metavar="DIR", help="write a file for each recording here, instead of printing")
     parser.add_argument("--channel", type=int, metavar="N", help="the channel to listen to, counted from 0")
-    parser.add_argument("--piece-seconds", type=float, metavar="S", help="cut recordings into pieces of at most this")
+    parser.add_argument(
+        "--piece-seconds", type=float, metavar="S", help="cut long recordings into pieces of at most S seconds"
+    )
 
 
 def main(options: Namespace) -> int:
@@ -59,8 +61,8 @@ def main(options: Namespace) -> int:
                 print(lines, end="", flush=True)
     if faults:
         raise UserError(
-            f"{len(faults)} of {len(files)} file(s) could not be transcribed. Restore them, or convert them to WAV, "
-            "FLAC, Ogg, Opus, MP3 or SPHERE:" + "".join(faults)
+            f"{len(faults)} of {len(files)} file(s) could not be transcribed. Restore them, or convert them to WAV or "
+            "FLAC:" + "".join(faults)
         )
     return 0
 
@@ -83,11 +85,13 @@ def _check_names(files: list[Path], options: Namespace) -> None:
     named = defaultdict(list)
     for path in files:
         named[name(path)].append(path)
-    if clashes := [" and ".join(map(str, paths)) for paths in named.values() if len(paths) > 1]:
+    clashes = [" and ".join(map(str, paths)) for paths in named.values() if len(paths) > 1]
+    if clashes:
         fault = f"these files have the same stem: {some(clashes, 3)}"
         if options.out or options.format == "ctm":
             raise UserError(f"{fault}. Their results would be mixed up: rename them, or print --format json.")
         if options.format == "text":
             warn(f"{fault}. The lines keep the order of the files; --format json also gives their paths.")
-    if options.format == "text" and (spaced := [each for each in named if " " in each]):
+    spaced = [each for each in named if " " in each]
+    if options.format == "text" and spaced:
         warn(f"`asr score` and Kaldi would end these stems at their first space: {some(spaced, 3)}")

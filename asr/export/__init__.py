@@ -1,1 +1,1 @@
-"""Writing a trained model for other runtimes."""
+"""Writes a trained model in the formats of other runtimes."""

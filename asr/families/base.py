@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from torch import Tensor
 
@@ -95,6 +95,7 @@ class Family(ABC, Generic[LangT, ModelT]):
         description: The family's name in messages, such as "a transducer".
         example_recipe: A recipe that messages recommend for this family.
         decode_methods: The values of `decode.method` that the family's decoder takes.
+        head_choice: The choice of `model` that `encoder=NAME` brings with it where a recipe's model takes no encoder.
         training_heads: The modules that serve training only. A fine-tuned model or its source may lack them.
         export_obstacle: The reason why sherpa-onnx can run no model of this family, or None if it can.
     """
@@ -102,6 +103,7 @@ class Family(ABC, Generic[LangT, ModelT]):
     description: ClassVar[str]
     example_recipe: ClassVar[str]
     decode_methods: ClassVar[tuple[str, ...]]
+    head_choice: ClassVar[str | None] = None
     training_heads: ClassVar[tuple[str, ...]] = ()
     export_obstacle: ClassVar[str | None] = "there is no export for its family"
 
@@ -144,7 +146,8 @@ class Family(ABC, Generic[LangT, ModelT]):
         """Return a new model with random weights. It gets a second head only if the loss has a use for one."""
         if not getattr(self.settings.loss, "has_second_head", False):
             second_head_classes = 0
-        return self.settings.model.build(self.settings.features.dimension, classes, second_head_classes)
+        model = self.settings.model.build(self.settings.features.dimension, classes, second_head_classes)
+        return cast(ModelT, model)  # `family_of` has checked that the model is of this family
 
     @abstractmethod
     def criterion(self, lang: LangT) -> Criterion:
@@ -205,6 +208,6 @@ class Family(ABC, Generic[LangT, ModelT]):
 
     def automatic_settings(
         self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """Return a value, by dotted key, for each of the family's own settings that a recipe may leave `auto`."""
         return {}

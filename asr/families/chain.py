@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
@@ -41,12 +41,13 @@ class ChainFamily(Family[ChainLang, ChainModel]):
     description = "a chain model"
     example_recipe = "custom/tdnn"
     decode_methods = ("graph",)
+    head_choice = "chain"
     training_heads = ("xent",)
     export_obstacle = "it is a chain model, whose outputs are pdfs for an HMM's graph and not tokens"
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self.loss: LfmmiLoss = settings.loss
+        self.loss = cast(LfmmiLoss, settings.loss)
 
     def idle_settings(self) -> dict[str, str]:
         idle = dict.fromkeys(_UNUSED_KEYS, "on a chain model")
@@ -160,7 +161,7 @@ class ChainFamily(Family[ChainLang, ChainModel]):
 
     def automatic_settings(
         self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         letter_counts = [len(clip.text.replace(" ", "")) for clip in profile.sample]
         frame_shift = self.settings.features.frame_shift
         too_fast = profile.share_too_fast(letter_counts, frame_shift, self.settings.model.subsampling)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
@@ -43,12 +43,13 @@ class TransducerFamily(Family[Lang, Transducer]):
     description = "a transducer"
     example_recipe = "custom/rnnt"
     decode_methods = ("greedy", "beam")
+    head_choice = "transducer"
     training_heads = ("ctc_output", "additive_joint")
     export_obstacle = None
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self.loss: TransducerLoss = settings.loss
+        self.loss = cast(TransducerLoss, settings.loss)
         self._learns_phones = self.loss.ctc_units == "phones"
         if self.loss.prune_range and settings.backend != "k2":
             raise UserError("loss.prune_range needs backend=k2: the native loss is exact, and prunes nothing")
@@ -168,9 +169,9 @@ class TransducerFamily(Family[Lang, Transducer]):
 
     def automatic_settings(
         self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         units = transducer_lang.choose_units(self.settings, profile, normalise, source)
-        chosen = {f"units.{key}": value for key, value in asdict(units).items()}
+        chosen: dict[str, object] = {f"units.{key}": value for key, value in asdict(units).items()}
         features = self.settings.features
         chosen["model.input_bins"] = None
         if profile.is_narrowband and isinstance(features, FeatureSettings):

@@ -1,1 +1,1 @@
-"""From a trained model and features to words."""
+"""Turns audio into words with a trained model: the families' decoders, cutting, word times and output formats."""

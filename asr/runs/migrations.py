@@ -5,6 +5,7 @@ One rule holds throughout: a run keeps the settings that it started with.
 - To add a key that affects training, list it in `ADDED_KEYS`, with the value that gives the earlier behaviour.
 - To change the default of a key, do nothing here: config.yaml holds the value of every key.
 - To change the format of a file, append a function to its entry in `UPGRADES`. That also raises its version.
+  For checkpoints, raise `asr.training.checkpoints.FORMAT` to match.
 """
 
 import copy

@@ -57,7 +57,8 @@ def swept_folder(folder: Path, swept: Mapping[str, str]) -> Path:
         return folder.with_name(name)
     digest = earlier_digest[1] if earlier_digest and not further else _digest(ascii(exact))
     # The digest finds the run again under any name.
-    if earlier := min(folder.parent.expanduser().glob(f"*[-=]{digest}"), default=None):
+    earlier = min(folder.parent.expanduser().glob(f"*[-=]{digest}"), default=None)
+    if earlier:
         return folder.with_name(earlier.name)
     if not overrides:
         return folder

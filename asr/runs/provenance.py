@@ -16,6 +16,7 @@ from asr.devices import device_name
 
 
 def package_versions() -> dict[str, str]:
+    """Return the version of every installed package, by its name."""
     return dict(sorted({package.name: package.version for package in metadata.distributions() if package.name}.items()))
 
 
@@ -26,13 +27,15 @@ def code_version() -> dict[str, Any]:
     files = {*package.rglob("*.py"), *Path(str(resources.files("asr.local"))).glob("*.py")}
     contents = sorted(path.read_bytes() for path in files if path.parent.name not in ("conf", "recipes"))
     source = hashlib.sha256(b"".join(contents)).hexdigest()[:16]
-    commit = modified = None
+    commit = None
+    modified = None
     if (package.parent / ".git").exists():
         commit = _git(package, "rev-parse", "HEAD")
         status = _git(package, "status", "--porcelain", "-uno")
         modified = None if status is None else bool(status)
-    elif origin := next((found.read_text("direct_url.json") for found in metadata.distributions(name="asr")), None):
-        commit = json.loads(origin).get("vcs_info", {}).get("commit_id")
+    else:  # pip records the commit of a package that it installs from a git URL
+        origin = next((found.read_text("direct_url.json") for found in metadata.distributions(name="asr")), None)
+        commit = json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
     return {"version": asr.__version__, "commit": commit, "modified": modified, "source_sha256": source}
 
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
+
+from torch import nn
 
 from asr.data.corpus import Corpus
 from asr.devices import DEVICES
@@ -28,13 +30,31 @@ from asr.training.settings import LogSettings, TrainSettings
 __all__ = ["ModelSettings", "Settings", "affects_training", "flatten", "section_fields", "training_values"]
 
 
+class ModelSection(Protocol):
+    """What the class that `model._target_` names must have, whatever its family."""
+
+    @property
+    def subsampling(self) -> int:
+        """The number of feature frames for each output frame."""
+
+    def build(self, input_dim: int, classes: int, second_head_classes: int, /) -> nn.Module:
+        """Return a new model with random weights. With `second_head_classes` of 0, it has no second head."""
+
+
+class LossSection(Protocol):
+    """What the class that `loss._target_` names must have, whatever its family."""
+
+    @property
+    def family(self) -> str:
+        """The name of the model family that the loss is for."""
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """The part of a run's settings that building its model and decoding with it need.
 
-    `values` holds the same settings as plain data, with the defaults filled in. The classes of `model` and `loss`
-    are those that their `_target_` names; the model's family knows their types. `encoder` is None for a model that
-    has its encoder built in.
+    `values` holds the same settings as plain data, with the defaults filled in. Every other attribute is a key or a
+    section of the same name. `encoder` is None for a model that has its encoder built in.
     """
 
     values: dict[str, Any]
@@ -47,15 +67,15 @@ class ModelSettings:
     lang: LangSettings
     lm: LmSettings
     encoder: EncoderSettings | None
-    model: Any
-    loss: Any
+    model: ModelSection
+    loss: LossSection
     decode: DecodeSettings
     kernels: KernelSettings
 
     @property
     def family(self) -> str:
         """The name of the model family, which the class of the loss gives."""
-        return str(self.loss.family)
+        return self.loss.family
 
     @property
     def cache_path(self) -> Path:

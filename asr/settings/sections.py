@@ -25,7 +25,7 @@ TOP_FIELDS = {
     "recipe": Field(str, REQUIRED, "The name of the recipe. It is the first word after `asr run`, not an override."),
     "seed": Field(int, 1, "The seed of the initial weights, the order of the batches, augmentation and dropout."),
     "device": Field(str, "auto", "Where to compute: `cpu`, `cuda`, or `auto` for a GPU if torch sees one."),
-    "backend": Field(str, "native", "Who computes the transducer and LF-MMI losses: `native` (asr itself) or `k2`."),
+    "backend": Field(str, "native", "What computes the transducer and LF-MMI losses: `native` (asr itself) or `k2`."),
     "exp_dir": Field(
         str | None,
         None,
@@ -117,6 +117,12 @@ def takes_encoder(model_target: object) -> bool:
     return field is not None and isinstance(field.kind, type) and issubclass(field.kind, EncoderSettings)
 
 
+def family_name(loss_target: object) -> str:
+    """Return the name of the model family that a loss's class is for."""
+    section_fields("loss", loss_target)  # which refuses a class that is no loss
+    return str(import_class("loss", loss_target).family)  # type: ignore[attr-defined]
+
+
 def section_values(name: str, given: object) -> dict[str, Any]:
     """Check the keys and the types of a section, and return its values with the defaults filled in."""
     if not isinstance(given, dict):
@@ -167,7 +173,7 @@ def _encoder_argument(model_target: str, encoder: EncoderSettings | None) -> dic
         return {"encoder": encoder}
     if encoder is not None:
         raise UserError(
-            f"the model {model} has its own encoder built in, and takes no other. To choose the encoder, add "
+            f"the model {model} has its own encoder built in, and takes no other. To choose the encoder, use "
             "model=transducer or, with loss=lfmmi, model=chain."
         )
     return {}

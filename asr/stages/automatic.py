@@ -19,7 +19,7 @@ from asr.runs import RunFolder
 from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
 from asr.settings.keys import as_override
-from asr.settings.sections import build_section, section_values
+from asr.settings.sections import family_name, section_values
 from asr.stages import sizing
 from asr.stages.fine_tuning import read_source
 
@@ -78,8 +78,8 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder) -> Setti
     init_from = train.get("init_from") if isinstance(train, dict) else None
     if init_from and isinstance(init_from, str):
         if earlier is None:
-            loss = build_section("loss", section_values("loss", tree.get("loss", {})))
-            source = read_source(init_from, loss.family)
+            loss = section_values("loss", tree.get("loss", {}))
+            source = read_source(init_from, family_name(loss["_target_"]))
         tree = _inherit(tree, source.settings.values if source else earlier or {}, overridden)
     settings = draft(tree)
     family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
@@ -158,8 +158,7 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
     for key in keys:
         if key not in chosen:
             raise UserError(f"{key}=auto is not for {family.description}. Give a value.")
-    unit_kind = chosen["units.kind"] if "units.kind" in keys else settings.units.kind
-    idle = () if unit_kind == "sentencepiece" else ("units.pieces", "units.algorithm")
+    idle = family_of(Settings.parse(_with(settings.values, {key: chosen[key] for key in keys}))).idle_settings()
     listed = " ".join(as_override(key, chosen[key]) for key in keys if key not in idle)
     note(f"from {profile.describe()}, these are chosen; an override replaces any of them:\n  {listed}")
     return chosen

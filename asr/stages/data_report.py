@@ -73,7 +73,7 @@ def _key(context: Context, training_data: dict[str, str]) -> str:
     return fingerprint([data, *sections, train.init_from])
 
 
-def _reason_to_leave(context: Context, spelling: Spelling, utterance: Utterance, words: list[str]) -> str | None:
+def _reason_to_set_aside(context: Context, spelling: Spelling, utterance: Utterance, words: list[str]) -> str | None:
     """Return why training leaves an utterance out, or None if it does not."""
     train = context.settings.train
     seconds = utterance.duration
@@ -93,7 +93,7 @@ def _tally(context: Context, name: str, spelling: Spelling, aside: list[list[str
     tally = _Tally(aside=list(aside))
     for each in prepare.utterances(context, name):
         words = spelling.split(each.text)
-        reason = _reason_to_leave(context, spelling, each, words) if name == "train" else None
+        reason = _reason_to_set_aside(context, spelling, each, words) if name == "train" else None
         if reason:
             tally.aside.append([each.id, reason])
             continue
@@ -175,7 +175,8 @@ def _details(report: dict[str, Any]) -> Iterator[str]:
         texts = f"{shared['transcripts']} with the same transcript of {_SHARED_TEXT_WORDS} or more words"
         yield f"  {pair}: {audio}{texts}, {len(shared['speakers'])} speakers"
     for name, figures in report["sets"].items():
-        if words := figures["commonest_unknown_words"]:
+        words = figures["commonest_unknown_words"]
+        if words:
             yield f"\nCommonest words of {name} that train lacks"
             yield "  " + ", ".join(f"{word} ({count}×)" for word, count in words.items())
     for name, rows in report["set_aside"].items():

@@ -30,11 +30,11 @@ _SET_ASIDE = "set_aside.json"
 _HEADROOM = 1.25  # a recording may be this much longer than the longest utterance before it is cut
 _LONGEST_PIECE_SECONDS = 120.0
 _LEXICON = "lexicon.txt"
-_WHERE_FROM = ("root", "url", "sha256", "content_sha256")
+_LOCATION_KEYS = ("root", "url", "sha256", "content_sha256")
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Pause the garbage collector, which would scan millions of new objects again and again and find no cycle."""
     was_on = gc.isenabled()
     gc.disable()
@@ -46,7 +46,7 @@ def _without_collection() -> Iterator[None]:
 
 
 @once
-@_without_collection()
+@_without_garbage_collection()
 def _digests(context: Context) -> dict[str, str]:
     """Return the SHA-256 of each file of the corpus, by its full path."""
     corpus = context.settings.corpus
@@ -64,7 +64,7 @@ def _digests(context: Context) -> dict[str, str]:
 def entry(context: Context) -> Entry:
     """Return the cache entry of the manifests."""
     corpus = context.settings.corpus
-    settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _WHERE_FROM}
+    settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _LOCATION_KEYS}
     # The digests are by full path, because the manifests hold those paths.
     inputs = {"version": [VERSION, corpus.version], "corpus": settings, "files": fingerprint(_digests(context))}
     return Entry(context.cache_dir, "prepare", inputs)
@@ -146,7 +146,7 @@ def run(context: Context) -> None:
         warn(message)
 
 
-@_without_collection()
+@_without_garbage_collection()
 def _prepare(context: Context, folder: Path) -> dict[str, Any]:
     corpus = context.settings.corpus
     root = corpus_root(context)
@@ -175,14 +175,14 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
         lexicon.write(folder / _LEXICON)
     fingerprints = {name: _fingerprint(members, digests) for name, members in sets.items()}
     shared = _shared_audio(sets, digests)
-    more = parts if isinstance(parts, Parts) else Parts({}, {})
-    write_json(folder / _SET_ASIDE, {"format": 1, "sets": more.set_aside})
-    remarks = [*corpus.remarks(root, parts), *map(Remark, more.notes)]
+    extras = parts if isinstance(parts, Parts) else Parts({}, {})
+    write_json(folder / _SET_ASIDE, {"format": 1, "sets": extras.set_aside})
+    remarks = [*corpus.remarks(root, parts), *map(Remark, extras.notes)]
     return {
         "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.pronunciations)},
         "sizes": {name: _size(members) for name, members in sets.items()},
         "remarks": [_record(remark, folder, number) for number, remark in enumerate(remarks, 1)],
-        "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count] + [*more.warnings],
+        "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count] + [*extras.warnings],
         "shared_audio": shared,
     }
 
@@ -219,10 +219,12 @@ def _record(remark: Remark, folder: Path, number: int) -> tuple[str, str | None]
 def _check_set(name: str, members: list[Utterance], digests: dict[str, str]) -> None:
     if not any(each.text.split() for each in members):
         raise UserError(f"every transcript of the set '{name}' is empty. Check the corpus, or set corpus.{name}.")
-    if unlisted := [each.audio for each in members if each.audio not in digests]:
+    unlisted = [each.audio for each in members if each.audio not in digests]
+    if unlisted:
         raise UserError(f"the corpus's `inputs` must list its audio, and lacks {some(unlisted)}")
     counts = Counter(each.id for each in members)
-    if bad := [key for key, count in counts.items() if count > 1 or key.split() != [key]]:
+    bad = [key for key, count in counts.items() if count > 1 or key.split() != [key]]
+    if bad:
         raise UserError(f"in the set '{name}', these ids are repeated or hold white space: {some(bad)}. Rename them.")
 
 

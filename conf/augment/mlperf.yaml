@@ -1,3 +1,4 @@
+# The speed perturbation and SpecAugment of MLPerf's RNN-T reference.
 speed: 0.15
 any_speed: true
 frequency_masks: 2

@@ -1,1 +1,2 @@
+# No augmentation.
 speed: 0.0

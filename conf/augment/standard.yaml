@@ -1,3 +1,4 @@
+# Speed perturbation, a random warp of the frequency axis, and SpecAugment's masks.
 speed: 0.15
 frequency_warp: 0.08
 frequency_masks: 2

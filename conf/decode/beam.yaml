@@ -1,2 +1,3 @@
+# A transducer's beam search. With lm.arpa, it adds the scores of a word n-gram.
 method: beam
 beam: 4

@@ -1,1 +1,2 @@
+# A chain model's search through its decoding graph.
 method: graph

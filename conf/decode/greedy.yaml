@@ -1,1 +1,2 @@
+# A transducer's greedy search.
 method: greedy

@@ -1,4 +1,4 @@
-# Sized by the hours of a custom corpus.
+# A TDNN-F chain model whose sizes follow from the hours of a custom corpus, as conf/sizes.yaml says.
 _target_: asr.models.chain.TdnnfChain
 channels: auto
 full_rate_layers: 0

@@ -1,3 +1,4 @@
+# A TDNN-F chain model for 2 to 30 hours of speech.
 _target_: asr.models.chain.TdnnfChain
 channels: 16
 full_rate_layers: 0

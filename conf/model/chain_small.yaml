@@ -1,3 +1,4 @@
+# A TDNN-F chain model for up to 2 hours of speech.
 _target_: asr.models.chain.TdnnfChain
 channels: 32
 full_rate_layers: 0

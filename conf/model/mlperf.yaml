@@ -1,2 +1,3 @@
-# The class's defaults are MLPerf's RNN-T. It expects features normalised for each utterance.
+# MLPerf's LSTM transducer, whose sizes are the class's defaults.
+# It needs normalised features, as features=mlperf gives.
 _target_: asr.models.lstm.LstmTransducer

@@ -1,4 +1,4 @@
-# Sized by the hours of a custom corpus.
+# A TDNN-F transducer whose sizes follow from the hours of a custom corpus, as conf/sizes.yaml says.
 _target_: asr.models.transducer.TdnnfTransducer
 input_bins: auto
 channels: auto

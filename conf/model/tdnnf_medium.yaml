@@ -1,3 +1,4 @@
+# A TDNN-F transducer for 2 to 30 hours of speech.
 _target_: asr.models.transducer.TdnnfTransducer
 channels: 16
 width: 256

@@ -1,3 +1,4 @@
+# A TDNN-F transducer for up to 2 hours of speech.
 _target_: asr.models.transducer.TdnnfTransducer
 channels: 24
 width: 192

@@ -1,3 +1,4 @@
+# The demo's TDNN-F transducer, which trains on a CPU in minutes.
 _target_: asr.models.transducer.TdnnfTransducer
 channels: 8
 width: 128

@@ -1,4 +1,4 @@
-# apex's FusedLAMB with its defaults, the clip at 1 included.
+# The defaults of apex's FusedLAMB, which include clipping the gradient's norm at 1.
 _target_: asr.optim.Lamb
 lr: 1e-3
 betas: [0.9, 0.999]

@@ -1,5 +1,5 @@
-# SgdMaxChange of Kaldi's PR 4032, for one worker; use it with schedule=kaldi.
-# Its script also clamps gradients (max_grad_value=5), but whether its SGD runs did is not on record.
+# The SGD with max-change of Kaldi's PR 4032, for one worker. Use it with schedule=kaldi.
+# That PR's script also clamps gradients (max_grad_value=5), but it does not record whether its SGD runs did.
 _target_: asr.optim.SgdMaxChange
 lr: 1e-3
 loss_per: sum

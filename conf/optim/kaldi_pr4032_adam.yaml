@@ -1,4 +1,4 @@
-# The Adam that Kaldi's PR 4032 compared max-change with, for one worker; use it with schedule=kaldi.
+# The Adam that Kaldi's PR 4032 compared max-change with, for one worker. Use it with schedule=kaldi.
 _target_: asr.optim.Adam
 lr: 1e-3
 loss_per: sum

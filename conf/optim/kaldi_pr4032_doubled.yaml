@@ -1,4 +1,4 @@
-# The third run of Kaldi's PR 4032: max-change at twice the rate.
+# The third run of Kaldi's PR 4032: SGD with max-change, at twice the learning rate.
 defaults:
   - kaldi_pr4032
   - _self_

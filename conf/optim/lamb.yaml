@@ -1,3 +1,4 @@
+# LAMB, with the gradient's norm clipped at 1. The recipe supplies the learning rate.
 _target_: asr.optim.Lamb
 lr: ${tuned.lamb}
 weight_decay: 0.01

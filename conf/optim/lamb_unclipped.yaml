@@ -1,4 +1,4 @@
-# LAMB without its clip, the other value that MLPerf's rules allow.
+# LAMB without gradient clipping, which MLPerf's rules also allow.
 defaults:
   - lamb
   - _self_

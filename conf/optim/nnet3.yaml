@@ -1,5 +1,6 @@
-# The caps of Kaldi's nnet3 trainer, on plain SGD: there is no natural gradient here.
-# nnet3's momentum does not raise the rate; dampening equal to momentum gives that, but for the first step.
+# The max-change caps of Kaldi's nnet3 trainer, on plain SGD without natural gradient.
+# In nnet3, momentum does not raise the effective learning rate. Set optim.dampening equal to optim.momentum to get
+# the same from the second step on.
 _target_: asr.optim.SgdMaxChange
 lr: 1e-3
 loss_per: sum

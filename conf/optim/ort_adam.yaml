@@ -1,4 +1,5 @@
-# ONNX Runtime's Adam, given the gradient's norm. Its mode 1 is weight_decay_mode=after_update.
+# ONNX Runtime's Adam, as it behaves when it is given the gradient's norm to clip by.
+# For its weight decay mode 1, set optim.weight_decay_mode=after_update.
 _target_: asr.optim.Adam
 lr: 1e-3
 betas: [0.9, 0.999]

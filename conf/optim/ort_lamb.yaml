@@ -1,4 +1,5 @@
-# ONNX Runtime's LAMB as its Python configuration sets it: no bias correction, and a ratio even without decay.
+# ONNX Runtime's LAMB, as its Python configuration sets it up: without bias correction, and with the trust ratio
+# applied even to parameters that have no weight decay.
 _target_: asr.optim.Lamb
 lr: 1e-3
 betas: [0.9, 0.999]

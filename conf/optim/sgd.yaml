@@ -1,4 +1,4 @@
-# The SGD of max_change, with no bound at all.
+# The same SGD as optim=max_change, without its caps.
 defaults:
   - max_change
   - _self_

@@ -1,4 +1,4 @@
-# The SGD of max_change, with a clip on the gradient in place of the caps.
+# The same SGD as optim=max_change, with gradient clipping in place of its caps.
 defaults:
   - sgd
   - _self_

@@ -1,1 +1,2 @@
+# Data parallelism: every rank holds the whole model, and takes a part of each batch.
 layout: ddp

@@ -1,1 +1,2 @@
+# Tensor parallelism within groups of ranks, and data parallelism across the groups.
 layout: hybrid

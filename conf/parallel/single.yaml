@@ -1,1 +1,2 @@
+# One process on one device.
 layout: single

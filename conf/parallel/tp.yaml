@@ -1,1 +1,2 @@
+# Tensor parallelism: the ranks split the layers, and all work on the same batch.
 layout: tp

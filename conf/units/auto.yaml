@@ -1,4 +1,4 @@
-# Chosen from the text of a custom corpus.
+# The tokenizer is chosen from the text of a custom corpus.
 kind: auto
 pieces: auto
 algorithm: auto

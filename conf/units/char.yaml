@@ -1,1 +1,2 @@
+# Each character is a token.
 kind: char

@@ -1,1 +1,2 @@
+# Each word of the training text is a token.
 kind: word

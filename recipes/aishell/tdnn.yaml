@@ -28,9 +28,7 @@ train:
   epochs: 6
   batch_seconds: 192  # Kaldi's 128 chunks of 1.5 s
 
-# Not tuned on the full corpus. At Kaldi's 1e-3, Adam's flat start stalled on a sample. The others are an4/rnnt's.
+# Adam's learning rate is below Kaldi's 1e-3, at which the flat start stalled on a sample of the corpus.
+# It has not been tuned on the full corpus. The other optimizers keep the learning rates of conf/base.yaml.
 tuned:
   adam: 2e-4
-  lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3

@@ -1,5 +1,5 @@
 # @package _global_
-# A word-level transducer for AN4. Results: docs/results.md.
+# A word-level transducer for AN4. Its results are in docs/results.md.
 defaults:
   - /base
   - override /corpus: an4

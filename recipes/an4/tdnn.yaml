@@ -1,5 +1,6 @@
 # @package _global_
-# A small TDNN-F with LF-MMI for AN4. Results: docs/results.md.
+# A small TDNN-F with LF-MMI for AN4. Its results are in docs/results.md.
+# The learning rates are those of conf/base.yaml, and have not been tuned for this recipe.
 defaults:
   - /base
   - override /corpus: an4
@@ -22,10 +23,3 @@ train:
   epochs: 70
   global_batch: 8
   validate_epochs: 5
-
-# Those of an4/rnnt; not tuned for this model.
-tuned:
-  adam: 3e-3
-  lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3

@@ -1,5 +1,7 @@
 # @package _global_
-# A transducer for your own data, which sherpa-onnx can run. `auto` follows from the data: docs/own-data.md.
+# A transducer for your own data, which sherpa-onnx can run.
+# The settings marked `auto` are chosen from the data, as docs/own-data.md describes.
+# The learning rates are those of conf/base.yaml, and have not been tuned for this recipe.
 defaults:
   - /base
   - override /corpus: custom
@@ -25,10 +27,3 @@ train:
   max_seconds: auto
   min_seconds: 0.07  # a shorter clip gives a transducer no frame
   workers: auto
-
-# Those of an4/rnnt.
-tuned:
-  adam: 3e-3
-  lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3

@@ -1,5 +1,7 @@
 # @package _global_
-# A TDNN-F with LF-MMI for your own data; it needs no lexicon. `auto` follows from the data: docs/own-data.md.
+# A TDNN-F chain model for your own data, trained with LF-MMI. It needs no lexicon.
+# The settings marked `auto` are chosen from the data, as docs/own-data.md describes.
+# The learning rates are those of conf/base.yaml, and have not been tuned for this recipe.
 defaults:
   - /base
   - override /corpus: custom
@@ -33,10 +35,3 @@ train:
   validate_epochs: auto
   max_seconds: auto
   workers: auto
-
-# Those of an4/rnnt.
-tuned:
-  adam: 3e-3
-  lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3

@@ -1,5 +1,6 @@
 # @package _global_
-# MLPerf's RNN-T reference with its script's defaults. rnnt_<batch> are its reference runs. See docs/mlperf.md.
+# MLPerf's RNN-T reference on LibriSpeech, with the defaults of its script. See docs/mlperf.md.
+# The recipes librispeech/rnnt_<batch size> hold the settings of its reference runs.
 defaults:
   - /base
   - optional /librispeech/optim@optim: ${optim}
@@ -14,7 +15,7 @@ defaults:
   - _self_
 
 units:
-  pieces: 1024  # 1,023 and blank
+  pieces: 1024  # 1,023 word pieces and the blank
 
 loss:
   ctc_weight: 0.0
@@ -47,7 +48,7 @@ decode:
 log:
   mlperf: auto
 
-# Only LAMB's values are MLPerf's. The other two optimizers keep the base's rates, which are untuned here.
+# Only LAMB's values are MLPerf's. The other two optimizers keep the learning rates of conf/base.yaml, untuned.
 tuned:
   lamb: 4e-3
   lamb_betas: [0.9, 0.999]

@@ -1,5 +1,5 @@
 # @package _global_
-# MLPerf's reference runs at a batch of 3072, which took 65.11 epochs on average.
+# The settings of MLPerf's reference runs with a batch size of 3072, which took 65.11 epochs on average.
 defaults:
   - /librispeech/rnnt
   - _self_

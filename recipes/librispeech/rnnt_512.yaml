@@ -1,5 +1,5 @@
 # @package _global_
-# MLPerf's reference runs at a batch of 512, which took 41.78 epochs on average.
+# The settings of MLPerf's reference runs with a batch size of 512, which took 41.78 epochs on average.
 defaults:
   - /librispeech/rnnt
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# MLPerf's reference runs at a batch of 6144, which took 95.56 epochs on average.
+# The settings of MLPerf's reference runs with a batch size of 6144, which took 95.56 epochs on average.
 defaults:
   - /librispeech/rnnt
   - _self_

@@ -1,5 +1,6 @@
 # @package _global_
-# LF-MMI on letters for five hours of LibriSpeech, with no text but the transcripts. Results: docs/results.md.
+# LF-MMI on letters for five hours of LibriSpeech, with no text but the transcripts. Its results are in docs/results.md.
+# The learning rates are those of conf/base.yaml, and have not been tuned for this recipe.
 defaults:
   - /base
   - override /corpus: mini_librispeech
@@ -16,10 +17,3 @@ train:
   epochs: 16
   global_batch: 8
   validate_epochs: 4
-
-# Those of an4/rnnt; not tuned on this corpus.
-tuned:
-  adam: 3e-3
-  lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3

@@ -16,7 +16,10 @@ from tone_support import LEARN, TRANSDUCER, tone_sentences, tones
 
 from asr import Recognizer
 from asr.cli import main
+from asr.compose import compose
 from asr.errors import UserError
+from asr.families.trained import TrainedRun
+from asr.ops import use_kernels
 from asr.scoring import read_transcripts
 
 pytestmark = pytest.mark.xdist_group("transcribe")
@@ -168,6 +171,8 @@ def test_out_holds_a_file_for_each_recording_and_equal_stems_never_overwrite(hom
         ("decode.beam=0", "at least 1"),
         ("decode.beam=[", "cannot be read"),
         ("model.width=3", "cannot be set for a trained model"),
+        ("kernels=fast", "The choices are auto, fused, torch"),
+        ("kernels.lstm=fast", "kernels.lstm=fast is not allowed"),
         ("decode=graph", "decode is for a chain model"),
         ("decode.checkpoint=worst", "Choose from best, final"),
         ("lm.arpa=nowhere", "nowhere is not a file"),
@@ -180,6 +185,34 @@ def test_out_holds_a_file_for_each_recording_and_equal_stems_never_overwrite(hom
 def test_wrong_arguments_get_their_cure(home, asr_command, arguments, cure):
     status, out, err = asr_command("transcribe", home / "transducer", home / "said.wav", *arguments.split())
     assert (status, out) == (2, "") and cure in err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [("", "fused"), ("kernels=torch", "torch"), ("kernels.norm_block=fused kernels=torch", "fused")],
+)
+def test_the_kernels_can_be_chosen(home, asr_command, monkeypatch, overrides, expected):
+    choices = []
+    monkeypatch.setattr("asr.recognizer.use_kernels", lambda **given: choices.append(given) or use_kernels(**given))
+    status, out, _ = asr_command("transcribe", home / "transducer", home / "said.wav", "device=cpu", *overrides.split())
+    assert (status, out, [each["norm_block"] for each in choices]) == (0, "said ONE GO TWO\n", [expected])
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["decode.averaged=no", "decode.averaged=False", "decode.averaged=0", "+decode.beam=010", "decode.beam=1,2",
+     "decode.blank_penalty=1e-1", "decode.lm_weights=[7,8,]", "decode.checkpoint=no", "decode.max_tokens=null"],
+)  # fmt: skip
+def test_an_override_means_the_same_as_in_asr_run(home, override):
+    def outcome(read):
+        try:
+            return read().decode
+        except UserError as error:
+            return str(error)
+
+    of_run = outcome(lambda: compose("an4/rnnt", [override]))
+    assert outcome(lambda: TrainedRun(home / "transducer", [override]).settings) == of_run
+    assert override != "decode.averaged=no" or of_run.averaged is False
 
 
 def test_unfinished_and_damaged_folders(home, copy, asr_command):
@@ -280,3 +313,15 @@ def test_an_lstm_transducer_with_trimmed_silence_keeps_the_recordings_times(home
 def test_importing_the_package_or_asking_for_help_loads_no_torch():
     code = "import sys, asr, asr.commands.transcribe, asr.commands.export; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_transcribing_loads_no_stage_trainer_lhotse_or_tensorboard(home):
+    code = (
+        "import sys, asr.recognizer\n"
+        "for run in sys.argv[2:]: asr.recognizer.Recognizer(run).transcribe(sys.argv[1])\n"
+        "print(*sys.modules)"
+    )
+    arguments = [home / "said.wav", *(home / family for family in RECIPES)]
+    loaded = set(subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).split())
+    assert "asr.families.chain" in loaded
+    assert not loaded & {"asr.stages", "asr.compose", "asr.training.trainer", "lhotse", "tensorboard"}

@@ -2,12 +2,14 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from own_data import TINY, command, write_folder
 
 from asr.cli import main
 from asr.compose import compose
 from asr.graphs.chain_lang import ChainLang
 from asr.stages import prepared_trainer
+from asr.stages.fine_tuning import freeze
 from asr.text.units import Units
 from asr.training import checkpoints
 
@@ -93,6 +95,24 @@ def test_frozen_layers_stay_and_a_resumed_run_needs_no_source(asr_command, sourc
     status, _, err = asr_command(*arguments)
     assert status == 0 and "resuming after step 2" in err, err
     torch.testing.assert_close(weights(run, "model"), unbroken, rtol=0, atol=0)
+
+
+def test_the_source_needs_no_class_of_its_corpus_or_its_optimizer(sources, tmp_path):
+    source = shutil.copytree(sources / "rnnt", tmp_path / "sources/rnnt")
+    stored = yaml.safe_load((source / "config.yaml").read_text())
+    stored["corpus"] = {"_target_": "my_lab.Tedlium", "release": 3}
+    stored["optim"]["_target_"] = "my_lab.Lion"
+    (source / "config.yaml").write_text(yaml.safe_dump(stored))
+    torch.testing.assert_close(start(source.parent, tmp_path, "rnnt", ["one", "two"]), weights(source), rtol=0, atol=0)
+
+
+def test_freezing_holds_the_statistics_of_torchs_own_batch_norm():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3))
+    freeze(model, ["0"], still_random=set())
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model.train()(torch.randn(8, 3) + 5)
+    moved = {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+    assert moved == {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
 
 
 @pytest.mark.parametrize(

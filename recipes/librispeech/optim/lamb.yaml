@@ -1,4 +1,4 @@
-# What MLPerf's rules fix. It applies only while the optimizer is `lamb`.
+# The settings of LAMB that MLPerf's rules fix. This file applies only with optim=lamb.
 betas: ${tuned.lamb_betas}
 eps: 1e-9
 weight_decay: 1e-3
