@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from support import ROOT
 
-# The page's table of packages, from the top down. A package may import only those in later rows.
-ROWS = re.findall(r"^\| \d+ \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-LAYER = {name: depth for depth, row in enumerate(ROWS) for name in re.findall(r"`(\w+)`", row)}
+# The page's table of packages. A package may import only those of a higher layer number.
+TABLE = (ROOT / "docs/architecture.md").read_text().partition("## The packages")[2].partition("\n## ")[0]
+ROWS = re.findall(r"^\| (\d+) \| (.*?) \|", TABLE, re.MULTILINE)
+LAYER = {name: int(depth) for depth, row in ROWS for name in re.findall(r"`(\w+)`", row)}
 RUN_FILES = {"config.yaml", "run.json", "results.json", "final.pt", "checkpoints", "data_report.json", "lengths.json"}
 
 

@@ -38,13 +38,12 @@ def training_settings(profile: Profile) -> dict[str, Any]:
     """Return the automatic settings that are the same for every family, by dotted key."""
     batch_seconds = _batch_seconds(profile)
     epochs = _epochs(profile, batch_seconds)
-    is_small = profile.hours < _MOST_HOURS_TO_CACHE
     return {
-        "features.train_from": "cache" if is_small else "audio",
+        "features.train_from": "cache" if profile.hours < _MOST_HOURS_TO_CACHE else "audio",
         "train.epochs": epochs,
         "train.batch_seconds": batch_seconds,
         "train.validate_epochs": max(1, epochs // 10),
-        "train.workers": 0 if is_small else None,
+        "train.workers": None,  # the trainer then goes by the device
         "train.max_seconds": _max_seconds(profile),
     }
 

@@ -138,8 +138,9 @@ def _announce(context: Context, trainer: Trainer) -> None:
     )
     if parallel.layout != "single":
         note(
-            f"parallel={parallel.layout} on {context.ranks.count} rank(s): each batch is divided into "
-            f"{parallel.data_parallel_size} part(s), and {parallel.sharded_share:.1%} of the parameters are sharded"
+            f"parallel={parallel.layout} on {context.ranks.count} rank(s): each batch is split over "
+            f"{parallel.data_parallel_size} data-parallel rank(s), and {parallel.sharded_share:.1%} of the parameters "
+            "are sharded"
         )
     if trainer.settings.rank_invariant:
         warn("train.rank_invariant turns off augmentation, dropout and batch statistics: use it for checks only")
