@@ -42,8 +42,8 @@ def test_files_that_were_joined_or_come_from_dos(tmp_path):
         (codecs.BOM_UTF8 + "a\nb\né".encode("latin-1"), "text:3: not valid UTF-8"),
         ("a\nb".encode("utf-16")[:-1], "text:2: not valid UTF-16"),
         (b"one\ntwo\0", "text:2: holds a NUL"),
-        (gzip.compress(b"one two")[:-9], "cannot be unpacked"),
-        (gzip.compress(b"one two")[:10] + b"\xff" * 20, "cannot be unpacked"),
+        (gzip.compress(b"one two", mtime=0)[:-9], "cannot be unpacked"),
+        (gzip.compress(b"one two", mtime=0)[:10] + b"\xff" * 20, "cannot be unpacked"),
     ],
 )
 def test_what_is_not_text_is_refused_with_its_line(tmp_path, content, message):
