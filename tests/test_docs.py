@@ -17,7 +17,7 @@ EXTENDING = (ROOT / "docs/extending.md").read_text()
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = runpy.run_path(ROOT / "docs/write_settings.py")
 FILE_SUFFIXES = (".md", ".py", ".json", ".jsonl", ".txt", ".yaml", ".onnx", ".pt", ".csv", ".tsv")
-NOT_SETTINGS = set()  # names of parameters and of files that begin like a key
+NOT_SETTINGS = {"encoder.input_norm", "encoder.norm", "encoder.subsampler"}  # names of parameters
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,11 @@
 import json
+import re
 
 import pytest
 import torch
 from simulated_gpu import run_on_simulated_gpu
 
-from asr.doctor import markdown, reference_checks, training_runs
+from asr.doctor import markdown, peers, reference_checks, training_runs
 from asr.ops.kernels import OPS
 
 
@@ -64,7 +65,7 @@ def test_the_report_of_a_cpu_has_every_op(asr_command, tmp_path):
     assert all(op["agrees"] and op["fused_ms"] > 0 and op["torch_ms"] > 0 for op in report["ops"].values())
     assert "torchaudio" in report["peers"]["joint_rnnt"]["ms"]
     page = (tmp_path / "report.md").read_text()
-    assert "All checks passed" in page
+    assert re.search(r"\d+ checks passed, 0 failed and [1-9]\d* were skipped", page)
     assert all(f"| {op} | ok |" in page for op in OPS)
 
 
@@ -94,6 +95,22 @@ def test_the_report_survives_a_kernel_that_hangs_and_finds_a_wrong_one(tmp_path)
     assert [op for op, entry in report["ops"].items() if not entry["agrees"]] == ["resample", "edit_distance"]
     assert "did not finish within" in report["ops"]["edit_distance"]["summary"]
     assert report["ops"]["optimizer"]["fused_ms"] > 0  # it comes after the hang
+
+
+@pytest.mark.slow
+def test_a_report_whose_ops_do_not_fit_into_memory_does_not_pass(tmp_path):
+    done, report = report_on_simulated_gpu(tmp_path, skipping_all_but("ops"), memory=600)
+    assert done.returncode == 1
+    assert all(op["status"] == "failed" and op["agrees"] is None for op in report["ops"].values())
+
+
+def test_a_peer_that_runs_out_of_memory_leaves_the_other_timings():
+    def too_large():
+        raise torch.OutOfMemoryError
+
+    finding = peers.timing_finding({peers.OURS: lambda: None, "greedy peer": too_large}, torch.device("cpu"), 1)
+    assert list(finding.figures["ms"]) == [peers.OURS]
+    assert "greedy peer: out of memory" in finding.summary
 
 
 @pytest.mark.slow

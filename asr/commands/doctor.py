@@ -86,7 +86,7 @@ def _report(options: Namespace, scratch: Path, started: float) -> bool:
     print(f"{device}: {device_name(device)}, at {sizes} sizes", flush=True)
     report = Report(folder, device, sizes, 60 * (options.minutes or 10) - _SECONDS_TO_END, started)
     passed = report.run(scratch, _skipped_sections(options))
-    print(f"{'All checks passed' if passed else 'A check failed'}. The report is {folder / 'report.md'}")
+    print(f"{'No check failed' if passed else 'A check failed'}. The report is {folder / 'report.md'}")
     return passed
 
 

@@ -66,7 +66,9 @@ class MicroBatchLoader:
     @cached_property
     def largest(self) -> list[list[int]]:
         """The one or two micro-batches that need the most memory, of any rank, in the coming epoch."""
-        coming_epoch = islice(self._remaining_batches(), len(self.sampler))
+        coming_epoch = list(islice(self._remaining_batches(), len(self.sampler)))
+        if not coming_epoch:  # the run was stopped after its last step
+            coming_epoch = list(self.sampler.batches(0))
         return self.splitter.largest(part for batch in coming_epoch for part in self.split_over_ranks(batch) if part)
 
     def updates(self, device: torch.device, workers: int) -> Generator[Iterator[Batch], None, None]:

@@ -40,10 +40,11 @@ def render(report: Mapping[str, Any]) -> str:
 
 
 def _verdict(report: Mapping[str, Any]) -> str:
-    failures = sum(entry["status"] == "failed" for name in SECTIONS for entry in report.get(name, {}).values())
+    statuses = [entry["status"] for name in SECTIONS for entry in report.get(name, {}).values()]
+    failures = statuses.count("failed")
     if not report["complete"]:
         return f"Not finished, with {failures} failure(s) so far."
-    return f"{failures} check(s) failed." if failures else "All checks passed."
+    return f"{statuses.count('ok')} checks passed, {failures} failed and {statuses.count('skipped')} were skipped."
 
 
 def _table(entries: Mapping[str, Any]) -> list[str]:

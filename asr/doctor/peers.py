@@ -196,6 +196,8 @@ def against_peers(op: str, device: torch.device, sizes: Sizes) -> Finding:
 
 def timing_finding(contenders: Contenders, device: torch.device, rounds: int) -> Finding:
     """Race contenders, and give each one's time as a multiple of ours, with its peak memory on a GPU."""
+    too_large = [name for name, work in contenders.items() if name != OURS and not _fits_into_memory(work)]
+    contenders = {name: work for name, work in contenders.items() if name not in too_large}
     times = race(contenders, device, rounds)
     mib = {name: peak_gpu_mib(work, device) for name, work in contenders.items()}
     entries = []
@@ -203,4 +205,13 @@ def timing_finding(contenders: Contenders, device: torch.device, rounds: int) ->
         ratio = "" if name == OURS else f" ({times[name] / times[OURS]:.2f}× ours)"
         memory = "" if mib[name] is None else f" in {mib[name]:,.0f} MiB"
         entries.append(f"{name}: {times[name]:.4g} ms{ratio}{memory}")
+    entries += [f"{name}: out of memory" for name in too_large]
     return Finding.of(True, "; ".join(entries), ms=times, peak_mib=mib)
+
+
+def _fits_into_memory(work: Callable[[], object]) -> bool:
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        return False
+    return True

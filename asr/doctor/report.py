@@ -22,6 +22,9 @@ from asr.ops.kernels import FUSED, OPS, TORCH, obstacle, use_kernels
 
 FORMAT = 1
 _UNMEASURED_OP = {"agrees": None, "fused_ms": None, "torch_ms": None}
+_OUT_OF_TIME = "the report had run out of time: allow more with --minutes"
+_OUT_OF_MEMORY = "it does not fit into this GPU's free memory: try --sizes small"
+_SECTIONS_THAT_START_RUNS = ("demo", "ranks")
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class Report:
         if part.section == "ops":
             entry = _UNMEASURED_OP | entry
             if finding.status == "failed":
-                entry["agrees"] = False
+                entry["agrees"] = None if finding.summary in (_OUT_OF_TIME, _OUT_OF_MEMORY) else False
                 self._choices[part.name] = TORCH  # so that the same fault does not spoil the later parts too
         self.contents.setdefault(part.section, {})[part.name] = entry
         self._write()
@@ -123,18 +126,22 @@ class Report:
             return Finding("skipped", "left out by --skip")
         if missing := [op for op in part.fused_ops if self._choices[op] != FUSED]:
             return Finding("skipped", f"it needs the fused kernel of {missing[0]}")
+        if part.section in _SECTIONS_THAT_START_RUNS:
+            self._child.close()  # a card in exclusive-process mode admits the run only if no other process holds it
         try:
             arguments = part.check, self._device, self._sizes, self._choices
             finding: Finding = self._call(_run_check, *arguments, share_of_time=part.share_of_time)
         except ChildFailed as error:
             return Finding("failed", str(error))
+        if part.section == "ops" and finding.summary == _OUT_OF_MEMORY:  # a report that proves no op must not pass
+            return Finding("failed", _OUT_OF_MEMORY)
         return finding
 
     def _call(self, function: Callable[..., Any], *arguments: Any, share_of_time: float) -> Any:
         if self._seconds_left() > 0:
             self._child.start(self._seconds_left())
         if self._seconds_left() <= 0:
-            raise ChildFailed("the report had run out of time: allow more with --minutes")
+            raise ChildFailed(_OUT_OF_TIME)
         return self._child.call(function, *arguments, seconds=min(share_of_time * self._seconds, self._seconds_left()))
 
     def _seconds_left(self) -> float:
@@ -154,7 +161,7 @@ def _run_check(
         with use_kernels(**choices):
             return check(device, sizes)
     except torch.OutOfMemoryError:
-        return Finding("skipped", "it does not fit into this GPU's memory: try --sizes small")
+        return Finding("skipped", _OUT_OF_MEMORY)
     finally:
         torch.cuda.empty_cache()  # the demo's process needs the memory
 

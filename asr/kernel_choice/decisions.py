@@ -44,11 +44,12 @@ def decide_by_trials(
 def decide(op: str, outcome: Outcome, card_mib: float, fused_before: bool = False) -> Decision:
     """Take the fused body only if it agrees with stock torch, and is faster or needed for memory."""
     trial = outcome.trial
-    advice = f"Please report this with `asr doctor --report DIR`. To try it again, delete {outcome.path}."
     if trial is None:
-        warning = f"the fused kernel of {op} FAILED its trial ({outcome.failure}), so stock torch computes it. {advice}"
-        return Decision(TORCH, f"the fused kernel failed: {outcome.failure}", warning)
+        advice = "The next new run tries it again. If it fails again, please report it with `asr doctor --report DIR`."
+        warning = f"{op} FAILED its trial ({outcome.failure}), so stock torch computes it. {advice}"
+        return Decision(TORCH, f"its trial failed: {outcome.failure}", warning)
     if not trial.agrees:
+        advice = f"Please report this with `asr doctor --report DIR`. To try it again, delete {outcome.path}."
         finding = f"relative error {trial.error:.1e}, where {trial.tolerance:.0e} is allowed"
         warning = f"the fused kernel of {op} gives WRONG NUMBERS here ({finding}), so stock torch computes it. {advice}"
         return Decision(TORCH, f"the fused kernel disagrees with stock torch: {finding}", warning)

@@ -1,7 +1,7 @@
 """Tries one op's fused body against stock torch: whether they agree, and how long each takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,8 @@ from asr.ops.kernels import FUSED, TORCH, Call, use_kernels
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}  # by the names that train.precision has for them
 _COMPARISONS = 3  # a race between a kernel's programs need not show the first time
+_OPS_OF_VALIDATION = ("joint_rnnt", "ctc", "lstm")  # those that have other kernels for float32 than for bf16
+_FLOAT32_BATCH = 8  # few enough utterances that float32 fits wherever bf16 does
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,27 @@ def try_op(calls: Sequence[tuple[Call, int]], device: torch.device, precision: s
         fused_mib=max((trial.fused_mib for trial in trials if trial.fused_mib is not None), default=None),
         torch_mib=max((trial.torch_mib for trial in trials if trial.torch_mib is not None), default=None),
     )
+
+
+def try_op_for_run(calls: Sequence[tuple[Call, int]], device: torch.device, precision: str) -> Trial:
+    """Try an op as training uses it. It must agree in float32 too, since validation and decoding always use that."""
+    trial = try_op(calls, device, precision)
+    if precision == "float32" or calls[0][0].op not in _OPS_OF_VALIDATION or not trial.agrees:
+        return trial
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        for call, _ in calls:
+            workload = make_workload(_as_in_validation(call), device, torch.float32)
+            error = error_of(workload)
+            if not error <= workload.tolerance:
+                return replace(trial, error=error, tolerance=workload.tolerance)
+    return trial
+
+
+def _as_in_validation(call: Call) -> Call:
+    sizes = call.sizes | {"batch": min(call.sizes["batch"], _FLOAT32_BATCH)}
+    if "dropout" in sizes:
+        sizes["dropout"] = 0.0
+    return Call(call.op, sizes)
 
 
 def run_with(choice: str, work: Work) -> object:

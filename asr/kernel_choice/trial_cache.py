@@ -12,12 +12,11 @@ from asr.child_process import ChildFailed, ChildProcess
 from asr.files import check_format, read_json, write_json
 from asr.kernel_choice.calls import describe_roughly
 from asr.kernel_choice.hardware import describe_hardware
-from asr.kernel_choice.trial import Trial, try_op
+from asr.kernel_choice.trial import Trial, try_op_for_run
 from asr.ops.kernels import Call, launch_obstacle
 from asr.progress import note
 
 FORMAT = 1
-_OUT_OF_MEMORY = "out of memory"
 
 
 class CannotLaunch(RuntimeError):
@@ -57,12 +56,12 @@ class TrialRunner:
         if path.exists():
             stored = read_json(path)
             check_format(path, stored.get("format"), FORMAT)
-            return Outcome(stored["trial"] and Trial(**stored["trial"]), stored["failure"], path)
+            return Outcome(Trial(**stored["trial"]), None, path)
 
         outcome = self._run(calls, path)
-        if _OUT_OF_MEMORY not in (outcome.failure or ""):  # another process may only have had the card for a while
-            trial = outcome.trial and asdict(outcome.trial)
-            write_json(path, {"format": FORMAT, "op": op, **conditions, "trial": trial, "failure": outcome.failure})
+        # A trial that did not finish is not kept, since the card may only have been busy for a while.
+        if outcome.trial is not None:
+            write_json(path, {"format": FORMAT, "op": op, **conditions, "trial": asdict(outcome.trial)})
         return outcome
 
     def close(self) -> None:
@@ -73,7 +72,7 @@ class TrialRunner:
         if not self._has_launched:
             self._first_launch()
         try:
-            trial = self._child.call(try_op, calls, self._device, self._precision, seconds=self._seconds)
+            trial = self._child.call(try_op_for_run, calls, self._device, self._precision, seconds=self._seconds)
         except ChildFailed as error:
             return Outcome(None, str(error), path)
         return Outcome(trial, None, path)

@@ -110,9 +110,21 @@ def _lstm(
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             return lstm(x, lengths, by_layer, dropout)
 
+    def with_dropout_undone(*tensors: Tensor) -> Tensor:
+        """Run one layer with dropout, and fill in the dropped units. The result is the same for every mask."""
+        dropped_out = forward(dropout, *tensors)
+        return dropped_out * (1 - dropout) + forward(0.0, *tensors) * (dropped_out == 0)
+
     leaves = [_padded(lengths, inputs, device), *weights]
-    without_dropout = _with_gradients(partial(forward, 0.0), leaves)  # the bodies draw different masks
-    return Workload(without_dropout, _with_gradients(partial(forward, dropout), leaves), _TOLERANCE[dtype])
+    # The two bodies draw different masks, yet dropout must be compared too: it is compiled into kernels of its own.
+    comparable = [_with_gradients(partial(forward, 0.0), leaves)]
+    if dropout:
+        comparable.append(_with_gradients(with_dropout_undone, leaves[:5]))
+
+    def results() -> list[Tensor]:
+        return [tensor for compute in comparable for tensor in compute()]
+
+    return Workload(results, _with_gradients(partial(forward, dropout), leaves), _TOLERANCE[dtype])
 
 
 def _norm_block(

@@ -120,6 +120,14 @@ def known_obstacle(device: torch.device) -> str | None:
 def launch_obstacle(device: torch.device) -> str | None:
     """Launch a trivial Triton kernel on this GPU, and say what went wrong if that fails."""
     try:
+        torch.zeros(1, device=device)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:200]
+        return (
+            f"a second process cannot use the GPU for a trial ({cause}). If the card is in exclusive-process mode, "
+            "test it with `asr doctor --report DIR`, and then set kernels=fused"
+        )
+    try:
         importlib.import_module("asr.ops._first_launch").launch(device)
     except Exception as error:  # compilers, drivers and Triton's own code raise errors of every class
         cause = " ".join(str(error).split())[:200]

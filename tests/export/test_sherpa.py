@@ -73,6 +73,7 @@ def demo_test_set():
     return {cut.supervisions[0].id: cut.load_audio()[0] for cut in Demo().prepare(Demo.bundled)["test"]}
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("demo")
 def test_sherpa_onnx_gives_the_demos_greedy_transcripts_and_takes_any_length(demo_run, demo_test_set, sherpa):
     ours, clips = read_transcripts(demo_run / "decode/test/hyp.txt"), list(demo_test_set.values())
@@ -83,6 +84,7 @@ def test_sherpa_onnx_gives_the_demos_greedy_transcripts_and_takes_any_length(dem
     assert empty == [] and len(joined) > sum(map(len, found))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("demo")
 def test_the_demos_test_set_as_one_recording_and_its_confidences_in_noise(demo_run, demo_test_set):
     refs, recognizer = read_transcripts(demo_run / "decode/test/ref.txt"), Recognizer(demo_run)

@@ -55,6 +55,7 @@ def test_a_kernel_that_hangs_ends_in_a_run_on_stock_torch(tmp_path):
     done, info = run(tmp_path, *overrides, fault="hang:_arc_scores")
     assert info["kernels"]["joint_rnnt"] == "torch"
     assert "joint_rnnt FAILED its trial (it did not finish within 5 s)" in done.stderr
+    assert not list(tmp_path.glob("cache/kernels/*"))  # the card may only have been busy
 
 
 @pytest.mark.parametrize(
@@ -88,4 +89,11 @@ def test_a_resumed_run_keeps_its_choices(tmp_path):
     shutil.rmtree(tmp_path / "cache/kernels")
     _, info = run(tmp_path, *overrides, fault="slow:*")  # a new trial would choose stock torch
     assert info["resumed"]
+    assert info["kernels"]["ctc"] == "fused"
+
+
+def test_a_run_that_stopped_after_its_last_step_can_finish_on_another_device(tmp_path):
+    run(tmp_path, "kernels=torch", "device=cpu")
+    (tmp_path / "run/checkpoints/final.pt").unlink()
+    _, info = run(tmp_path, "kernels=torch", "kernels.ctc=auto", "device=cuda", fault="slow_stock")
     assert info["kernels"]["ctc"] == "fused"

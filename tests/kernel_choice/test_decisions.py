@@ -45,12 +45,13 @@ def test_a_kernel_that_disagrees_is_never_taken(error, torch_ms, fused_before):
     decision = decide("lstm", outcome(error=error, torch_ms=torch_ms), CARD_MIB, fused_before)
     assert decision.choice == "torch"
     assert "WRONG NUMBERS" in decision.warning
+    assert "delete cache/kernels/lstm.json" in decision.warning
 
 
-def test_a_failed_trial_says_how_to_try_again():
+def test_a_failed_trial_says_why():
     decision = decide("lstm", Outcome(None, "it did not finish", Path("cache/x.json")), CARD_MIB)
     assert decision.choice == "torch"
-    assert "it did not finish" in decision.warning and "cache/x.json" in decision.warning
+    assert "it did not finish" in decision.warning
 
 
 def test_a_resumed_run_keeps_a_slower_kernel_that_agrees():

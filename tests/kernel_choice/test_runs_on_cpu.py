@@ -20,12 +20,20 @@ def choices(run):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "optimizer"), [(tone_recipe, "lamb"), (tone_chain_recipe, "max_change")], ids=["transducer", "chain"]
+    ("recipe", "optimizer", "later_tolerance"),
+    [
+        (tone_recipe, "max_change", 1e-3),
+        (tone_chain_recipe, "max_change", 1e-3),
+        (tone_recipe, "lamb", 1e-2),  # it scales up gradients that are only rounding noise, so runs drift apart sooner
+    ],
+    ids=["transducer", "chain", "lamb"],
 )
-def test_stock_torch_and_the_fused_kernels_take_the_same_five_steps(asr_command, home, recipe, optimizer):
+def test_stock_torch_and_the_fused_kernels_take_the_same_five_steps(
+    asr_command, home, recipe, optimizer, later_tolerance
+):
     curves = {}
     for choice in "fused", "torch":
-        name = f"{optimizer}-{choice}"
+        name = f"{recipe.__name__}-{optimizer}-{choice}"
         overrides = f"kernels={choice}", f"optim={optimizer}", "train.max_steps=5", "--stop-stage=train"
         status, _, err = asr_command(*recipe(home, *overrides, exp=name))
         assert status == 0, err
@@ -35,7 +43,7 @@ def test_stock_torch_and_the_fused_kernels_take_the_same_five_steps(asr_command,
         fused, stock = ([value for _, value in curves[choice][tag]] for choice in ("fused", "torch"))
         assert len(fused) == 5
         assert stock[0] == pytest.approx(fused[0], rel=1e-4), tag
-        assert stock == pytest.approx(fused, rel=1e-3), tag
+        assert stock == pytest.approx(fused, rel=later_tolerance), tag
 
 
 def test_one_op_can_have_a_choice_of_its_own_and_a_cpu_makes_no_trial(asr_command, home):

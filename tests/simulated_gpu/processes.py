@@ -16,6 +16,7 @@ from simulated_gpu import records, settings
 # The simulator uses private functions of both, and the layout of one of torch's C++ classes.
 TORCH_VERSION = "2.14.1"
 TRITON_VERSION = "3.8"
+_REAL_GPU = "the simulated GPU cannot run beside a real one"
 _PACKAGE = Path(__file__).resolve().parent
 
 
@@ -35,7 +36,7 @@ def why_unavailable():
     import torch
 
     if torch.cuda.is_available() and not settings.is_simulated():
-        return "the simulated GPU cannot run beside a real one"
+        return _REAL_GPU
     if sys.platform != "linux" or torch.version.cuda is None or torch.__version__.partition("+")[0] != TORCH_VERSION:
         return f"the simulated GPU needs a CUDA build of torch {TORCH_VERSION} on Linux; this is {torch.__version__}"
     tritons = [distribution.version for distribution in metadata.distributions(name="triton")]
@@ -52,6 +53,8 @@ def run_on_simulated_gpu(arguments, *, cwd=None, environment=None, timeout=900, 
     import pytest
 
     if reason := why_unavailable():
+        if os.environ.get("ASR_REQUIRE_SIMULATED_GPU") and reason != _REAL_GPU:
+            pytest.fail(reason)  # CI must not stay green by skipping all of these tests
         pytest.skip(reason)
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | (environment or {})
