@@ -13,8 +13,9 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from io import BufferedReader
 from threading import Thread
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from asr.processes import end_with_parent
 
@@ -121,9 +122,10 @@ def _serve(parent: int) -> None:
     end_with_parent(parent)
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not mix with the replies
-    while sys.stdin.buffer.peek(1):
+    requests = cast(BufferedReader, sys.stdin.buffer)
+    while requests.peek(1):
         try:
-            function, arguments = pickle.load(sys.stdin.buffer)
+            function, arguments = pickle.load(requests)
             reply = True, function(*arguments)
         except Exception as error:
             reply = False, f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -95,7 +95,8 @@ class _Tf32Switch:
         with self._lock:
             self._users += 1
             # torch refuses to read the older `allow_tf32` once a caller has used `fp32_precision`, but not the reverse.
-            for operation in torch.backends.cudnn.conv, torch.backends.cudnn.rnn:  # type: ignore[attr-defined]
+            cudnn: Any = torch.backends.cudnn
+            for operation in cudnn.conv, cudnn.rnn:
                 if operation.fp32_precision == "tf32":
                     operation.fp32_precision = "ieee"
                     self._changed.append(operation)

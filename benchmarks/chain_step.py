@@ -39,7 +39,7 @@ def serve(recipe: str, overrides: list[str]) -> None:
         if hasattr(trainer, "updates"):
             batches = trainer.updates()
         else:  # the release 0.1.0
-            batches = trainer.dataset.load(trainer.sampler.batches(0), device)  # type: ignore[attr-defined]
+            batches = trainer.dataset.load(trainer.sampler.batches(0), device)  # type: ignore[attr-defined, assignment]
         events = stack.enter_context(closing(EventFile(Path(settings.values["exp_dir"]), 1)))
         log = StepLog(events, settings.log, False)
         for _ in sys.stdin:

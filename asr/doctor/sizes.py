@@ -1,6 +1,7 @@
 """The sizes at which the report tries each op: those of real recipes on a GPU, and smaller ones elsewhere."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,7 +73,7 @@ def op_call(op: str, sizes: Sizes) -> Call:
     labels = round(sizes.frames / FRAMES_PER_LABEL)
     sequences = {"batch": sizes.batch, "frames": sizes.frames}
     transcripts = sequences | {"labels": labels, "classes": sizes.classes}
-    by_op = {
+    by_op: dict[str, Mapping[str, object]] = {
         "joint_rnnt": transcripts | {"width": sizes.width // 2, "dropout": 0.3, "monotonic": False},
         "ctc": transcripts,
         "lstm": sequences | {"inputs": 2 * sizes.width, "width": sizes.width, "layers": 3, "dropout": 0.1},

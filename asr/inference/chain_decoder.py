@@ -36,7 +36,8 @@ class ChainDecoder(Decoder[ChainModel]):
     ) -> Iterator[Recognition]:
         rows = [row[:count].numpy() for row, count in zip(outputs.float().cpu(), frames.tolist(), strict=True)]
         pool = ThreadPoolExecutor(torch.get_num_threads())
-        recognitions = pool.map(self.recognise, rows, loudness or [None] * len(rows))
+        loudness_by_row: Sequence[NDArray | None] = loudness or [None for _ in rows]
+        recognitions = pool.map(self.recognise, rows, loudness_by_row)
         pool.shutdown(wait=False)  # the threads finish this batch while the caller starts the next
         return recognitions
 

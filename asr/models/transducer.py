@@ -299,8 +299,8 @@ class TdnnfTransducer(TransducerSettings):
         dilations: There is one TDNN-F layer for each entry, which is the distance between the frames that it reads.
         subsampling: The number of feature frames for each output frame: 2 or 4. sherpa-onnx's timestamps assume 4.
         dropout: In training, each utterance's channels are scaled by random factors within 1 ± 2 × dropout.
-        input_bins: The encoder reads only this many of the lowest mel bins, or all of them if null. Above the band
-            of narrow-band audio lies nothing but the residue of resampling.
+        input_bins: The encoder reads only this many of the lowest mel bins, or all of them if null. Use it for
+            8 kHz audio that was upsampled, whose higher bins hold only artefacts of resampling.
     """
 
     channels: int = 16

@@ -77,7 +77,7 @@ def fields_of(cls: type) -> dict[str, Field]:
 
 def _descriptions(cls: type) -> dict[str, str]:
     """Return the entries under `Attributes:` and `Args:` in the docstrings of a class and of its parents."""
-    found = {}
+    found: dict[str, str] = {}
     for owner in reversed(cls.__mro__):
         for docstring in owner.__doc__, owner.__init__.__doc__:  # type: ignore[misc]
             for section in _DOCSTRING_SECTION.findall(inspect.cleandoc(docstring or "") + "\n"):
