@@ -36,7 +36,7 @@ class ChainDecoder(Decoder[ChainModel]):
     ) -> Iterator[Recognition]:
         rows = [row[:count].numpy() for row, count in zip(outputs.float().cpu(), frames.tolist(), strict=True)]
         pool = ThreadPoolExecutor(torch.get_num_threads())
-        loudness_by_row: Sequence[NDArray | None] = loudness or [None for _ in rows]
+        loudness_by_row: Sequence[NDArray | None] = [None] * len(rows) if loudness is None else loudness
         recognitions = pool.map(self.recognise, rows, loudness_by_row)
         pool.shutdown(wait=False)  # the threads finish this batch while the caller starts the next
         return recognitions

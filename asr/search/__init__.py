@@ -22,7 +22,7 @@ class DecodeSettings:
         method: The search is "greedy" or "beam" for a transducer, and "graph" for a chain model.
         beam: The number of hypotheses that beam search keeps. Paths with the same tokens are summed into one.
         max_symbols: The most tokens that a transducer may emit in one frame. A monotonic model never emits more than 1.
-        max_tokens: Once a transcript has more than this many tokens, greedy search stops at the start of the next frame.
+        max_tokens: Once a transcript has more than this many tokens, greedy search stops at the next frame.
         blank_penalty: This is subtracted from blank's logit. A larger value gives fewer deletions.
         fusion_weight: The weight of the natural log-probabilities of `lm.arpa` in beam search.
         fusion_bonus: With `lm.arpa`, beam search adds this to a hypothesis's score for each word.
