@@ -1,18 +1,20 @@
 """The user's own data, in whichever format it is kept. docs/own-data.md has the rules."""
 
+import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Self
 
 from lhotse import MonoCut, SupervisionSegment
 
 from asr.audio.probe import Probe
 from asr.corpora import checks, hold_out
 from asr.corpora.checks import CheckedSet, Clip, LocatedRow
-from asr.corpora.probe_store import short_hash
+from asr.corpora.probe_store import Audio, short_hash
 from asr.corpora.sources import read_source
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.rows import Source
@@ -46,6 +48,14 @@ class Survey:
     warnings: list[str] = field(default_factory=list)
     hold_out: str = "speakers"
     in_capitals: bool = False
+
+
+class _LocatedSet(NamedTuple):
+    """The manifests and folders of one set, their rows with their audio, and the warnings about them."""
+
+    sources: list[Source]
+    rows: list[LocatedRow]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -104,6 +114,10 @@ class Custom(Corpus):
     punctuation: str = "remove"
 
     names_its_files: ClassVar[bool] = True
+    # This is no setting: `for_started_run` gives it a value.
+    _set_aside_before: Mapping[str, Mapping[str, str]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,6 +137,14 @@ class Custom(Corpus):
     def _normaliser(self) -> Normaliser:
         return Normaliser(self.unicode_form, self.case, self.punctuation)
 
+    def for_started_run(self, set_aside: Mapping[str, Mapping[str, str]]) -> Self:
+        """Return a corpus that goes on skipping the audio that the run could not read, though a newer decoder can."""
+        if not self.skip_bad:
+            return self
+        corpus = copy.copy(self)
+        object.__setattr__(corpus, "_set_aside_before", set_aside)
+        return corpus
+
     def normalise(self, text: str) -> str:
         return self._normaliser(text)
 
@@ -141,11 +163,9 @@ class Custom(Corpus):
 
     def inputs(self, root: Path) -> list[Path]:
         files: dict[Path | str, None] = {}
-        for sources in self._sources().values():
-            for source in sources:
-                files |= dict.fromkeys(file.absolute() for file in source.files)
-                located, _ = checks.locate(source, self.root, root)
-                files |= dict.fromkeys(each.probe.path for each in located if isinstance(each.probe, Probe))
+        for sources, located, _ in self._locate(root).values():
+            files |= dict.fromkeys(file.absolute() for source in sources for file in source.files)
+            files |= dict.fromkeys(each.probe.path for each in located if isinstance(each.probe, Probe))
         return list(map(Path, files))
 
     def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
@@ -160,12 +180,8 @@ class Custom(Corpus):
         row_settings = checks.RowSettings(
             self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters
         )
-        for name, sources in self._sources().items():
-            located: list[LocatedRow] = []
-            for source in sources:
-                found, warnings = checks.locate(source, self.root, store)
-                located += found
-                survey.warnings += source.warnings + warnings
+        for name, (sources, located, warnings) in self._locate(store).items():
+            survey.warnings += warnings
             checked_sets[name] = checks.check_rows(located, row_settings)
             survey.notes.append(f"corpus.{name} is {' and '.join(dict.fromkeys(each.kind for each in sources))}")
             if name == "train":
@@ -180,6 +196,24 @@ class Custom(Corpus):
                 raise UserError(f"corpus.{name}={getattr(self, name)} has no usable utterance. '{first}': {reason}")
         self._hold_out(survey)
         return survey
+
+    def _locate(self, store: Path) -> dict[str, _LocatedSet]:
+        """Find and probe the audio of each set that the user has named."""
+        sets = {}
+        unreadable: set[Audio] = set()
+        for name, sources in self._sources().items():
+            sets[name] = _LocatedSet(sources, [], [])
+            for source in sources:
+                rows, warnings = checks.locate(source, self.root, store)
+                sets[name].rows.extend(rows)
+                sets[name].warnings.extend(source.warnings + warnings)
+            unreadable |= checks.unreadable_before(sets[name].rows, self._set_aside_before.get(name, {}))
+        # Such a file is skipped in every set. It is then none of the `inputs`, so the cache keeps this reading of the
+        # corpus apart from that of a new run.
+        if unreadable:
+            for located in sets.values():
+                located.rows[:] = [checks.keep_unreadable(row, unreadable) for row in located.rows]
+        return sets
 
     def _paths(self, name: str) -> list[Path]:
         """Return the manifests and folders that the user has named for a set."""

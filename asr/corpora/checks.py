@@ -1,7 +1,8 @@
 """Checking the rows of a user's files against their audio. Each becomes an utterance, or is listed with a reason."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -98,6 +99,27 @@ def locate(source: Source, root: str | None, store: Path) -> tuple[list[LocatedR
     if count:
         warnings.append(f"{count} audio files were found under another suffix than {source.path} gives")
     return located, warnings
+
+
+def unreadable_before(located: Sequence[LocatedRow], reasons: Mapping[str, str]) -> set[Audio]:
+    """Return the audio whose fault is among the `reasons`, by id, for which a run has set aside rows of this set."""
+    if not reasons:
+        return set()
+    recordings = naming.recording_ids([each.row for each in located], [each.audio for each in located])
+    unreadable = set()
+    for (row, audio, _), recording in zip(located, recordings, strict=True):
+        reason = reasons.get(naming.utterance_id(row, recording), "")
+        # `_clip` puts the file's path before its fault. The folder is not compared, since a corpus may be moved.
+        if audio and f"{os.path.basename(audio.name)}: " in reason:
+            unreadable.add(audio)
+    return unreadable
+
+
+def keep_unreadable(located: LocatedRow, unreadable: Collection[Audio]) -> LocatedRow:
+    """Give a row a fault if its audio can be read now, but was `unreadable` when the run started."""
+    if located.audio in unreadable and isinstance(located.probe, Probe):
+        return located._replace(probe=AudioFault("could not be read when this run started, so it stays set aside"))
+    return located
 
 
 def check_rows(located: Sequence[LocatedRow], settings: RowSettings) -> CheckedSet:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from asr.errors import SettingError
 from asr.text.lexicon import Lexicon
@@ -86,6 +86,13 @@ class Corpus:
                 raise SettingError(name, value, "64 lower-case hexadecimal digits, or null")
         if self.url is not None and not re.match("https?://.", self.url):
             raise SettingError("url", self.url, "an http or https address; for files on disk, set corpus.root")
+
+    def for_started_run(self, set_aside: Mapping[str, Mapping[str, str]]) -> Self:
+        """Return the corpus as a run must see it that has started without some of its utterances.
+
+        `set_aside` holds, for each set, the reason for each id that the run has set aside.
+        """
+        return self
 
     def archives(self) -> list[Archive]:
         """List the archives to download, if `url` is not itself one. They are unpacked into one root."""

@@ -117,6 +117,11 @@ class RunFolder:
         """Read the figures of the data report. They are empty if there is no report."""
         return read_record("data report", self.data_report)
 
+    def read_set_aside(self) -> dict[str, dict[str, str]]:
+        """Read, for each set, the reason for each id that the run has set aside."""
+        listed = self.read_data_report().get("set_aside", {})
+        return {name: {row["id"]: row["reason"] for row in rows} for name, rows in listed.items()}
+
     def write_data_report(self, report: Record, lines: Iterable[str]) -> Path:
         """Write the data report's figures for programs and its lines for people. Return the path of the lines."""
         write_json(self.data_report, {"format": current_format("data report")} | report)

@@ -4,14 +4,14 @@ import gc
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from asr.data.corpus import Parts, Remark
+from asr.data.corpus import Corpus, Parts, Remark
 from asr.data.manifests import check_cut, manifest_path, utterance_of, write_manifest
 from asr.data.utterance import SETS, Utterance
 from asr.data.utterance_table import UtteranceTable, write_table
@@ -46,10 +46,20 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @once
+def _corpus(context: Context) -> Corpus:
+    """Return the corpus as this run sees it. A run that has started keeps setting aside what it could not read."""
+    corpus = context.settings.corpus
+    if context.folder.can_resume():
+        with suppress(OSError, UserError):  # a damaged report is written anew, and training still checks its data
+            return corpus.for_started_run(context.folder.read_set_aside())
+    return corpus
+
+
+@once
 @_without_garbage_collection()
 def _digests(context: Context) -> dict[str, str]:
     """Return the SHA-256 of each file of the corpus, by its full path."""
-    corpus = context.settings.corpus
+    corpus = _corpus(context)
     root = corpus_root(context)
     if corpus.names_its_files:
         place = os.path.abspath(corpus.train)
@@ -148,7 +158,7 @@ def run(context: Context) -> None:
 
 @_without_garbage_collection()
 def _prepare(context: Context, folder: Path) -> dict[str, Any]:
-    corpus = context.settings.corpus
+    corpus = _corpus(context)
     root = corpus_root(context)
     digests = _digests(context)
     sets: dict[str, list[Utterance]] = {}

@@ -10,7 +10,8 @@ import yaml
 from own_data import TINY, command, speak, write_folder
 from support import ROOT
 
-from asr.audio.probe import Probe
+from asr.audio.faults import AudioFault
+from asr.audio.probe import Probe, probe_file
 from asr.compose import compose
 from asr.corpora.checks import Clip
 from asr.families import family_of
@@ -96,6 +97,45 @@ def test_the_report_accounts_for_every_utterance(asr_command, tmp_path):
     expected = "min_seconds", "max_seconds", "4 frames for 10 labels", "empty", "missing", "no transcript"
     for name, reason in zip([*extra, "unsaid"], expected, strict=True):
         assert reason in reasons[name] and f"{name}: {reasons[name]}" in (tmp_path / "run/data_report.txt").read_text()
+
+
+@pytest.mark.slow
+def test_a_started_run_keeps_setting_aside_audio_that_a_newer_decoder_reads(asr_command, tmp_path, monkeypatch):
+    def older_decoder(path, copy):
+        if path.endswith("-0.wav"):
+            raise AudioFault("not readable as audio")
+        return probe_file(path, copy)
+
+    def set_aside(exp):
+        return [
+            row["id"] for row in json.loads((tmp_path / exp / "data_report.json").read_text())["set_aside"]["train"]
+        ]
+
+    write_folder(tmp_path / "data")
+    short = (
+        *TINY,
+        "corpus.skip_bad=true",
+        "units=char",
+        "train.max_steps=2",
+        "train.checkpoint_steps=1",
+        "kernels=torch",
+    )
+    arguments = command(tmp_path, "rnnt", *short)
+    with monkeypatch.context() as patch:
+        patch.setattr("asr.corpora.probe_store.probe_file", older_decoder)
+        assert asr_command(*arguments, "--stop-stage=train")[0] == 0
+    status, _, err = asr_command(*arguments, "--stage=decode")
+    assert status == 0, err
+
+    for name in "final.pt", "step-000000002.pt":
+        (tmp_path / "run/checkpoints" / name).unlink()
+    shutil.rmtree(tmp_path / "cache")
+    status, _, err = asr_command(*arguments)
+    assert status == 0 and "resuming after step 1" in err, err
+    assert set_aside("run") == [f"s{number}-0" for number in range(6)]
+
+    assert asr_command(*command(tmp_path, "rnnt", *short, "--stop-stage=lang", exp="new"))[0] == 0
+    assert set_aside("new") == []
 
 
 def test_text_without_spaces_is_trained_and_scored_by_character(asr_command, tmp_path):
