@@ -14,7 +14,7 @@ from asr.families.trained import TrainedRun
 from asr.features import FrontEndSettings
 from asr.features.fbank import FeatureSettings
 from asr.files import make_folder, write_text
-from asr.models.transducer import StatelessPredictor, Transducer
+from asr.models.transducer import StatelessPredictor, Transducer, subsampling_of
 from asr.progress import note, warn
 from asr.settings import ModelSettings
 from asr.settings.overrides import parse_overrides
@@ -111,8 +111,8 @@ def _check_room(out_dir: Path) -> None:
 
 def _caveats(settings: ModelSettings) -> list[str]:
     caveats = []
-    subsampling = getattr(settings.model, "subsampling", 4)
-    if subsampling != 4:
+    subsampling = subsampling_of(settings.model, settings.features.dimension)
+    if subsampling and subsampling != 4:
         caveats.append(f"sherpa-onnx takes a frame for 40 ms, so multiply its timestamps by {subsampling / 4:g}")
     if settings.features.trim_db:
         caveats.append("the model was trained with features.trim_db, and sherpa-onnx trims no silence: do it before")

@@ -19,7 +19,7 @@ from asr.families.transfer import SharedRows, rows_by_name
 from asr.features.fbank import FeatureSettings
 from asr.inference.decoding import DecodedBatch
 from asr.inference.transducer_decoder import TransducerDecoder
-from asr.models.transducer import Transducer
+from asr.models.transducer import Transducer, subsampling_of
 from asr.progress import warn
 from asr.runs import RunFolder
 from asr.runs.cache import content_digest
@@ -88,7 +88,9 @@ class TransducerFamily(Family[Lang, Transducer]):
             tokens = lang.units.encode(word)
             return len(tokens), UNKNOWN not in tokens
 
-        frames_per_label = getattr(self.settings.model, "subsampling", None) if self._is_monotonic else None
+        frames_per_label = None
+        if self._is_monotonic:
+            frames_per_label = subsampling_of(self.settings.model, self.settings.features.dimension)
         return Spelling(lang.units.kind, lang.units.symbols, str.split, labels, frames_per_label)
 
     def output_sizes(self, lang: Lang) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from typing import Any
 from asr.errors import UserError, some
 from asr.families.base import PreparedCorpus, SourceRun
 from asr.families.profile import TOLERATED_TOO_FAST, Profile
+from asr.models.transducer import subsampling_of
 from asr.progress import bar, note
 from asr.runs.cache import Entry
 from asr.settings import ModelSettings
@@ -18,6 +19,7 @@ from asr.text.transducer_lang import Lang
 from asr.text.units import UNKNOWN, Units, UnitSettings
 
 VERSION = 1
+_USUAL_SUBSAMPLING = 4  # of a model that does not tell its own
 _MOST_LETTERS_FOR_PIECES = 500
 _WORD_HANDICAP = 0.1  # whole words cannot spell a new word, so they must fit this much more of the data to be chosen
 
@@ -121,6 +123,7 @@ def choose_units(
     candidates = [UnitSettings("sentencepiece", fewest * factor) for factor in (1, 2, 4)]
     candidates += [UnitSettings("char", fewest), UnitSettings("word", fewest)]
     texts = [clip.text for clip in profile.sample]
+    subsampling = subsampling_of(settings.model, settings.features.dimension) or _USUAL_SUBSAMPLING
     costs = {}
     for candidate in candidates:
         try:
@@ -128,7 +131,7 @@ def choose_units(
         except UserError:  # there is too little text for so many pieces
             continue
         label_counts = [len(units.encode(text)) for text in texts]
-        too_fast = profile.share_too_fast(label_counts, settings.features.frame_shift, settings.model.subsampling)
+        too_fast = profile.share_too_fast(label_counts, settings.features.frame_shift, subsampling)
         if too_fast <= TOLERATED_TOO_FAST:
             return candidate
         costs[candidate] = too_fast + _WORD_HANDICAP if candidate.kind == "word" else too_fast

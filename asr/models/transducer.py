@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -274,19 +273,25 @@ class TransducerSettings(StatelessHeadSettings, _OutputWidth):
         """Return a module that maps features (B, T, bins) and their lengths to (B, T', width) and its lengths."""
         raise NotImplementedError
 
-    @cached_property
-    def subsampling(self) -> int:
-        """The number of feature frames for each output frame. Unless a subclass states it, it is measured."""
-        bins = 80
-        frames = 960
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            encoder = self.encoder(bins).eval()
-            _, output_frames = encoder(torch.randn(1, frames, bins), torch.tensor([frames]))
-        return max(1, round(frames / int(output_frames)))
-
     def build(self, bins: int, classes: int, ctc_classes: int) -> Transducer:
         """Return a new model for features of `bins` values. With `ctc_classes` of 0, it has no CTC head."""
         return self._build_around(lambda: (self.encoder(bins), self.width), classes, ctc_classes)
+
+
+def subsampling_of(model: object, bins: int) -> int | None:
+    """Return the number of feature frames for each output frame, given the settings of a transducer.
+
+    If they do not state it, their built-in encoder is measured on features of `bins` values. Settings that have
+    neither give None.
+    """
+    stated: int | None = getattr(model, "subsampling", None)
+    if stated is not None or not isinstance(model, TransducerSettings):
+        return stated
+    frames = 960
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        encoder = model.encoder(bins).eval()
+        _, output_frames = encoder(torch.randn(1, frames, bins), torch.tensor([frames]))
+    return max(1, round(frames / int(output_frames)))
 
 
 @dataclass(frozen=True)

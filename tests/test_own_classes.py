@@ -1,0 +1,42 @@
+"""Classes and recipes that users wrote for the first release go on working."""
+
+from dataclasses import dataclass
+
+import pytest
+from torch import nn
+
+from asr.compose import compose
+from asr.export import sherpa
+from asr.families import family_of
+from asr.models.transducer import TransducerSettings
+from asr.text.transducer_lang import Lang
+from asr.text.units import Units, UnitSettings
+
+
+class Gru(nn.GRU):
+    def forward(self, features, lengths):
+        return super().forward(features[:, ::2])[0], (lengths + 1) // 2
+
+
+@dataclass(frozen=True)
+class FortyBins(TransducerSettings):
+    def encoder(self, bins):
+        return Gru(40, self.width, batch_first=True)
+
+
+@pytest.fixture
+def with_model(tmp_path, monkeypatch):
+    def settings(cls, *overrides):
+        monkeypatch.setattr("asr.models.Own", cls, raising=False)
+        (tmp_path / "model").mkdir(exist_ok=True)
+        (tmp_path / "model/own.yaml").write_text("_target_: asr.models.Own\nwidth: 8\n")
+        return compose("demo", ["model=own", *overrides], [tmp_path])
+
+    return settings
+
+
+def test_a_built_in_encoder_is_measured_on_the_runs_features(with_model):
+    settings = with_model(FortyBins, "features=fbank40")
+    lang = Lang(Units.fit(["a b"], UnitSettings("char")), None)
+    assert family_of(settings).spelling(lang).frames_per_label == 2
+    assert "timestamps by 0.5" in sherpa._caveats(settings)[0]
