@@ -40,3 +40,21 @@ def test_a_built_in_encoder_is_measured_on_the_runs_features(with_model):
     lang = Lang(Units.fit(["a b"], UnitSettings("char")), None)
     assert family_of(settings).spelling(lang).frames_per_label == 2
     assert "timestamps by 0.5" in sherpa._caveats(settings)[0]
+
+
+@dataclass(frozen=True)
+class WithFamily(FortyBins):
+    family: str = "gru"
+
+
+@pytest.mark.parametrize("value", ["gru", "base", "wav2vec2.0"])
+def test_a_model_may_have_a_setting_named_family(with_model, value):
+    settings = with_model(WithFamily, f"model.family={value}")
+    assert settings.model.family == value and family_of(settings).description == "a transducer"
+
+
+@pytest.mark.parametrize("group", ["encoder", "kernels"])
+def test_a_recipe_may_lie_in_a_folder_with_the_name_of_a_newer_group(tmp_path, group):
+    (tmp_path / group).mkdir()
+    (tmp_path / group / "big.yaml").write_text("# @package _global_\ndefaults: [/demo, _self_]\nseed: 7\n")
+    assert compose(f"{group}/big", [], [tmp_path]).seed == 7

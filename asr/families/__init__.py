@@ -6,13 +6,15 @@ this package. A dotted name is a module of any other package. That module's `FAM
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
 
 from asr.errors import UserError
 from asr.families.base import Family, Lang, PreparedCorpus, SourceRun
 from asr.settings import ModelSettings
+from asr.settings.schema import fields_of
 
 __all__ = ["Family", "Lang", "PreparedCorpus", "SourceRun", "family_class", "family_of"]
+
+_DEFAULT_FAMILY = "transducer"
 
 
 def family_class(name: str) -> type[Family]:
@@ -30,10 +32,10 @@ def family_class(name: str) -> type[Family]:
 def family_of(settings: ModelSettings) -> Family:
     """Return the family of a run. Raises `UserError` if its model, loss and decoding method do not belong together."""
     family = family_class(settings.family)
-    model_family = family_class(getattr(settings.model, "family", "transducer"))
+    model_family = _family_of_model(settings)
     method = settings.decode.method
     if model_family is not family or method not in family.decode_methods:
-        candidates = (family, model_family, *_bundled_families())
+        candidates = (family, model_family, *_bundled_families().values())
         method_family = next(each for each in candidates if method in each.decode_methods)
         involved = dict.fromkeys((model_family, family, method_family))
         raise UserError(
@@ -45,8 +47,21 @@ def family_of(settings: ModelSettings) -> Family:
     return family(settings)
 
 
-def _bundled_families() -> Iterator[type[Family]]:
-    for found in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{found.name}")
-        if hasattr(module, "FAMILY"):
-            yield module.FAMILY
+def _family_of_model(settings: ModelSettings) -> type[Family]:
+    """Return the family that the model's attribute `family` names. A model that names none is a transducer.
+
+    A user's model may have a `family` that means something else, such as the kind of its encoder.
+    """
+    name = str(getattr(settings.model, "family", _DEFAULT_FAMILY))
+    is_setting = "family" in fields_of(type(settings.model))
+    is_module = "." in name and not is_setting
+    if name == settings.family or is_module or name in _bundled_families():
+        return family_class(name)
+    return family_class(_DEFAULT_FAMILY)
+
+
+def _bundled_families() -> dict[str, type[Family]]:
+    modules = {
+        found.name: importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
+    }
+    return {name: module.FAMILY for name, module in modules.items() if hasattr(module, "FAMILY")}

@@ -1,5 +1,6 @@
 """Finds the recipes, and the choices of each group, in conf/, in recipes/ and in a user's own folders."""
 
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,9 @@ from asr.errors import UserError, suggestion
 from asr.settings.overrides import Override
 
 _PACKAGE_PREFIX = "pkg://"
+# These groups are newer than the first release, in which a user could keep recipes in folders of the same names.
+_GROUPS_THAT_MAY_HOLD_RECIPES = ("encoder", "kernels")
+_RECIPE_HEADER = re.compile(rb"^\s*#\s*@package:?\s+_global_\s*$", re.MULTILINE)
 
 
 class Catalogue:
@@ -34,10 +38,17 @@ class Catalogue:
         names |= {path.stem for folder in self.folders[:-1] for path in folder.glob("*.yaml") if path.stem != "base"}
         for name in sorted(names):
             group, _, choice = name.partition("/")
-            if choice and group in self.groups:
+            if choice and group in self.groups and not self._is_recipe_in_group(group, choice):
                 self.groups[group].append(choice)
             else:
                 self.recipes.append(name)
+
+    def _is_recipe_in_group(self, group: str, choice: str) -> bool:
+        if group not in _GROUPS_THAT_MAY_HOLD_RECIPES:
+            return False
+        name = f"{group}/{choice}"
+        content = (self.folder_of(name) / f"{name}.yaml").read_bytes()
+        return _RECIPE_HEADER.search(content) is not None
 
     def check_recipe(self, recipe: str) -> None:
         if recipe not in self.recipes:
