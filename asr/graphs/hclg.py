@@ -7,6 +7,7 @@ import os
 import struct
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from asr.text.ngrams import END, START, NgramModel
 
 _BACKOFF = "#0"
 _RESERVED_SYMBOLS = (START, END, _BACKOFF, "<eps>")
+# Without it, a second thread could save the silenced descriptor, and put that back for good.
+_STDERR_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -124,15 +127,15 @@ def _compose(left: Any, right: Any) -> Any:
 @contextlib.contextmanager
 def _silence_stderr() -> Iterator[None]:
     """Discard what is written to standard error. kaldilm's C++ code reports every section that it reads there."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as sink:
+    with _STDERR_LOCK, open(os.devnull, "wb") as sink:
+        sys.stderr.flush()
+        saved = os.dup(2)
+        try:
             os.dup2(sink.fileno(), 2)
             yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 def _grammar_fst(folder: Path) -> Any:

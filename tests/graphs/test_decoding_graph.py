@@ -1,6 +1,8 @@
 import functools
 import itertools
 import math
+import os
+import threading
 
 import kaldi_decoder
 import kaldifst
@@ -133,3 +135,22 @@ def test_words_that_cannot_be_said_stay_out(system, tmp_path):
     assert graph.words[1:-3] == sorted([*WORDS, "UM"])
     with pytest.raises(UserError, match="no word of the language model has a pronunciation"):
         hclg.build(lang, LangSettings(), estimate([["nice"]], 2), tmp_path)
+
+
+def test_two_threads_that_silence_standard_error_give_it_back(capfd):
+    second_is_inside = threading.Event()
+    first_has_left = threading.Event()
+
+    def second():
+        with hclg._silence_stderr():
+            second_is_inside.set()
+            first_has_left.wait()
+
+    thread = threading.Thread(target=second)
+    with hclg._silence_stderr():
+        thread.start()
+        second_is_inside.wait(0.2)
+    first_has_left.set()
+    thread.join()
+    os.write(2, b"heard")
+    assert capfd.readouterr().err == "heard"
