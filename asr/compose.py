@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,16 @@ from asr.families import family_class, family_of
 from asr.optim import Pipeline
 from asr.progress import logger, note, warn
 from asr.runs import RunFolder, naming
-from asr.runs.resuming import started_config, with_started_values
-from asr.settings import Settings, affects_training, flatten, section_fields, training_values
+from asr.runs.started_settings import TypedCommand, keep_started_settings
+from asr.settings import Settings, flatten, section_fields
 from asr.settings.catalogue import Catalogue
-from asr.settings.keys import as_override, is_under
+from asr.settings.keys import LR_SCALE, is_under
 from asr.settings.overrides import Override, parse_overrides
 from asr.settings.sections import family_name, takes_encoder
 from asr.stages import automatic
 
 Tree = dict[str, Any]
 
-_LR_SCALE = "optim.lr_scale"
 _SEARCH_PATH = "hydra.searchpath"
 _REPLACEABLE_CLASSES = ("optim", "loss", "model", "encoder", "features")
 
@@ -91,10 +91,17 @@ def compose(recipe: str = "demo", overrides: Sequence[str] = (), config_dirs: Se
     exp_dir = str(tree.get("exp_dir") or naming.default_folder(recipe, name))
     folder = RunFolder(Path(exp_dir).expanduser())
     settings = automatic.resolve(tree, command.keys, folder)
-    settings = _keep_started_settings(command, settings, folder, is_named_after_command=folder.path.name == name)
+    typed = TypedCommand(
+        groups=[choice.key for choice in command.choices],
+        keys=[change.key for change in command.changes],
+        names_the_folder=folder.path.name == name,
+        rivals=partial(_rivals, command, folder),
+    )
+    settings = keep_started_settings(typed, settings, folder, check=family_of)
     _check_optimizer_fits_model(settings)
     _warn_of_idle_overrides(command, settings)
-    return settings.in_folder(exp_dir)
+    spelled = tuple(map(str, (*command.choices, *command.changes)))
+    return replace(settings, overrides=spelled).in_folder(exp_dir)
 
 
 def folder_name(recipe: str, overrides: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> str:
@@ -166,7 +173,7 @@ def _drop_what_other_classes_lack(config: DictConfig, command: Command) -> None:
         if target is None or not isinstance(config.get(section), DictConfig):
             continue
         fields = section_fields(section, target)
-        foreign = [str(key) for key in config[section] if key not in fields and f"{section}.{key!s}" != _LR_SCALE]
+        foreign = [str(key) for key in config[section] if key not in fields and f"{section}.{key!s}" != LR_SCALE]
         for key in foreign:
             del config[section][key]
         left_out = [f"{section}.{key}" for key in foreign]
@@ -207,9 +214,9 @@ def _scale_learning_rates(tree: Tree) -> None:
     if scale is None:
         return
     if type(scale) not in (int, float) or not 0 < scale < math.inf:
-        raise SettingError(_LR_SCALE, scale, "a number above 0")
+        raise SettingError(LR_SCALE, scale, "a number above 0")
     if type(optim.get("lr")) not in (int, float):
-        raise UserError(f"{_LR_SCALE} multiplies optim.lr, which is not a number here. Set optim.lr.")
+        raise UserError(f"{LR_SCALE} multiplies optim.lr, which is not a number here. Set optim.lr.")
     groups = optim["groups"].values() if isinstance(optim.get("groups"), dict) else ()
     for section in optim, *groups:
         if isinstance(section, dict) and type(section.get("lr")) in (int, float):
@@ -225,77 +232,24 @@ def _folder_name(command: Command, tree: Tree) -> str:
     for change in command.changes:
         if change.text == automatic.AUTO:
             named[change.key] = change.text
-        elif change.key == _LR_SCALE and change.value() is not None:
+        elif change.key == LR_SCALE and change.value() is not None:
             named[change.key] = f"{change.value():.12g}"
         else:
             named[change.key] = values.get(change.key, change.text)
     return naming.folder_name(named)
 
 
-# A run keeps the training settings that it started with.
-
-
-def _keep_started_settings(
-    command: Command, settings: Settings, folder: RunFolder, is_named_after_command: bool
-) -> Settings:
-    started = started_config(folder)
-    if started is None or started.get("recipe") != command.recipe:
-        return settings
-    typed = {change.key for change in command.changes}
-    now = flatten(settings.values)
-    before = flatten(started)
-    typed |= {key.partition(".")[0] for key in typed if key.endswith("._target_") and now.get(key) != before.get(key)}
-    if not is_named_after_command:  # otherwise, the folder's name shows that the run started with these overrides
-        if _LR_SCALE in typed:
-            typed |= {key for key in now if is_under(key, "optim") and key.endswith(".lr")}
-        typed |= {each.key for each in command.choices if _is_another_choice(command, each, settings, folder, started)}
-        if "model" in typed:
-            typed.add("encoder")
-    try:
-        kept = Settings.parse(with_started_values(settings.values, started, typed))
-        family_of(kept)
-    except UserError:
-        return settings  # claiming the folder will say how the two differ
-    before = training_values(kept)
-    now = training_values(settings)
-    keys = [key for key in before if before[key] != now.get(key)]
-    if keys:
-        new = " ".join(as_override(key, now[key]) for key in keys if key in now)
-        warn(
-            f"keeping {' '.join(as_override(key, before[key]) for key in keys)}, with which {folder.path} began. "
-            f"In another exp_dir, this command would give {new or 'none of these'}."
-        )
-    return kept
-
-
-def _is_another_choice(
-    command: Command, choice: Override, settings: Settings, folder: RunFolder, started: Tree
-) -> bool:
-    """Return whether a choice such as optim=lamb is not the one that the run started with.
-
-    A folder stores values, not the names of choices. If the values differ, either the chosen file has changed since,
-    or another one was chosen. It is the latter if the class differs, or if another file of the group fits better.
-    """
-    before = flatten(started)
-
-    def differences(candidate: Settings) -> set[str]:
-        stored = {key: value for key, value in before.items() if is_under(key, choice.key)}
-        values = {key: value for key, value in training_values(candidate).items() if is_under(key, choice.key)}
-        keys = (stored.keys() | values.keys()) - set(command.keys)
-        return {key for key in keys if as_override(key, stored.get(key)) != as_override(key, values.get(key))}
-
-    if not affects_training(choice.key):
-        return False
-    own = differences(settings)
-    if not own or f"{choice.key}._target_" in own:
-        return bool(own)
-    others = [each for each in command.choices if each != choice]
-    for option in command.catalogue.groups[choice.key]:
-        rival = replace(command, choices=[*others, Override(choice.key, option)])
-        with suppress(UserError), _without_messages():
-            if len(differences(automatic.resolve(_tree(rival), rival.keys, folder))) < len(own):
-                return True
-    return False
+def _rivals(command: Command, folder: RunFolder, group: str) -> Iterator[Settings]:
+    """Yield the settings that the command would give with each file of a group that suits it."""
+    others = [choice for choice in command.choices if choice.key != group]
+    for option in command.catalogue.groups[group]:
+        rival = replace(command, choices=[*others, Override(group, option)])
+        try:
+            with _without_messages():
+                settings = automatic.resolve(_tree(rival), rival.keys, folder)
+        except UserError:
+            continue
+        yield settings
 
 
 @contextmanager

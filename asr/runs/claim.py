@@ -32,7 +32,7 @@ def claim(folder: RunFolder, settings: Settings, device: torch.device) -> Iterat
         if folder.has_started():
             _check_same_training(folder, settings)
         else:
-            facts = {"recipe": settings.recipe, "synthetic": settings.corpus.synthetic}
+            facts = {"recipe": settings.recipe, "overrides": settings.overrides, "synthetic": settings.corpus.synthetic}
             folder.write_info(**facts, parameters=None, ranks=1, sharded_share=0.0, **provenance(device))
         earlier_config = folder.config.read_text(encoding="utf-8") if folder.config.exists() else None
         folder.write_config(settings)

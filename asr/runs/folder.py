@@ -99,6 +99,10 @@ class RunFolder:
         """Add these entries to run.json, replacing those of the same names."""
         self.write_info(**self.read_info() | entries)
 
+    def read_overrides(self) -> list[str]:
+        """Read the overrides of the command that started the run. The first release did not record them."""
+        return list(self.read_info().get("overrides", []))
+
     def divergence(self) -> str | None:
         """Return the message with which the run stopped, if it stopped because it diverged."""
         failure = self.read_info().get("failure")

@@ -1,6 +1,6 @@
 """A run's settings as typed objects, which are checked before any work starts. Nothing here reads data."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -100,7 +100,7 @@ class ModelSettings:
         check_choice("device", given["device"], *DEVICES)
         check_choice("backend", given["backend"], "native", "k2")
         check_range("seed", given["seed"], 0)
-        wanted = {field.name for field in fields(cls)}
+        wanted = {each.name for each in fields(cls)}
         values = {name: value for name, value in given.items() if name in wanted}
         objects = dict(values)
         if not values["encoder"]:
@@ -115,7 +115,10 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class Settings(ModelSettings):
-    """All settings of a run: those of its model, and those of its data and its training."""
+    """All settings of a run: those of its model, and those of its data and its training.
+
+    `overrides` is no key: it holds the overrides that these settings were composed from, as they were typed.
+    """
 
     seed: int
     exp_dir: str | None
@@ -126,6 +129,7 @@ class Settings(ModelSettings):
     train: TrainSettings
     log: LogSettings
     parallel: ParallelSettings
+    overrides: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         has_lstm = isinstance(self.model, LstmTransducer) or isinstance(self.encoder, LstmEncoderSettings)

@@ -5,6 +5,8 @@ from typing import Any
 
 import yaml
 
+LR_SCALE = "optim.lr_scale"
+
 # These say where and how a run is computed, not what. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (
     "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "lm", "log", "kernels",

@@ -7,7 +7,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import hydra
@@ -34,14 +34,16 @@ _QUIET = ("hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_su
 
 @dataclass(frozen=True)
 class _Task:
-    """The function that Hydra calls in each job. `configs` holds the settings of every run, as YAML."""
+    """The function that Hydra calls in each job. It holds every run's settings, as YAML, and its overrides."""
 
     configs: list[str]
+    overrides: list[tuple[str, ...]]
     first: str
     last: str
 
     def __call__(self, job: DictConfig) -> Outcome:
         settings = Settings.parse(yaml.safe_load(self.configs[job.number]))
+        settings = replace(settings, overrides=self.overrides[job.number])
         folder = RunFolder.of(settings)
         make_folder(folder.path, "exp_dir")
         note(f"started; progress in {folder.sweep_log}")
@@ -78,7 +80,8 @@ class Launcher:
 
     def launch(self, runs: Sequence[Settings], first: str, last: str) -> list[Outcome]:
         """Start a job for each run, wait for all of them, and return how each ended."""
-        task = _Task([yaml.safe_dump(settings.values, sort_keys=False) for settings in runs], first, last)
+        configs = [yaml.safe_dump(settings.values, sort_keys=False) for settings in runs]
+        task = _Task(configs, [settings.overrides for settings in runs], first, last)
         with self._config() as config, _terminate_as_interrupt():
             context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
             launcher = Plugins.instance().instantiate_launcher(context, task, config)

@@ -95,6 +95,25 @@ def test_what_a_command_spells_out_is_refused_and_never_ignored(home, run, tmp_p
     assert status == 2 and named in err, err
 
 
+@pytest.mark.parametrize(
+    ("dropped", "named"),
+    [
+        (["optim=lamb", "seed=5"], "seed: 5 there, 1 now"),
+        (["optim=lamb"], "optim._target_"),
+        (["optim.lr_scale=2"], "optim.lr: 0.006 there, 0.003 now"),
+        (["optim.groups.a.match=*.bias", "optim.groups.a.lr=0.5"], "optim.groups.a.lr: 0.5 there"),
+        (["seed=1", "decode.beam=3"], None),  # the first is the default, and the second does not affect training
+    ],
+)
+def test_a_command_that_drops_an_override_is_another_command(home, tmp_path, asr_command, dropped, named):
+    run = tmp_path / "run"
+    assert asr_command(*arguments(home, home, *dropped, "--stop-stage=0", exp=run))[0] == 0
+    assert set(dropped) <= set(RunFolder(run).read_overrides())
+    (run / "checkpoints").mkdir()  # which marks training as started
+    status, _, err = asr_command(*arguments(home, home, "--stop-stage=0", exp=run))
+    assert status == (2 if named else 0) and (named or "") in err and "keeping" not in err, err
+
+
 def test_older_formats_are_upgraded_step_by_step_and_only_newer_ones_refused(run, monkeypatch):
     def rename(record):
         return {"updates" if key == "steps" else key: value for key, value in record.items()}
