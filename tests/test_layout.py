@@ -85,6 +85,11 @@ def test_only_runs_names_the_files_of_a_runs_folder():
     assert naming == {"runs"}
 
 
+def test_only_runs_opens_searches_or_removes_the_files_of_a_runs_folder():
+    touching = re.compile(r"(\bfolder|RunFolder\(\w+\))\.(?!path\b)\w+\.(open|glob|unlink|(read|write)_(text|bytes))\(")
+    assert {source.package for source in SOURCES if touching.search((ROOT / source.name).read_text())} <= {"runs"}
+
+
 def test_nothing_outside_the_families_branches_on_the_family():
     assert {source.package for source in importers("asr.families.chain", "asr.families.transducer")} <= {"families"}
     comparing = [

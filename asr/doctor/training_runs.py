@@ -69,10 +69,10 @@ def demo(scratch: Path, device: torch.device, sizes: Sizes) -> Finding:
     folder = RunFolder(scratch / "demo")
     command = _command(folder, scratch, device, sizes, _kernel_overrides(AUTO))
     with (scratch / "demo.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as first:
-        while first.poll() is None and not any(folder.checkpoints.glob("step-*.pt")):
+        while first.poll() is None and not folder.has_step_checkpoint():
             time.sleep(0.01)
         first.send_signal(signal.SIGTERM)
-    if not any(folder.checkpoints.glob("step-*.pt")):
+    if not folder.has_step_checkpoint():
         raise RunFailed(_last_line((scratch / "demo.log").read_text(errors="replace")))
     _run(command)
 

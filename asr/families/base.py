@@ -132,6 +132,10 @@ class Family(ABC, Generic[LangT, ModelT]):
     def read_lang(self, folder: Path) -> LangT:
         """Read a lang that was saved in `folder`."""
 
+    def write_lang(self, lang: LangT, folder: Path) -> None:
+        """Save a lang in `folder`, for `read_lang`."""
+        lang.save(folder)
+
     @abstractmethod
     def spelling(self, lang: LangT) -> Spelling:
         """Describe the units for the data report."""

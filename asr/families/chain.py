@@ -69,10 +69,13 @@ class ChainFamily(Family[ChainLang, ChainModel]):
     def cached_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> ChainLang:
         entry = chain_lang.lang_entry(self.settings, corpus)
         entry.result()
-        return ChainLang.load(entry.folder)
+        return chain_lang.read_lang(entry.folder)
 
     def read_lang(self, folder: Path) -> ChainLang:
-        return ChainLang.load(folder)
+        return chain_lang.read_lang(folder)
+
+    def write_lang(self, lang: ChainLang, folder: Path) -> None:
+        chain_lang.write_lang(lang, folder)
 
     def spelling(self, lang: ChainLang) -> Spelling:
         pronouncer = lang.pronouncer

@@ -10,12 +10,13 @@ from typing import Any
 
 from asr.errors import UserError, some, suggestion
 from asr.families.base import PreparedCorpus
-from asr.files import write_text
+from asr.files import check_format, read_json, write_text
 from asr.graphs.chain_lang import ChainLang
 from asr.graphs.pronouncer import NOISE, Pronouncer
 from asr.graphs.tree import UNSEEN
 from asr.progress import bar, note, warn
 from asr.runs.cache import Entry, content_digest
+from asr.runs.migrations import current_format, upgrade
 from asr.settings import ModelSettings
 from asr.text.lexicon import Lexicon
 
@@ -78,6 +79,22 @@ def make_lang(settings: ModelSettings, corpus: PreparedCorpus) -> None:
     report(entry)
 
 
+def write_lang(lang: ChainLang, folder: Path) -> None:
+    """Save a lang with the version of its format."""
+    lang.save(folder, {"format": current_format("chain lang")})
+
+
+def read_lang(folder: Path) -> ChainLang:
+    """Read a lang of the current format or of an older one."""
+    return ChainLang.load(folder, _read_upgraded)
+
+
+def _read_upgraded(path: Path) -> dict[str, Any]:
+    record = read_json(path)
+    check_format(path, record.get("format"), current_format("chain lang"))
+    return upgrade("chain lang", record, path)
+
+
 def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dict[str, Any]:
     texts = corpus.training_texts()
     with bar("lang", 2, "step") as progress:
@@ -86,7 +103,7 @@ def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dic
         warnings = _check_pronunciations(pronouncer, sentences, folder)
         progress.update()
         lang = ChainLang.fit(pronouncer, sentences, settings.lang)
-        lang.save(folder)
+        write_lang(lang, folder)
         progress.update()
     if lang.pdfs > settings.lang.max_pdfs:
         warnings.append(

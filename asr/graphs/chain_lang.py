@@ -3,22 +3,21 @@
 import hashlib
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asr.errors import UserError, check_choice, check_fields, check_range
-from asr.files import atomic, check_format, read_json, write_text
+from asr.files import atomic, read_json, write_text
 from asr.graphs import phone_lm, training_graphs
 from asr.graphs.pronouncer import Pronouncer
 from asr.graphs.tree import tie_by_count
 from asr.ops.lfmmi import Graph
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -96,8 +95,10 @@ class ChainLang:
         """This is a hash of the pronunciations and the tree, which are all that a decoding graph depends on here."""
         return hashlib.sha256(json.dumps(_stored(self.pronouncer)).encode() + self.tree.tobytes()).hexdigest()[:16]
 
-    def save(self, folder: Path) -> None:
-        write_text(folder / "lang.json", json.dumps({"format": FORMAT} | _stored(self.pronouncer), ensure_ascii=False))
+    def save(self, folder: Path, header: Mapping[str, object] | None = None) -> None:
+        """Write the lang into `folder`. The entries of `header`, such as a format version, come first in lang.json."""
+        record = dict(header or {}) | _stored(self.pronouncer)
+        write_text(folder / "lang.json", json.dumps(record, ensure_ascii=False))
         with atomic(folder / "graphs.npz") as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, tree=self.tree, begun=self.begun, **self.denominator.arrays())
         # These two files are for people and other tools, and are never read back.
@@ -105,9 +106,10 @@ class ChainLang:
         write_text(folder / "phones.txt", "".join(f"{name} {i}\n" for i, name in enumerate(self.pronouncer.phones)))
 
     @classmethod
-    def load(cls, folder: Path) -> "ChainLang":
-        stored = read_json(folder / "lang.json")
-        check_format(folder / "lang.json", stored.pop("format", None), FORMAT)
+    def load(cls, folder: Path, read: Callable[[Path], dict[str, Any]] = read_json) -> "ChainLang":
+        """Read a saved lang. `read` gives the content of its lang.json in the current format."""
+        stored = read(folder / "lang.json")
+        stored.pop("format", None)
         stored["words"] = {word: list(map(tuple, variants)) for word, variants in stored["words"].items()}
         try:
             with np.load(folder / "graphs.npz") as file:

@@ -1,11 +1,13 @@
 """The transcripts of one set in a run's folder, with the record of what they were decoded from."""
 
+import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from asr.files import read_json, write_json
+from asr.files import read_json, write_json, write_text
+from asr.runs.migrations import upgrade_decoding
 from asr.scoring import write_transcripts
 
 Weights = tuple[int, float]  # an LM weight and a word insertion penalty
@@ -16,6 +18,11 @@ def weights_label(weights: Weights) -> str:
     """Return the weights as they stand in file names, as in Kaldi's wer_10_0.5."""
     lm_weight, penalty = weights
     return f"{lm_weight}_{penalty}"
+
+
+def _as_stored(value: object) -> object:
+    """Return a value as it comes back from a JSON file, where tuples are lists."""
+    return json.loads(json.dumps(value))
 
 
 class DecodedSet:
@@ -38,6 +45,13 @@ class DecodedSet:
         """Read what the transcripts were decoded from. The record is empty if the set has not been decoded."""
         return dict(read_json(self._record)) if self._record.exists() else {}
 
+    def was_decoded_from(self, record: Mapping[str, Any]) -> bool:
+        """Return whether the set is complete, and its record holds these entries."""
+        if not self.is_complete():
+            return False
+        stored = upgrade_decoding(self.read_record())
+        return all(_as_stored(stored.get(key)) == _as_stored(value) for key, value in record.items())
+
     def chosen_weights(self) -> Weights | None:
         """Return the LM weight and insertion penalty of hyp.txt, if the decoding swept them."""
         chosen = self.read_record().get("weights")
@@ -46,6 +60,10 @@ class DecodedSet:
     def swept_files(self) -> list[Path]:
         """Return the transcript file of each pair of weights. Its stem is the `weights_label`."""
         return sorted(self._sweep.glob("*.txt"))
+
+    def write_swept_score(self, metric: str, label: str, lines: Iterable[str]) -> None:
+        """Write the summary of a metric for the weights with this `weights_label`, such as Kaldi's wer_10_0.5."""
+        write_text(self.scoring / f"{metric}_{label}", "".join(f"{line}\n" for line in lines))
 
     def write(
         self,

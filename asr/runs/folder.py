@@ -2,20 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 import yaml
 from torch import Tensor
 
 from asr.errors import UserError, some
-from asr.files import write_json, write_text
+from asr.files import make_folder, write_json, write_text
 from asr.progress import warn
 from asr.runs.decoded import DecodedSet
-from asr.runs.migrations import Record, current_format, read_record, upgrade, upgrade_config
+from asr.runs.migrations import Record, current_format, read_record, upgrade, upgrade_config, upgrade_training_state
 from asr.settings import ModelSettings, Settings
 from asr.training import checkpoints
+
+
+class ScoredFiles(NamedTuple):
+    """The files that the results of one set were counted from. `speakers` is None if the run has none."""
+
+    references: Path
+    hypotheses: Path
+    speakers: Path | None
 
 
 class RunFolder:
@@ -54,6 +62,16 @@ class RunFolder:
     def can_resume(self) -> bool:
         """Return whether training has left a checkpoint to go on from."""
         return checkpoints.has_begun(self.checkpoints)
+
+    def has_step_checkpoint(self) -> bool:
+        """Return whether training has saved its state after some step."""
+        return any(self.checkpoints.glob("step-*.pt"))
+
+    def begin_model(self, write_lang: Callable[[Path], None]) -> None:
+        """Remove what an earlier model has left, and have `write_lang` store the new model's lang in its folder."""
+        self.discard_results()
+        self.best_model.unlink(missing_ok=True)
+        write_lang(self.lang)
 
     def read_config(self) -> Record:
         """Read the stored settings as plain data, upgraded. This imports none of the classes that they name."""
@@ -117,6 +135,27 @@ class RunFolder:
     def write_results(self, results: Record) -> None:
         write_json(self.results, {"format": current_format("results")} | results)
 
+    def discard_results(self) -> None:
+        self.results.unlink(missing_ok=True)
+
+    def scored_files(self, results: Record, name: str) -> ScoredFiles:
+        """Return the files that `results` names for the set `name`. Raises `UserError` if it names none."""
+        entry = results[name]
+        if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("hyp", "ref")):
+            raise UserError(f"{self.results}: {name} must name its files hyp and ref. Run with --stage score.")
+        hypotheses = self.path / entry["hyp"]
+        speakers = DecodedSet(hypotheses.parent).speakers
+        return ScoredFiles(self.path / entry["ref"], hypotheses, speakers if speakers.exists() else None)
+
+    def event_files(self) -> list[Path]:
+        """Return the TensorBoard files, in the order in which they were written."""
+        return sorted(self.tensorboard.glob("*tfevents*"))
+
+    def open_sweep_log(self) -> TextIO:
+        """Open the file to which a job of a sweep appends its output, line by line."""
+        make_folder(self.path, "exp_dir")
+        return self.sweep_log.open("a", buffering=1, encoding="utf-8")
+
     def read_data_report(self) -> Record:
         """Read the figures of the data report. They are empty if there is no report."""
         return read_record("data report", self.data_report)
@@ -162,26 +201,43 @@ class RunFolder:
 
     def read_weights(self, checkpoint: Path, averaged: bool = True) -> dict[str, Tensor]:
         """Read a checkpoint's weights onto the CPU: their moving average, or those of the last step."""
-        state = upgrade("checkpoint", checkpoints.load(checkpoint), checkpoint)
+        state = _read_checkpoint(checkpoint)
         return state["average" if averaged else "model"]
 
     def read_training_state(self) -> Record | None:
         """Read the newest undamaged checkpoint that training can go on from, if there is one."""
-        state = checkpoints.CheckpointFolder(self.checkpoints, keep=1).newest()
-        return state and upgrade("checkpoint", state, self.checkpoints)
+        state = self.checkpoint_folder(keep=1).newest()
+        return state and upgrade_training_state(state, self.checkpoints)
+
+    def checkpoint_folder(self, keep: int) -> checkpoints.CheckpointFolder:
+        """Return the object through which a trainer saves its checkpoints, of which the newest `keep` stay."""
+        return checkpoints.CheckpointFolder(self.checkpoints, keep, current_format("checkpoint"))
+
+    def write_final_model(self, weights: Record) -> None:
+        """Store the weights at the end of training, which marks it as finished."""
+        checkpoints.save(self.model, weights, current_format("checkpoint"))
+
+    def write_failed_batch(self, batch: Record) -> Path:
+        """Store the batch on which training diverged, and return its path."""
+        checkpoints.save(self.failed_batch, batch, current_format("checkpoint"))
+        return self.failed_batch
 
     def has_final_model(self) -> bool:
         """Return whether training has finished. A damaged final model does not count if training can make it again."""
         if not self.model.exists():
             return False
         try:
-            checkpoints.load(self.model)
+            _read_checkpoint(self.model)
         except checkpoints.DamagedCheckpoint:
-            if not any(self.checkpoints.glob("step-*.pt")):
+            if not self.has_step_checkpoint():
                 raise
             warn(f"{self.model} is damaged; going back to the checkpoint before it")
             return False
         return True
+
+
+def _read_checkpoint(path: Path) -> Record:
+    return upgrade("checkpoint", checkpoints.load(path, current_format("checkpoint")), path)
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:

@@ -5,16 +5,18 @@ One rule holds throughout: a run keeps the settings that it started with.
 - To add a key that affects training, list it in `ADDED_KEYS`, with the value that gives the earlier behaviour.
 - To change the default of a key, do nothing here: config.yaml holds the value of every key.
 - To change the format of a file, append a function to its entry in `UPGRADES`. That also raises its version.
-  For checkpoints, raise `asr.training.checkpoints.FORMAT` to match.
 """
 
 import copy
+import math
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from asr.errors import UserError
 from asr.files import read_json
+from asr.search import DecodeSettings
 
 Record = dict[str, Any]
 
@@ -24,11 +26,15 @@ ADDED_KEYS: dict[str, Record] = {
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
 }
 
+# The entries that a checkpoint of version 1 may lack. Without a precision, the trainer goes by the device.
+_ADDED_TRAINING_STATE: Record = {"best_wer": math.inf, "precision": None}
+
 # For each kind of file, the functions that turn version 1 into version 2, version 2 into version 3, and so on.
 UPGRADES: dict[str, list[Callable[[Record], Record]]] = {
     "info": [],
     "results": [],
     "checkpoint": [],
+    "chain lang": [],
     "lengths": [],
     "language model": [],
     "data report": [],
@@ -61,6 +67,16 @@ def read_record(kind: str, path: Path) -> Record:
     if not isinstance(record, dict):
         raise UserError(f"{path} must hold a JSON object. Restore it.")
     return upgrade(kind, record, path)
+
+
+def upgrade_training_state(state: Record, path: Path) -> Record:
+    """Return a checkpoint that training goes on from in the current format, with every entry that the trainer reads."""
+    return _ADDED_TRAINING_STATE | upgrade("checkpoint", state, path)
+
+
+def upgrade_decoding(record: Record) -> Record:
+    """Return the record of a decoded set with the `decode` keys that were added since, which had their defaults."""
+    return record | {"decode": asdict(DecodeSettings()) | record.get("decode", {})}
 
 
 def upgrade_config(tree: Record) -> Record:

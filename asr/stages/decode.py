@@ -11,7 +11,6 @@ from asr.inference.decoding import Decoder, Weights
 from asr.progress import bar, note, warn
 from asr.runs.cache import file_sha256
 from asr.scoring import score
-from asr.search import DecodeSettings
 from asr.stages import download, prepare
 from asr.stages.assembly import build_model, evaluation_set
 from asr.stages.context import Context, once
@@ -30,7 +29,7 @@ def run(context: Context) -> None:
     decoder = None
     for name in DECODED_SETS:
         record = _model_and_settings(context, name) | _data(context, name, lang)
-        if _was_decoded_from(context, name, record):
+        if context.folder.decoded(name).was_decoded_from(record):
             note(f"reusing {context.folder.decoded(name).path}")
         else:
             decoder = decoder or context.family.decoder(lang, prepare.prepared_corpus(context))
@@ -42,7 +41,7 @@ def is_up_to_date(context: Context) -> bool:
     """Return whether dev and test were decoded with the present model, settings and data."""
     lang = context.family.read_lang(context.folder.lang)
     return all(
-        _was_decoded_from(context, name, _model_and_settings(context, name) | _data(context, name, lang))
+        context.folder.decoded(name).was_decoded_from(_model_and_settings(context, name) | _data(context, name, lang))
         for name in DECODED_SETS
     )
 
@@ -61,7 +60,7 @@ def check_done(context: Context) -> None:
         record = _model_and_settings(context, name)
         if lang is not None:
             record |= _data(context, name, lang)
-        if not _was_decoded_from(context, name, record):
+        if not context.folder.decoded(name).was_decoded_from(record):
             raise UserError(f"{name} has not been decoded with these settings and data. Run with --stage decode.")
 
 
@@ -79,15 +78,11 @@ def _model_digest(context: Context) -> str:
     return file_sha256(_checkpoint(context))
 
 
-def _as_json(settings: DecodeSettings) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(settings).items()}
-
-
 def _model_and_settings(context: Context, name: str) -> dict[str, Any]:
     """Return what a set's transcripts depend on, as far as that can be known without the corpus."""
     return {
         "version": VERSION,
-        "decode": _as_json(context.settings.decode),
+        "decode": asdict(context.settings.decode),
         "model": _model_digest(context),
         "part": getattr(context.settings.corpus, name),
         "lm": lm_in_use(context),
@@ -102,15 +97,6 @@ def _data(context: Context, name: str, lang: Lang) -> dict[str, Any]:
     if weights:
         data["weights"] = list(weights)
     return data
-
-
-def _was_decoded_from(context: Context, name: str, record: dict[str, Any]) -> bool:
-    decoded = context.folder.decoded(name)
-    if not decoded.is_complete():
-        return False
-    stored = decoded.read_record()
-    stored["decode"] = _as_json(DecodeSettings()) | stored.get("decode", {})  # a key added since then had its default
-    return all(stored.get(key) == value for key, value in record.items())
 
 
 def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: dict[str, Any]) -> None:
@@ -139,7 +125,7 @@ def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: d
         chosen = _choose_weights(context, references, sweep)
     else:
         chosen = context.folder.decoded("dev").chosen_weights()
-    context.folder.results.unlink(missing_ok=True)  # the earlier scores must not stand beside the new transcripts
+    context.folder.discard_results()  # the earlier scores must not stand beside the new transcripts
     context.folder.decoded(name).write(sweep, chosen, references, speakers, record)
 
 

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from asr.errors import UserError, some
-from asr.files import write_text
 from asr.progress import bar
 from asr.runs.decoded import Weights, weights_label
 from asr.scoring import read_transcripts, score, write_details
@@ -57,7 +56,7 @@ def _score(context: Context, name: str, weights: Weights | None) -> dict[str, An
         swept = read_transcripts(path)
         for metric in _METRICS:
             lines = score(references, swept, metric == "cer", device=context.device).summary()
-            write_text(decoded.scoring / f"{metric}_{path.stem}", "".join(f"{line}\n" for line in lines))
+            decoded.write_swept_score(metric, path.stem, lines)
     result: dict[str, Any] = {
         "hyp": decoded.hypotheses.relative_to(context.folder.path).as_posix(),
         "ref": decoded.references.relative_to(context.folder.path).as_posix(),

@@ -17,7 +17,7 @@ from asr.stages import kernels, launch, prepare
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
-from asr.training import checkpoints, dashboard, mlperf_log
+from asr.training import dashboard, mlperf_log
 from asr.training.events import EventFile
 from asr.training.health import Diverged
 from asr.training.trainer import Trainer
@@ -79,9 +79,7 @@ def _train(context: Context) -> None:
                 events.add_summary(1, dashboard.settings_entry(str(folder.path), training_values(settings)))
                 events.add_summary(1, dashboard.scalars({"train/samples_per_epoch": trainer.sampler.samples}))
             try:
-                trainer.fit(
-                    events, checkpoints.CheckpointFolder(folder.checkpoints, settings.train.keep_checkpoints), log
-                )
+                trainer.fit(events, folder.checkpoint_folder(settings.train.keep_checkpoints), log)
             except Diverged as error:
                 weights = trainer.parallel.state_dict()  # all ranks take part in gathering them
                 context.ranks.on_rank_zero(partial(_explain_divergence, context, trainer, error, weights))
@@ -123,9 +121,7 @@ def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
     folder.update_info(
         parameters=_parameter_count(trainer), training_data=prepare.training_data(context), **this_call | entries
     )
-    for of_an_earlier_model in folder.results, folder.best_model:
-        of_an_earlier_model.unlink(missing_ok=True)
-    lang.save(folder.lang)
+    folder.begin_model(partial(context.family.write_lang, lang))
     keep_for_transcribing(context, lang)
 
 
@@ -160,8 +156,8 @@ def _explain_divergence(context: Context, trainer: Trainer, error: Diverged, wei
     inputs = [trainer.dataset.read(index) for index in members]
     ids = [utterance.id for utterance in utterances]
     texts = [utterance.text for utterance in utterances]
-    path = context.folder.failed_batch
-    checkpoints.save(path, {"step": error.first, "ids": ids, "texts": texts, "inputs": inputs, "model": weights})
+    batch = {"step": error.first, "ids": ids, "texts": texts, "inputs": inputs, "model": weights}
+    path = context.folder.write_failed_batch(batch)
     broken = [name for name, values in zip(ids, inputs, strict=True) if not values.isfinite().all()]
     if broken:
         cure = f"The features of {some(broken)} are not finite: remove their entry from cache_dir/features."
@@ -182,4 +178,4 @@ def _finish(context: Context, trainer: Trainer, weights: dict[str, Any]) -> None
     folder.update_info(
         steps=position.step, samples=position.samples, train_seconds=position.seconds, bounds=trainer.tally.counts()
     )
-    checkpoints.save(folder.model, weights)
+    folder.write_final_model(weights)

@@ -45,7 +45,7 @@ def read_curves(run: Path, prefixes: Sequence[str] = ()) -> dict[str, Curve]:
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     # Most events hold the same tags in the same order, so the wanted ones are looked for once in each layout.
     places: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
-    for path in sorted(RunFolder(run).tensorboard.glob("*tfevents*")):
+    for path in RunFolder(run).event_files():
         clock = None  # so that the time between a stop and a restart does not count
         for event in _events(path):
             clock = event.wall_time if clock is None else clock

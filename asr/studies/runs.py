@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.errors import UserError
-from asr.runs import DecodedSet, RunFolder
+from asr.runs import RunFolder
 from asr.settings import flatten
 from asr.studies.curves import SAMPLES, SECONDS, read_curves
 from asr.studies.scored_sets import References, ScoredSet
@@ -82,13 +82,9 @@ def _read_results(run: Run, folder: RunFolder, references: References | None) ->
     if not names:
         raise UserError(f"{folder.results} has neither dev nor test. Run with --stage score.")
     for name in names:
-        entry = results[name]
-        if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("hyp", "ref")):
-            raise UserError(f"{folder.results}: {name} must name its files hyp and ref. Run with --stage score.")
+        files = folder.scored_files(results, name)
         if references:
-            hyp = folder.path / entry["hyp"]
-            speakers = DecodedSet(hyp.parent).speakers
-            run.sets[name] = references.score(folder.path / entry["ref"], hyp, speakers if speakers.exists() else None)
+            run.sets[name] = references.score(files.references, files.hypotheses, files.speakers)
 
 
 def _explain_missing_results(run: Run, folder: RunFolder) -> None:

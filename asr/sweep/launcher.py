@@ -22,7 +22,6 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from asr.errors import UserError
-from asr.files import make_folder
 from asr.progress import note
 from asr.runs import RunFolder
 from asr.settings import Settings
@@ -45,10 +44,9 @@ class _Task:
         settings = Settings.parse(yaml.safe_load(self.configs[job.number]))
         settings = replace(settings, overrides=self.overrides[job.number])
         folder = RunFolder.of(settings)
-        make_folder(folder.path, "exp_dir")
         note(f"started; progress in {folder.sweep_log}")
         with (
-            folder.sweep_log.open("a", buffering=1, encoding="utf-8") as log,
+            folder.open_sweep_log() as log,
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
         ):

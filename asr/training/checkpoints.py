@@ -10,7 +10,6 @@ from asr.errors import UserError, explaining_full_disk
 from asr.files import atomic, check_format
 from asr.progress import warn
 
-FORMAT = 1
 BEST = "best.pt"
 
 
@@ -18,14 +17,17 @@ class DamagedCheckpoint(UserError):
     """A checkpoint's bytes cannot be read as a checkpoint."""
 
 
-def save(path: Path, state: dict[str, Any]) -> None:
-    """Write `state` to `path`. An older file there stays until the new one is whole."""
+def save(path: Path, state: dict[str, Any], version: int) -> None:
+    """Write `state` to `path`, with its format's version. An older file there stays until the new one is whole."""
     with explaining_full_disk(path), atomic(path) as scratch, scratch.open("wb") as file:
-        torch.save({"format": FORMAT, **state}, file)
+        torch.save({**state, "format": version}, file)
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Read a checkpoint onto the CPU. Raises `DamagedCheckpoint` if it is cut short or has a wrong checksum."""
+def load(path: Path, newest_version: int | None = None) -> dict[str, Any]:
+    """Read a checkpoint onto the CPU, as it was stored. A format above `newest_version` is refused.
+
+    Raises `DamagedCheckpoint` if it is cut short or has a wrong checksum.
+    """
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             damaged = archive.testzip()
@@ -38,7 +40,8 @@ def load(path: Path) -> dict[str, Any]:
     except Exception as error:  # damaged bytes bring out errors of every class
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise DamagedCheckpoint(f"{path} is damaged ({reason}). Remove it and run the same command again.") from None
-    check_format(path, version, FORMAT)
+    if newest_version is not None:
+        check_format(path, version, newest_version)
     return state
 
 
@@ -48,11 +51,15 @@ def has_begun(folder: Path) -> bool:
 
 
 class CheckpointFolder:
-    """A run's `step-*.pt` files, of which the newest `keep` are kept, and its `best.pt`."""
+    """A run's `step-*.pt` files, of which the newest `keep` are kept, and its `best.pt`.
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    They are written in the format `version`, and a newer one is refused.
+    """
+
+    def __init__(self, folder: Path, keep: int, version: int) -> None:
         self._folder = folder
         self._keep = keep
+        self._version = version
 
     def _paths(self) -> list[Path]:
         return sorted(self._folder.glob(f"step-{'[0-9]' * 9}.pt"))
@@ -61,21 +68,21 @@ class CheckpointFolder:
         newest = self._folder / f"step-{step:09}.pt"
         for path in self._folder.glob(".*.tmp"):  # left by a kill, and taking room
             path.unlink()
-        save(newest, state)
+        save(newest, state, self._version)
         # A checkpoint of a later step is one that was found damaged, and must not push this one out.
         up_to_this = [path for path in self._paths() if path <= newest]
         for path in up_to_this[: -self._keep]:
             path.unlink()
 
     def save_best(self, state: dict[str, Any]) -> None:
-        save(self._folder / BEST, state)
+        save(self._folder / BEST, state, self._version)
 
     def newest(self) -> dict[str, Any] | None:
         """Load the newest checkpoint that is not damaged. Return None if the folder has no checkpoint."""
         paths = self._paths()
         for path in reversed(paths):
             try:
-                return load(path)
+                return load(path, self._version)
             except DamagedCheckpoint:
                 if path == paths[0]:
                     raise

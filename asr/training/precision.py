@@ -46,7 +46,7 @@ def precision_for_resumed_run(saved: str | None, settings: TrainSettings, device
     if settings.precision != "auto":
         return settings.precision
     all_have_bf16 = all(ranks.gather(has_bf16_instructions(device)))
-    if saved is None:  # the checkpoints of 0.1.0 name no precision, and this was its rule
+    if saved is None:  # the run began before checkpoints named a precision, when the device alone decided it
         return BF16 if device.type == "cuda" and all_have_bf16 else FLOAT32
     if saved == BF16 and not all_have_bf16:
         if device.type == "cuda":

@@ -339,8 +339,8 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint, which any layout may have written. All ranks must call this together."""
         self.position = Position(**state["position"])
-        self.best_wer = state.get("best_wer", self.best_wer)
-        precision = precision_for_resumed_run(state.get("precision"), self.settings, self.device, self.ranks)
+        self.best_wer = state["best_wer"]
+        precision = precision_for_resumed_run(state["precision"], self.settings, self.device, self.ranks)
         self._accumulator.precision = precision
         self.parallel.load_state_dict(state["model"])
         self.average.load_state_dict(state["average"])

@@ -14,9 +14,9 @@ from torch import nn
 from asr import Recognizer
 from asr.compose import compose
 from asr.models.transducer import TransducerSettings
+from asr.runs import RunFolder
 from asr.scoring import read_transcripts, score
 from asr.text.units import Units, UnitSettings
-from asr.training import checkpoints
 
 # In a process of its own, since sherpa-onnx ends the process over a model that it dislikes.
 DECODE = """
@@ -62,7 +62,7 @@ def untrained(tmp_path):
         weights = settings.model.build(settings.features.num_mel_bins, *classes).state_dict()
         for name in weights.keys() & {"joint.output.weight", "to_joint.weight"}:
             nn.init.normal_(weights[name])
-        checkpoints.save(folder / "checkpoints/final.pt", {"model": weights, "average": weights})
+        RunFolder(folder).write_final_model({"model": weights, "average": weights})
         return folder
 
     return make

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from lfmmi_support import SENTENCES, WORDS, paths, small_lang
 
 from asr.errors import UserError
+from asr.families.chain_lang import read_lang
 from asr.graphs import phone_lm
 from asr.graphs.chain_lang import ChainLang
 from asr.graphs.pronouncer import NOISE, SILENCE, Pronouncer
@@ -132,4 +133,4 @@ def test_a_lang_survives_its_folder(tmp_path):
     np.testing.assert_equal(again.numerators.graph("A NICE EYE").arrays(), lang.numerators.graph("A NICE EYE").arrays())
     (tmp_path / "lang.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="format version 2"):
-        ChainLang.load(tmp_path)
+        read_lang(tmp_path)

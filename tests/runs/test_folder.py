@@ -4,14 +4,15 @@ import shutil
 import pytest
 import torch
 import yaml
+from lfmmi_support import small_lang
 from support import tone_recipe, write_tone_corpus
 
 from asr.cli import main
 from asr.compose import compose
 from asr.errors import UserError
+from asr.families import chain_lang
 from asr.runs import RunFolder, migrations
 from asr.settings import training_values
-from asr.training import checkpoints
 from asr.training.settings import TrainSettings
 
 pytestmark = pytest.mark.xdist_group("runs")
@@ -136,8 +137,24 @@ def test_older_formats_are_upgraded_step_by_step_and_only_newer_ones_refused(run
 
 
 def test_an_older_checkpoint_is_upgraded_for_resuming_and_for_decoding(run, monkeypatch):
-    assert migrations.current_format("checkpoint") == checkpoints.FORMAT
-    monkeypatch.setattr(checkpoints, "FORMAT", 2)
     monkeypatch.setitem(migrations.UPGRADES, "checkpoint", [lambda state: state | {"average": "upgraded"}])
     folder = RunFolder(run)
     assert folder.read_weights(folder.model) == folder.read_training_state()["average"] == "upgraded"
+
+
+def test_a_checkpoint_that_is_written_after_an_upgrade_was_added_is_not_upgraded(tmp_path, monkeypatch):
+    monkeypatch.setitem(migrations.UPGRADES, "checkpoint", [lambda state: state | {"average": "upgraded"}])
+    folder = RunFolder(tmp_path)
+    folder.write_final_model({"average": "fresh"})
+    folder.checkpoint_folder(keep=1).save(1, {"average": "fresh"})
+    assert folder.has_final_model()
+    assert folder.read_weights(folder.model) == folder.read_training_state()["average"] == "fresh"
+
+
+def test_only_a_chain_lang_of_an_older_format_is_upgraded(tmp_path, monkeypatch):
+    upgraded = []
+    chain_lang.write_lang(small_lang(), tmp_path / "old")
+    monkeypatch.setitem(migrations.UPGRADES, "chain lang", [lambda record: upgraded.append(record["format"]) or record])
+    chain_lang.write_lang(small_lang(), tmp_path / "new")
+    assert chain_lang.read_lang(tmp_path / "old").fingerprint == chain_lang.read_lang(tmp_path / "new").fingerprint
+    assert upgraded == [1]
