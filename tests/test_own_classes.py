@@ -1,11 +1,14 @@
-"""Classes and recipes that users wrote for the first release go on working."""
+"""Users' own classes and recipes work, those that were written for the first release too."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 from torch import nn
 
 from asr.compose import compose
+from asr.errors import UserError
 from asr.export import sherpa
 from asr.families import family_of
 from asr.models.transducer import TransducerSettings
@@ -58,3 +61,21 @@ def test_a_recipe_may_lie_in_a_folder_with_the_name_of_a_newer_group(tmp_path, g
     (tmp_path / group).mkdir()
     (tmp_path / group / "big.yaml").write_text("# @package _global_\ndefaults: [/demo, _self_]\nseed: 7\n")
     assert compose(f"{group}/big", [], [tmp_path]).seed == 7
+
+
+@dataclass(frozen=True)
+class Unsplittable(FortyBins):
+    tensor_parallel_obstacle: ClassVar[str] = "a GRU"
+
+
+def test_a_model_can_say_that_its_layers_cannot_be_split(with_model):
+    with pytest.raises(UserError, match="parallel=tp cannot split a GRU"):
+        with_model(Unsplittable, "parallel=tp")
+
+
+def test_exporting_a_model_of_another_family_is_refused_with_a_reason(tmp_path, monkeypatch):
+    family = SimpleNamespace(description="a CTC model", export_obstacle=None)
+    run = SimpleNamespace(settings=None, family=family, load=lambda: (object(), nn.Linear(1, 1)))
+    monkeypatch.setattr(sherpa, "TrainedRun", lambda *_: run)
+    with pytest.raises(UserError, match="it is a CTC model"):
+        sherpa.export(tmp_path, tmp_path / "out")

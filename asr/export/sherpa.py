@@ -32,10 +32,13 @@ def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
     run = TrainedRun(exp_dir, [*overrides, "device=cpu"])
     settings = run.settings
     if run.family.export_obstacle:
-        _refuse(exp_dir, [run.family.export_obstacle])
+        raise _refusal(exp_dir, [run.family.export_obstacle])
     lang, model = run.load()
-    assert isinstance(lang, Lang) and isinstance(model, Transducer), "only transducers have an export"
-    _refuse(exp_dir, _obstacles(settings, model))
+    if not isinstance(lang, Lang) or not isinstance(model, Transducer):
+        raise _refusal(exp_dir, [f"it is {run.family.description}, and only asr's own transducer has an export"])
+    obstacles = _obstacles(settings, model)
+    if obstacles:
+        raise _refusal(exp_dir, obstacles)
     if not all(weights.isfinite().all() for weights in model.state_dict().values()):
         raise UserError(f"the weights in {exp_dir} are not finite: training diverged. Train with a lower optim.lr.")
     _check_room(out_dir)
@@ -88,12 +91,11 @@ def _feature_obstacles(features: FrontEndSettings) -> list[str]:
     return []
 
 
-def _refuse(exp_dir: Path, reasons: list[str]) -> None:
-    if reasons:
-        raise UserError(
-            f"sherpa-onnx cannot run the model in {exp_dir}: {'; '.join(reasons)}. Use it through `asr transcribe` "
-            "or asr.Recognizer, or train a stateless transducer such as custom/rnnt's."
-        )
+def _refusal(exp_dir: Path, reasons: list[str]) -> UserError:
+    return UserError(
+        f"sherpa-onnx cannot run the model in {exp_dir}: {'; '.join(reasons)}. Use it through `asr transcribe` "
+        "or asr.Recognizer, or train a stateless transducer such as custom/rnnt's."
+    )
 
 
 def _check_room(out_dir: Path) -> None:

@@ -98,6 +98,7 @@ class Family(ABC, Generic[LangT, ModelT]):
         head_choice: The choice of `model` that `encoder=NAME` brings with it where a recipe's model takes no encoder.
         training_heads: The modules that serve training only. A fine-tuned model or its source may lack them.
         export_obstacle: The reason why sherpa-onnx can run no model of this family, or None if it can.
+        even_lm_weight: The LM weight at which acoustic and LM scores count equally. Ties in a sweep go to the nearest.
     """
 
     description: ClassVar[str]
@@ -106,6 +107,7 @@ class Family(ABC, Generic[LangT, ModelT]):
     head_choice: ClassVar[str | None] = None
     training_heads: ClassVar[tuple[str, ...]] = ()
     export_obstacle: ClassVar[str | None] = "there is no export for its family"
+    even_lm_weight: ClassVar[float] = 1
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings

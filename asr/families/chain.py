@@ -44,6 +44,7 @@ class ChainFamily(Family[ChainLang, ChainModel]):
     head_choice = "chain"
     training_heads = ("xent",)
     export_obstacle = "it is a chain model, whose outputs are pdfs for an HMM's graph and not tokens"
+    even_lm_weight = EVEN_WEIGHT
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)

@@ -92,6 +92,7 @@ class LstmTransducer:
     monotonic: bool = False
 
     family: ClassVar[str] = "transducer"
+    tensor_parallel_obstacle: ClassVar[str] = LstmEncoderSettings.tensor_parallel_obstacle
 
     def __post_init__(self) -> None:
         self._encoder_settings()  # checks the encoder's fields

@@ -15,8 +15,6 @@ from asr.graphs.chain_lang import LangSettings
 from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
 from asr.models.encoders import EncoderSettings
-from asr.models.encoders.lstm import LstmEncoderSettings
-from asr.models.lstm import LstmTransducer
 from asr.optim.schedules import Schedule
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
@@ -132,12 +130,12 @@ class Settings(ModelSettings):
     overrides: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        has_lstm = isinstance(self.model, LstmTransducer) or isinstance(self.encoder, LstmEncoderSettings)
-        if self.parallel.splits_layers and has_lstm:
-            raise UserError(
-                f"parallel={self.parallel.layout} cannot split an LSTM, whose ranks would have to meet at every "
-                "frame. Use parallel=fsdp or parallel=ddp."
-            )
+        for section in self.model, self.encoder:
+            obstacle = getattr(section, "tensor_parallel_obstacle", None)
+            if obstacle and self.parallel.splits_layers:
+                raise UserError(
+                    f"parallel={self.parallel.layout} cannot split {obstacle}. Use parallel=fsdp or parallel=ddp."
+                )
 
     def in_folder(self, exp_dir: Path | str) -> "Settings":
         """Return the same settings with another `exp_dir`."""

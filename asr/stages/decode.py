@@ -6,7 +6,6 @@ from typing import Any
 
 from asr.errors import UserError, some
 from asr.families import Lang
-from asr.inference.chain_decoder import EVEN_WEIGHT
 from asr.inference.decoding import Decoder, Weights
 from asr.progress import bar, note, warn
 from asr.runs.cache import file_sha256
@@ -139,7 +138,8 @@ def _choose_weights(context: Context, references: dict[str, list[str]], sweep: _
         for weights, hypotheses in sweep.items()
         if weights
     }
-    chosen = min(errors, key=lambda each: (errors[each], abs(each[0] - EVEN_WEIGHT), abs(each[1])))
+    even_weight = context.family.even_lm_weight
+    chosen = min(errors, key=lambda each: (errors[each], abs(each[0] - even_weight), abs(each[1])))
     lm_weight, penalty = chosen
     note(f"dev chooses the LM weight {lm_weight} and the insertion penalty {penalty}")
     edges = min(settings.lm_weights), max(settings.lm_weights)

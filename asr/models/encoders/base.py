@@ -58,7 +58,8 @@ class EncoderSettings(ABC):
     """The `encoder` section of a run's settings. A subclass's fields are the keys of that section.
 
     A subclass must have `subsampling`, as a field or as a property: the data is checked against it before any
-    network is built.
+    network is built. If tensor parallelism cannot split the encoder, a class attribute `tensor_parallel_obstacle`
+    names what it cannot split.
     """
 
     if TYPE_CHECKING:  # At run time, a property here would become the default of a subclass's field.

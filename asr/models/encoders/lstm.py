@@ -1,6 +1,7 @@
 """The encoder of MLPerf's RNN-T: two stacks of unidirectional LSTMs, with a lower frame rate in the second."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,8 @@ class LstmEncoderSettings(EncoderSettings):
     dropout: float = 0.1
     init_scale: float = 1.0
     normalise: bool = True
+
+    tensor_parallel_obstacle: ClassVar[str] = "an LSTM, whose ranks would have to meet at every frame"
 
     def __post_init__(self) -> None:
         check_fields(self, "stacking width lower_layers reduction upper_layers", 1)
