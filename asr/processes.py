@@ -107,17 +107,38 @@ def serve_parent(*_: object) -> None:
     _end_after(parent.join)
 
 
-def map_files(label: str, function: Callable[[_Item], _Result], files: Sequence[_Item]) -> list[_Result]:
+def _serve_parent_quietly() -> None:
+    """Set up a worker whose standard error is discarded. Its exceptions still reach the parent."""
+    with open(os.devnull, "wb") as sink:
+        os.dup2(sink.fileno(), 2)  # before `serve_parent` starts any thread
+    serve_parent()
+
+
+def _workers_start_at_once() -> bool:
+    """Return whether workers are forked. Otherwise each would first import the user's program again."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method == "fork" and not multiprocessing.current_process().daemon  # a daemon may have no children
+
+
+def map_files(
+    label: str, function: Callable[[_Item], _Result], files: Sequence[_Item], is_noisy: bool = False
+) -> list[_Result]:
     """Apply `function` to each file under a progress bar, and return the results in order.
 
     Many files are spread over a process for each core. Threads would not help, since most of the work is Python's.
+
+    `is_noisy` says that a C library may write to standard error, which workers then discard. Even a few files go to a
+    worker where that is quick, since silencing this process would also silence its other threads.
     """
     import torch  # imported late, because commands that never need torch import this module
 
     cores = torch.get_num_threads()
-    if cores == 1 or len(files) < _MIN_FILES_FOR_PROCESSES:
+    is_spread = cores > 1 and len(files) >= _MIN_FILES_FOR_PROCESSES
+    if not is_spread and not (is_noisy and _workers_start_at_once()):
         return list(bar(label, len(files), "file", iterable=map(function, files), delay=2))
-    pool = ProcessPoolExecutor(cores, initializer=serve_parent)
+    pool = ProcessPoolExecutor(
+        cores if is_spread else 1, initializer=_serve_parent_quietly if is_noisy else serve_parent
+    )
     try:
         return list(bar(label, len(files), "file", iterable=pool.map(function, files, chunksize=_CHUNK), delay=2))
     finally:

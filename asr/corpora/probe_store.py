@@ -51,7 +51,10 @@ def probe_all(store: Path, source: Path, audio: Iterable[Audio]) -> dict[Audio, 
         probes = _stored_probes(index, stamps)
         new = [each for each in stamps if each not in probes]
         if new:
-            probes.update(zip(new, map_files("reading headers", partial(_probe, store), new), strict=True))
+            # libsndfile's MP3 decoder reports damage on standard error, without the file's name.
+            has_mp3 = any(each.name.lower().endswith(".mp3") for each in new)
+            found = map_files("reading headers", partial(_probe, store), new, is_noisy=has_mp3)
+            probes.update(zip(new, found, strict=True))
             usable = {each.name: [stamps[each], *probe] for each, probe in probes.items() if isinstance(probe, Probe)}
             write_text(index, json.dumps(usable))
     return probes

@@ -159,6 +159,16 @@ def test_bad_audio_is_listed_at_once_or_skipped_and_counted(tmp_path, capfd):
     assert [clip.id for clip in found.sets["train"]] == ["good"] and len(found.set_aside["train"]) == len(bad)
 
 
+def test_a_damaged_mp3_in_a_corpus_is_a_fault_without_noise_on_standard_error(tmp_path, capfd):
+    path = speak(tmp_path / "a.mp3", word_seconds=2)
+    whole = path.read_bytes()
+    middle = len(whole) // 2
+    path.write_bytes(whole[:middle] + bytes(300) + whole[middle + 300 :])
+    (fault,) = probe_store.probe_all(tmp_path / "store", tmp_path, [probe_store.Audio(str(path))]).values()
+    os.write(2, b"heard")
+    assert "damaged" in str(fault) and capfd.readouterr().err == "heard"
+
+
 def test_a_file_is_opened_again_only_when_it_has_changed(tmp_path, monkeypatch):
     rows, opened, probe = own_data.write_folder(tmp_path / "data", speakers=1), [], probe_store.probe_file
     monkeypatch.setattr(probe_store, "probe_file", lambda path, copy: opened.append(path) or probe(path, copy))
