@@ -137,10 +137,14 @@ def _probe_with_ffmpeg(path: str, copy: Path) -> Probe:
                 return _probe_in_place(str(copy)) if samples is None else _probe_in_place(path, samples)
             if container.format.name == "ogg":
                 truncation.check_ogg_ends_whole(path)
+            is_caf = container.format.name == "caf"
         ffmpeg.decode_to_file(path, copy)
     except av.FFmpegError as error:
         raise AudioFault(f"not readable as audio, or cut short: {error.strerror}") from None
-    return _probe_in_place(str(copy))
+    probe = _probe_in_place(str(copy))
+    if is_caf:
+        truncation.check_decoded_caf(path, probe.samples)
+    return probe
 
 
 def _probe_in_place(path: str, samples: int | None = None) -> Probe:

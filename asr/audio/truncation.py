@@ -34,6 +34,16 @@ def check_header(path: str, file: soundfile.SoundFile) -> None:
         raise AudioFault("cut short: its last block is not whole")
 
 
+def check_decoded_caf(path: str, samples: int) -> None:
+    """Raise `AudioFault` if FFmpeg has decoded fewer samples of a CAF file than its header states.
+
+    libsndfile does not open a CAF file that has lost much of its data, and FFmpeg takes its length from its size.
+    """
+    stated = _stated_samples_by_libsndfile(path, _BEYOND_ANY_FILE_BYTES, samples)
+    if stated is not None and stated > samples:
+        raise AudioFault(f"cut short: {samples} of {stated} samples")
+
+
 def _stated_samples(path: str, file: soundfile.SoundFile) -> int | None:
     if file.format == "NIST" or (file.format == "AU" and file.subtype.startswith("G72")):
         stated = _stated_samples_by_ffmpeg(path, file.samplerate)

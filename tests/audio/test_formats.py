@@ -8,7 +8,7 @@ import numpy as np
 import own_data
 import pytest
 import soundfile
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from own_data import speak
 
@@ -297,6 +297,7 @@ def test_a_playlist_does_not_lead_to_other_files(tmp_path):
 
 @pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC"])
 @given(lost=st.integers(2, 7000) | st.sampled_from([9600 - 4096, 9600 - 8192]))
+@example(lost=5504)  # a CAF file then ends with a whole packet of FFmpeg's
 def test_a_lossless_file_is_a_fault_wherever_it_is_cut(tmp_path, kind, lost):
     path = speak(tmp_path / "a", format=kind)
     assert probe_file(str(path), tmp_path / "copy") == (str(path), 1, 16000, 4800, 0)
