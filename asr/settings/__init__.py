@@ -1,5 +1,6 @@
 """A run's settings as typed objects, which are checked before any work starts. Nothing here reads data."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -87,7 +88,8 @@ class ModelSettings:
         except UnknownKey as error:
             # The name may be right and its section wrong, as in lr or train.lr for optim.lr.
             name = error.key.rpartition(".")[2]
-            homes = [key for key in flatten(tree) if key.rpartition(".")[2] == name and key != error.key]
+            keys = [*flatten(tree), *_encoder_keys(tree)]
+            homes = [key for key in keys if key.rpartition(".")[2] == name and key != error.key]
             if homes and not error.key.startswith("optim.groups."):
                 raise UnknownKey(error.key, suggestion(homes[0], homes), error.known) from None
             raise
@@ -140,6 +142,14 @@ class Settings(ModelSettings):
     def in_folder(self, exp_dir: Path | str) -> "Settings":
         """Return the same settings with another `exp_dir`."""
         return replace(self, exp_dir=str(exp_dir), values=self.values | {"exp_dir": str(exp_dir)})
+
+
+def _encoder_keys(tree: dict[str, Any]) -> list[str]:
+    """Return every key of the chosen encoder. Its file may list none, and a built-in encoder has them under `model`."""
+    target = flatten(tree).get("encoder._target_")
+    with suppress(UserError):
+        return [f"encoder.{key}" for key in section_fields("encoder", target)] if target else []
+    return []
 
 
 def training_values(settings: Settings) -> dict[str, Any]:
