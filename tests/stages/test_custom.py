@@ -163,12 +163,12 @@ def test_choices_are_printed_and_stored_and_overrides_win(tmp_path, capsys):
     printed = capsys.readouterr().err.splitlines()[-1].split()
     assert f"train.epochs={chosen.train.epochs}" in printed and settings_of(tmp_path, "rnnt", *printed) == chosen
     assert {key for key, value in flatten(chosen.values).items() if value == "auto"} <= {
-        "device", "train.precision", "log.mlperf", "lang.lexicon",
+        "device", "kernels.default", "train.precision", "log.mlperf", "lang.lexicon",
     }  # fmt: skip
     own = settings_of(tmp_path, "rnnt", "model=tdnnf_tiny", "units.kind=char", "train.epochs=3")
     assert (own.model.width, own.units.kind, own.train.epochs) == (128, "char", 3)
     page = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [key for key in chosen.values["corpus"] if f"corpus.{key}" not in page] == ["_target_"]
+    assert [key for key in chosen.values["corpus"] if f"corpus.{key}" not in page] == []
 
 
 @pytest.mark.parametrize(
