@@ -38,11 +38,12 @@ def losses(run):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_learns_transcribes_and_can_be_fine_tuned(command, asr_command, tmp_path, recipe):
-    short = "encoder.width=24", "train.max_steps=30", "train.validate_epochs=100", "augment=none", "optim.lr=0.01"
-    status, _, err = asr_command(*command(recipe, *short))
+    short = "encoder.width=24", "train.max_steps=120", "train.validate_epochs=100", "augment=none", "optim.lr=0.01"
+    status, _, err = asr_command(*command(recipe, *short, "train.batch_seconds=6"))
     assert status == 0, err
     run = tmp_path / "run"
     assert sum(losses(run)[-5:]) < 0.7 * sum(losses(run)[:5])
+    assert json.loads((run / "results.json").read_text())["test"]["wer"] <= 25  # guessing among three words gives 67
     trained = torch.load(run / "checkpoints/final.pt")["average"]
     assert trained["encoder.layers.1.weight_hh_l0"].shape == (3 * 24, 24)
     name, *words = (run / "decode/test/hyp.txt").read_text().splitlines()[0].split()
