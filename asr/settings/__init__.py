@@ -1,6 +1,7 @@
 """A run's settings as typed objects, which are checked before any work starts. Nothing here reads data."""
 
-from dataclasses import dataclass, fields, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -15,8 +16,6 @@ from asr.graphs.chain_lang import LangSettings
 from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
 from asr.models.encoders import EncoderSettings
-from asr.models.encoders.lstm import LstmEncoderSettings
-from asr.models.lstm import LstmTransducer
 from asr.optim.schedules import Schedule
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
@@ -89,7 +88,8 @@ class ModelSettings:
         except UnknownKey as error:
             # The name may be right and its section wrong, as in lr or train.lr for optim.lr.
             name = error.key.rpartition(".")[2]
-            homes = [key for key in flatten(tree) if key.rpartition(".")[2] == name and key != error.key]
+            keys = [*flatten(tree), *_encoder_keys(tree)]
+            homes = [key for key in keys if key.rpartition(".")[2] == name and key != error.key]
             if homes and not error.key.startswith("optim.groups."):
                 raise UnknownKey(error.key, suggestion(homes[0], homes), error.known) from None
             raise
@@ -100,7 +100,7 @@ class ModelSettings:
         check_choice("device", given["device"], *DEVICES)
         check_choice("backend", given["backend"], "native", "k2")
         check_range("seed", given["seed"], 0)
-        wanted = {field.name for field in fields(cls)}
+        wanted = {each.name for each in fields(cls)}
         values = {name: value for name, value in given.items() if name in wanted}
         objects = dict(values)
         if not values["encoder"]:
@@ -115,7 +115,10 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class Settings(ModelSettings):
-    """All settings of a run: those of its model, and those of its data and its training."""
+    """All settings of a run: those of its model, and those of its data and its training.
+
+    `overrides` is no key: it holds the overrides that these settings were composed from, as they were typed.
+    """
 
     seed: int
     exp_dir: str | None
@@ -126,18 +129,27 @@ class Settings(ModelSettings):
     train: TrainSettings
     log: LogSettings
     parallel: ParallelSettings
+    overrides: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        has_lstm = isinstance(self.model, LstmTransducer) or isinstance(self.encoder, LstmEncoderSettings)
-        if self.parallel.splits_layers and has_lstm:
-            raise UserError(
-                f"parallel={self.parallel.layout} cannot split an LSTM, whose ranks would have to meet at every "
-                "frame. Use parallel=fsdp or parallel=ddp."
-            )
+        for section in self.model, self.encoder:
+            obstacle = getattr(section, "tensor_parallel_obstacle", None)
+            if obstacle and self.parallel.splits_layers:
+                raise UserError(
+                    f"parallel={self.parallel.layout} cannot split {obstacle}. Use parallel=fsdp or parallel=ddp."
+                )
 
     def in_folder(self, exp_dir: Path | str) -> "Settings":
         """Return the same settings with another `exp_dir`."""
         return replace(self, exp_dir=str(exp_dir), values=self.values | {"exp_dir": str(exp_dir)})
+
+
+def _encoder_keys(tree: dict[str, Any]) -> list[str]:
+    """Return every key of the chosen encoder. Its file may list none, and a built-in encoder has them under `model`."""
+    target = flatten(tree).get("encoder._target_")
+    with suppress(UserError):
+        return [f"encoder.{key}" for key in section_fields("encoder", target)] if target else []
+    return []
 
 
 def training_values(settings: Settings) -> dict[str, Any]:

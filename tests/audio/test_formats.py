@@ -8,7 +8,7 @@ import numpy as np
 import own_data
 import pytest
 import soundfile
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from own_data import speak
 
@@ -159,6 +159,16 @@ def test_bad_audio_is_listed_at_once_or_skipped_and_counted(tmp_path, capfd):
     assert [clip.id for clip in found.sets["train"]] == ["good"] and len(found.set_aside["train"]) == len(bad)
 
 
+def test_a_damaged_mp3_in_a_corpus_is_a_fault_without_noise_on_standard_error(tmp_path, capfd):
+    path = speak(tmp_path / "a.mp3", word_seconds=2)
+    whole = path.read_bytes()
+    middle = len(whole) // 2
+    path.write_bytes(whole[:middle] + bytes(300) + whole[middle + 300 :])
+    (fault,) = probe_store.probe_all(tmp_path / "store", tmp_path, [probe_store.Audio(str(path))]).values()
+    os.write(2, b"heard")
+    assert "damaged" in str(fault) and capfd.readouterr().err == "heard"
+
+
 def test_a_file_is_opened_again_only_when_it_has_changed(tmp_path, monkeypatch):
     rows, opened, probe = own_data.write_folder(tmp_path / "data", speakers=1), [], probe_store.probe_file
     monkeypatch.setattr(probe_store, "probe_file", lambda path, copy: opened.append(path) or probe(path, copy))
@@ -287,6 +297,7 @@ def test_a_playlist_does_not_lead_to_other_files(tmp_path):
 
 @pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC"])
 @given(lost=st.integers(2, 7000) | st.sampled_from([9600 - 4096, 9600 - 8192]))
+@example(lost=5504)  # a CAF file then ends with a whole packet of FFmpeg's
 def test_a_lossless_file_is_a_fault_wherever_it_is_cut(tmp_path, kind, lost):
     path = speak(tmp_path / "a", format=kind)
     assert probe_file(str(path), tmp_path / "copy") == (str(path), 1, 16000, 4800, 0)

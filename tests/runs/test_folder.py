@@ -4,14 +4,15 @@ import shutil
 import pytest
 import torch
 import yaml
+from lfmmi_support import small_lang
 from support import tone_recipe, write_tone_corpus
 
 from asr.cli import main
 from asr.compose import compose
 from asr.errors import UserError
+from asr.families import chain_lang
 from asr.runs import RunFolder, migrations
 from asr.settings import training_values
-from asr.training import checkpoints
 from asr.training.settings import TrainSettings
 
 pytestmark = pytest.mark.xdist_group("runs")
@@ -95,6 +96,25 @@ def test_what_a_command_spells_out_is_refused_and_never_ignored(home, run, tmp_p
     assert status == 2 and named in err, err
 
 
+@pytest.mark.parametrize(
+    ("dropped", "named"),
+    [
+        (["optim=lamb", "seed=5"], "seed: 5 there, 1 now"),
+        (["optim=lamb"], "optim._target_"),
+        (["optim.lr_scale=2"], "optim.lr: 0.006 there, 0.003 now"),
+        (["optim.groups.a.match=*.bias", "optim.groups.a.lr=0.5"], "optim.groups.a.lr: 0.5 there"),
+        (["seed=1", "decode.beam=3"], None),  # the first is the default, and the second does not affect training
+    ],
+)
+def test_a_command_that_drops_an_override_is_another_command(home, tmp_path, asr_command, dropped, named):
+    run = tmp_path / "run"
+    assert asr_command(*arguments(home, home, *dropped, "--stop-stage=0", exp=run))[0] == 0
+    assert set(dropped) <= set(RunFolder(run).read_overrides())
+    (run / "checkpoints").mkdir()  # which marks training as started
+    status, _, err = asr_command(*arguments(home, home, "--stop-stage=0", exp=run))
+    assert status == (2 if named else 0) and (named or "") in err and "keeping" not in err, err
+
+
 def test_older_formats_are_upgraded_step_by_step_and_only_newer_ones_refused(run, monkeypatch):
     def rename(record):
         return {"updates" if key == "steps" else key: value for key, value in record.items()}
@@ -117,8 +137,24 @@ def test_older_formats_are_upgraded_step_by_step_and_only_newer_ones_refused(run
 
 
 def test_an_older_checkpoint_is_upgraded_for_resuming_and_for_decoding(run, monkeypatch):
-    assert migrations.current_format("checkpoint") == checkpoints.FORMAT
-    monkeypatch.setattr(checkpoints, "FORMAT", 2)
     monkeypatch.setitem(migrations.UPGRADES, "checkpoint", [lambda state: state | {"average": "upgraded"}])
     folder = RunFolder(run)
     assert folder.read_weights(folder.model) == folder.read_training_state()["average"] == "upgraded"
+
+
+def test_a_checkpoint_that_is_written_after_an_upgrade_was_added_is_not_upgraded(tmp_path, monkeypatch):
+    monkeypatch.setitem(migrations.UPGRADES, "checkpoint", [lambda state: state | {"average": "upgraded"}])
+    folder = RunFolder(tmp_path)
+    folder.write_final_model({"average": "fresh"})
+    folder.checkpoint_folder(keep=1).save(1, {"average": "fresh"})
+    assert folder.has_final_model()
+    assert folder.read_weights(folder.model) == folder.read_training_state()["average"] == "fresh"
+
+
+def test_only_a_chain_lang_of_an_older_format_is_upgraded(tmp_path, monkeypatch):
+    upgraded = []
+    chain_lang.write_lang(small_lang(), tmp_path / "old")
+    monkeypatch.setitem(migrations.UPGRADES, "chain lang", [lambda record: upgraded.append(record["format"]) or record])
+    chain_lang.write_lang(small_lang(), tmp_path / "new")
+    assert chain_lang.read_lang(tmp_path / "old").fingerprint == chain_lang.read_lang(tmp_path / "new").fingerprint
+    assert upgraded == [1]
