@@ -171,7 +171,8 @@ def test_ranks_resume_bit_for_bit(tmp_path):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "tp"])
 def test_compiled_and_checkpointed_blocks_take_the_same_steps_in_every_layout(tmp_path, layout):
     write_tone_corpus(tmp_path / "corpus")
-    common = f"parallel={layout}", "train.max_steps=5", "train.pass_utterances=1", "--stop-stage", "train"
+    # Compiling changes the rounding, and Adam would make whole steps of the gradients that are only rounding noise.
+    common = f"parallel={layout}", "optim=max_change", "train.max_steps=5", "train.pass_utterances=1", "--stop-stage=4"
     wrapped = "train.compile=true", "train.activation_checkpointing=true"
     calls = tone_recipe(tmp_path, *common, exp="plain"), tone_recipe(tmp_path, *common, *wrapped)
     statuses, err = on_ranks(2, jobs.commands_compiling_quickly, *calls)

@@ -95,7 +95,9 @@ def test_the_trained_demo_decodes_and_scores_as_on_the_cpu(demo_run, tmp_path):
     names = "fused", "torch"
     for name in names:
         copy_without_results(demo_run, tmp_path / name)
-    commands = [["run", "--stage", "decode", "device=cuda", f"kernels={name}", f"exp_dir={name}"] for name in names]
+    common = ["run", "--stage", "decode", "device=cuda", f"cache_dir={tmp_path / 'cache'}"]
+    assert main(["run", "--stop-stage", "lang", common[-1], f"exp_dir={tmp_path / 'prepared'}"]) == 0
+    commands = [[*common, f"kernels={name}", f"exp_dir={name}"] for name in names]
     for name, records in zip(names, call_on_simulated_gpu(run_commands, tmp_path, commands), strict=True):
         assert records.ops["argmax"] + records.ops["max"] > 0  # the search ran on the device
         assert outcome(tmp_path / name) == outcome(demo_run)
