@@ -25,13 +25,18 @@ from asr.training.step_log import StepLog
 
 _SHORT_RUN_STEPS = 5
 _SHORT_RUN_TOLERANCE = 2e-3
+# Whether a step waits does not depend on the sizes, so the models and the batches are tiny.
+_TINY_TDNNF = "model.width=16", "model.bottleneck=8", "model.channels=2", "model.dilations=[1]"
+_TINY_TRANSDUCER = *_TINY_TDNNF, "model.joint_width=16"
+_TINY_LSTM = "model.width=16", "model.predictor_width=16", "model.joint_width=16", "model.stacking=12"
+_TINY_BATCHES = "corpus.train=dev", "train.global_batch=2"
 # Together these take every op and every optimizer through a training step.
 _VARIANTS = (
-    ("optim=adam",),
-    ("optim=lamb", "features.train_from=audio"),
-    ("optim=max_change", "model.monotonic=false"),
-    ("model=chain_small", "loss=lfmmi", "decode=graph"),
-    ("model=mlperf", "model.width=128", "features=mlperf", "augment=mlperf"),
+    ("optim=adam", *_TINY_TRANSDUCER),
+    ("optim=lamb", "features.train_from=audio", *_TINY_TRANSDUCER),
+    ("optim=max_change", "model.monotonic=false", *_TINY_TRANSDUCER),
+    ("model=chain_small", "loss=lfmmi", "decode=graph", "lang.phone_order=2", *_TINY_TDNNF),
+    ("model=mlperf", "features=mlperf", "augment=mlperf", *_TINY_LSTM),
 )
 
 
@@ -43,7 +48,7 @@ def steps_without_waiting(device: torch.device, scratch: Path, steps: int = 5) -
     """Take real training steps with torch set to raise an error at any wait for the GPU."""
     for number, overrides in enumerate(_VARIANTS):
         folder = scratch / f"unwaited-{number}"
-        settings = compose("demo", [*overrides, "corpus.train=dev", f"cache_dir={scratch}", f"exp_dir={folder}"])
+        settings = compose("demo", [*overrides, *_TINY_BATCHES, f"cache_dir={scratch}", f"exp_dir={folder}"])
         trainer = prepared_trainer(settings, device)
         with contextlib.closing(EventFile(folder, 1)) as events, contextlib.closing(trainer.updates()) as updates:
             log = StepLog(events, settings.log, False)
