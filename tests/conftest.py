@@ -62,8 +62,8 @@ def demo_run(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """The demo's training is the longest job, so it starts first."""
-    items.sort(key=lambda item: "demo_run" not in item.fixturenames)
+    """Start the demo's training first and the other slow tests next, so that no process is left alone at the end."""
+    items.sort(key=lambda item: ("demo_run" not in item.fixturenames, item.get_closest_marker("slow") is None))
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ def test_the_examples_of_extending(asr_command, tmp_path, monkeypatch, cache, co
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     short = ["train.max_steps=3", "corpus.train=dev", "optim.max_change=0.05"]
+    short += ["corpus.test=dev", "decode.max_active=50"]  # an untrained chain model keeps every path alive
     status, _, err = asr_command(*shlex.split(command), *short, f"cache_dir={cache}", "exp_dir=run")
     assert status == 0, err
     curves = scalars(tmp_path / "run")

@@ -56,6 +56,7 @@ SIZES = {
         step_batches=(2,), rounds=1, demo_wer=None, unwaited_steps=1,
         demo_overrides=(
             "train.max_steps=8", "train.checkpoint_steps=1", "train.global_batch=1", "train.workers=0",
+            "corpus.train=dev", "corpus.test=dev", "features.num_mel_bins=23", "kernels.edit_distance=torch",
             "model.width=16", "model.bottleneck=8", "model.channels=2", "model.dilations=[1]", "model.joint_width=16",
         ),
     ),

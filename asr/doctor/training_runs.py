@@ -124,7 +124,7 @@ def _command(
     folder: RunFolder, scratch: Path, device: torch.device, sizes: Sizes, arguments: Sequence[str]
 ) -> list[str]:
     places = [f"exp_dir={folder.path}", f"cache_dir={scratch}", f"device={device.type}"]
-    return [sys.executable, "-P", "-m", "asr", "run", "demo", *places, *sizes.demo_overrides, *arguments]
+    return [sys.executable, "-P", "-m", "asr", "run", "demo", *places, *arguments, *sizes.demo_overrides]
 
 
 def _run(command: list[str]) -> None:
