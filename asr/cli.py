@@ -12,6 +12,8 @@ from asr.errors import UserError, explaining_full_disk, suggestion
 # Each is a module of asr.commands. It imports torch only inside `main`, since that takes seconds and --help should not.
 _COMMANDS = {
     "run": "Take a recipe through its stages.",
+    "eval": "Score a trained run on any number of sets, side by side.",
+    "average": "Average the last checkpoints of a run.",
     "score": "Print the WER of two Kaldi text files, as compute-wer does.",
     "compare": "Compare runs, with intervals that cover seed and test-set noise.",
     "convergence": "Record the samples that runs need to reach a WER, or check runs against a record.",

@@ -43,6 +43,7 @@ class RunFolder:
         self.data_report = path / "data_report.json"
         self.failed_batch = path / "failed_batch.pt"
         self.mlperf_log = path / "mlperf.log"
+        self.train_log = path / "train.log"
         self.sweep_log = path / "sweep.log"
 
     @classmethod

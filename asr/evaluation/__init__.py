@@ -1,0 +1,1 @@
+"""Scores a trained run on further sets, without changing the run."""
