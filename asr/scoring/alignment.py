@@ -1,5 +1,10 @@
-"""Aligns tokens as Kaldi's align-text does, which breaks ties differently from compute-wer."""
+"""Aligns tokens as Kaldi's align-text does, which breaks ties differently from compute-wer.
 
+The edit-distance table has a row for each reference token and a column for each hypothesis token. For the characters of
+a long recording that is ten billion cells, so only one block of rows is held at a time.
+"""
+
+import math
 from collections.abc import Sequence
 
 import numba
@@ -9,33 +14,33 @@ from numpy.typing import NDArray
 from asr.scoring.error_rate import encode
 
 GAP = "***"
-MAX_CELLS = 2**32  # the table of moves takes one byte for each cell
+_FEWEST_ROWS_IN_A_BLOCK = 512  # so that an ordinary utterance is one block, and its table is filled only once
 _DIAGONAL, _DELETION, _INSERTION = 0, 1, 2
 
 
 @numba.njit(cache=True, nogil=True)
-def _moves(ref: NDArray, hyp: NDArray) -> NDArray:
-    """Fill the edit-distance table, and return the cheapest move into each of its cells."""
-    moves = np.empty((ref.size + 1, hyp.size + 1), np.uint8)
+def _fill_block(ref: NDArray, hyp: NDArray, costs_above: NDArray) -> tuple[NDArray, NDArray]:
+    """Fill the rows of the tokens `ref`, given the costs in the row above them.
+
+    Return the cheapest move into each of their cells, and the costs in their last row.
+    """
+    moves = np.empty((ref.size, hyp.size + 1), np.uint8)
     moves[:, 0] = _DELETION
-    moves[0, :] = _INSERTION
-    cost = np.arange(hyp.size + 1)
-    for i in range(1, ref.size + 1):
-        corner = cost[0]
-        cost[0] = i
-        for j in range(1, hyp.size + 1):
-            best = corner if ref[i - 1] == hyp[j - 1] else corner + 1
-            move = _DIAGONAL
-            if cost[j] + 1 < best:
-                best = cost[j] + 1
-                move = _DELETION
-            if cost[j - 1] + 1 < best:
-                best = cost[j - 1] + 1
-                move = _INSERTION
-            corner = cost[j]
-            cost[j] = best
-            moves[i, j] = move
-    return moves
+    costs = costs_above[: hyp.size + 1].copy()
+    for row in range(ref.size):
+        corner = costs[0]
+        left = corner + 1
+        costs[0] = left
+        for column in range(1, hyp.size + 1):
+            above = costs[column]
+            diagonal = corner + (ref[row] != hyp[column - 1])
+            from_above = min(diagonal, above + 1)
+            move = _DELETION if from_above < diagonal else _DIAGONAL
+            moves[row, column] = _INSERTION if left + 1 < from_above else move
+            left = min(from_above, left + 1)
+            costs[column] = left
+            corner = above
+    return moves, costs
 
 
 def align(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str, str]]:
@@ -45,18 +50,32 @@ def align(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str, str]]:
     from the end, and on a tie prefers the diagonal, then a deletion, then an insertion.
     """
     numbers: dict[str, int] = {}
-    moves = _moves(*(np.array(encode(tokens, numbers), dtype=np.int64) for tokens in (ref, hyp)))
-    columns = []
-    i, j = len(ref), len(hyp)
-    while i or j:
-        if moves[i, j] == _DIAGONAL:
-            i -= 1
-            j -= 1
-            columns.append((ref[i], hyp[j], "C" if ref[i] == hyp[j] else "S"))
-        elif moves[i, j] == _DELETION:
-            i -= 1
-            columns.append((ref[i], GAP, "D"))
-        else:
-            j -= 1
-            columns.append((GAP, hyp[j], "I"))
-    return columns[::-1]
+    ref_numbers = np.array(encode(ref, numbers), dtype=np.int32)
+    hyp_numbers = np.array(encode(hyp, numbers), dtype=np.int32)
+
+    # A cost takes four bytes and a move one. Blocks of this size make the kept costs and one block's moves equal.
+    block_rows = max(_FEWEST_ROWS_IN_A_BLOCK, 2 * math.isqrt(len(ref)))
+    starts = range(0, len(ref), block_rows)
+    costs_above = [np.arange(len(hyp) + 1, dtype=np.int32)]
+    for start in starts[:-1]:
+        costs_above.append(_fill_block(ref_numbers[start : start + block_rows], hyp_numbers, costs_above[-1])[1])
+
+    backwards = []
+    row = len(ref)
+    column = len(hyp)
+    for start in reversed(starts):
+        moves = _fill_block(ref_numbers[start:row], hyp_numbers[:column], costs_above.pop())[0]
+        while row > start:
+            move = moves[row - 1 - start, column]
+            if move == _DIAGONAL:
+                row -= 1
+                column -= 1
+                backwards.append((ref[row], hyp[column], "C" if ref[row] == hyp[column] else "S"))
+            elif move == _DELETION:
+                row -= 1
+                backwards.append((ref[row], GAP, "D"))
+            else:
+                column -= 1
+                backwards.append((GAP, hyp[column], "I"))
+    leading_insertions = [(GAP, token, "I") for token in hyp[:column]]
+    return leading_insertions + backwards[::-1]

@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from asr.errors import UserError
 from asr.files import write_text
-from asr.scoring.alignment import MAX_CELLS, align
+from asr.scoring.alignment import align
 from asr.scoring.bootstrap import Interval, bootstrap_interval
 from asr.scoring.error_rate import Score
 
@@ -23,9 +22,6 @@ def write_details(
     Without `speakers`, each utterance is its own speaker. `summary` names the file for compute-wer's three lines; by
     default it is named after the metric.
     """
-    for name, (ref, hyp) in score.pairs.items():
-        if len(ref) * len(hyp) > MAX_CELLS:
-            raise UserError(f"'{name}' is too long to align: the limit is {MAX_CELLS} token pairs. Split it.")
     alignments = {name: align(*pair) for name, pair in score.pairs.items()}
     interval = bootstrap_interval(score)
     files = {

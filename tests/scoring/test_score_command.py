@@ -1,14 +1,18 @@
 import codecs
+import itertools
 import random
 import re
+from unittest import mock
 
 import kaldialign
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from simulated_gpu import run_on_simulated_gpu
 from support import shared
 
-from asr.scoring import align, bootstrap_interval, score
+from asr.scoring import align, bootstrap_interval, describe_rate, score
 from asr.scoring.transcripts import characters
 
 REF = "u1 a b c d\nu2 a b\nu3 é ü\nu4\n"
@@ -174,3 +178,40 @@ def test_a_simulated_gpu_counts_the_same_with_or_without_triton(tmp_path, fault)
     done = run_on_simulated_gpu(["-m", "asr", "score", "ref", "hyp", "--device", "cuda"], cwd=tmp_path, **faults)
     assert (done.returncode, done.stdout) == (0, LINES), done.stderr
     assert ("stock torch computes" in done.stderr) == bool(fault)
+
+
+def test_an_interval_does_not_go_below_zero(run_score, tmp_path):
+    ref = "".join(f"u{index} a\n" for index in range(20))
+    _, _, err = run_score(ref, ref.replace("u7 a", "u7 b"), "--out", tmp_path / "out")
+    assert "Interval [ 0.00, 1" in err
+    assert describe_rate(5.0, {"low": -4.5, "high": 14.5}) == "5.00% [0.00, 14.50]"  # as a released run stores it
+
+
+def test_one_utterance_gets_no_interval(run_score, tmp_path):
+    _, _, err = run_score("u1 a b\n", "u1 a c\n", "--out", tmp_path / "out")
+    assert "no confidence interval" in err and "[" not in (tmp_path / "out/wer_details/wer_bootci").read_text()
+    assert describe_rate(50.0, bootstrap_interval(score({"u1": "ab"}, {"u1": "ac"})).stored()) == "50.00%"
+
+
+def aligned_with_a_whole_table(ref, hyp):
+    """The kinds of the columns, by the rule that `align` states."""
+    cost = np.add.outer(np.arange(len(ref) + 1), np.arange(len(hyp) + 1))
+    for i, j in itertools.product(range(len(ref)), range(len(hyp))):
+        cost[i + 1, j + 1] = min(cost[i, j] + (ref[i] != hyp[j]), cost[i, j + 1] + 1, cost[i + 1, j] + 1)
+    kinds, i, j = "", len(ref), len(hyp)
+    while i or j:
+        if i and j and cost[i, j] == cost[i - 1, j - 1] + (ref[i - 1] != hyp[j - 1]):
+            kinds, i, j = "CS"[ref[i - 1] != hyp[j - 1]] + kinds, i - 1, j - 1
+        elif i and cost[i, j] == cost[i - 1, j] + 1:
+            kinds, i = "D" + kinds, i - 1
+        else:
+            kinds, j = "I" + kinds, j - 1
+    return kinds
+
+
+@given(st.text("abc", max_size=40), st.text("abc", max_size=40))
+def test_an_alignment_in_blocks_is_that_of_the_whole_table(ref, hyp):
+    with mock.patch("asr.scoring.alignment._FEWEST_ROWS_IN_A_BLOCK", 1):
+        columns = align(ref, hyp)
+    assert "".join(kind for _, _, kind in columns) == aligned_with_a_whole_table(ref, hyp)
+    assert ["".join(column[side] for column in columns).replace("***", "") for side in (0, 1)] == [ref, hyp]
