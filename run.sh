@@ -1,12 +1,33 @@
 #!/usr/bin/env bash
-# ./run.sh             set up .venv and run the demo
-# ./run.sh ARGS...     set up .venv and run `asr run ARGS...`
-# ./run.sh test        add the development tools, then run lint, type checks and the quick tests of every feature
-# ./run.sh test --all  also run the slow tests; --no-lint runs only tests, and other arguments go to pytest
-# ./run.sh benchmark   add the development tools, then run every benchmark beside its peer
+# Takes a corpus to a trained speech recogniser and its word and character error rates.
 #
-# PYTHON picks the interpreter and ASR_VENV another folder for the environment.
-# ASR_PIP_ARGS goes to pip, such as "torch==2.11.0 torchaudio==2.11.0".
+# usage: ./run.sh [RECIPE] [--stage N] [--stop-stage N] [-m] [KEY=VALUE ...]
+#
+# Stages:
+#   0 download  fetches and unpacks the corpus                 -> data/download/
+#   1 prepare   lists the utterances of train, dev and test    -> data/prepare/
+#   2 features  computes the log-mel features                  -> data/features/
+#   3 lang      builds the units, the lexicon and the graphs   -> data/lang/
+#   4 train     trains the model, or resumes                   -> EXP_DIR/checkpoints/, tensorboard/, train.log
+#   5 decode    transcribes dev and test                       -> EXP_DIR/decode/
+#   6 score     counts WER and CER, with their intervals       -> EXP_DIR/results.json
+# A stage that is already done is skipped. EXP_DIR is exp/RECIPE/OVERRIDES, unless you set exp_dir=FOLDER.
+#
+# Examples:
+#   ./run.sh                                       the demo, on synthetic speech that ships with the code
+#   ./run.sh an4/tdnn optim=max_change seed=2      a recipe, with Hydra overrides
+#   ./run.sh an4/tdnn --stop_stage 3               only the data; stages go by number or by name
+#   ./run.sh exp_dir=FOLDER --stage decode         go on with a run, which remembers its settings
+#   ./run.sh an4/tdnn -m optim=adam,lamb seed=1,2  a sweep: one run for each combination
+#
+# Other uses:
+#   ./run.sh tensorboard [FOLDER]  start TensorBoard on exp/ or FOLDER, keeping every step
+#   ./run.sh test                  lint, type checks and the quick tests; other arguments go to pytest
+#   ./run.sh test --all            the slow tests too; --no-lint runs only tests
+#   ./run.sh benchmark             time each part beside its peer
+#
+# The first call installs the project into .venv; `.venv/bin/asr run --help` then lists every option and Hydra group.
+# PYTHON picks the interpreter, ASR_VENV another folder for the environment, and ASR_PIP_ARGS goes to pip.
 set -euo pipefail
 
 home=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
@@ -16,6 +37,14 @@ venv=${ASR_VENV:-$home/.venv}
 fail() {
   echo "run.sh: $1" >&2
   exit "$2"
+}
+
+# The help is the head of this file, so it needs no Python.
+show_help() {
+  sed -n -e '1d' -e '/^#/!q' -e 's/^# \{0,1\}//p' "$home/run.sh"
+  echo
+  echo 'Recipes:'
+  (cd "$home/recipes" && printf '%s\n' *.yaml */*.yaml) | sed -e 's/^/  /' -e 's/\.yaml$//'
 }
 
 find_python() {
@@ -83,6 +112,18 @@ if [[ ${1:-} == benchmark ]]; then
   set_up '[dev]'
   exec "$venv/bin/python" "$home/benchmarks/run_all.py" "$@"
 fi
+command=run
+if [[ ${1:-} == tensorboard ]]; then
+  command=tensorboard
+  shift
+else
+  for argument in "$@"; do
+    if [[ $argument == -h || $argument == --help ]]; then
+      show_help
+      exit
+    fi
+  done
+fi
 set_up ''
 # -P: a folder named asr in the working folder must not hide the package.
-exec "$venv/bin/python" -P -m asr run "$@"
+exec "$venv/bin/python" -P -m asr "$command" "$@"

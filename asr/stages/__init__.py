@@ -14,6 +14,7 @@ from asr.processes import interruptible
 from asr.progress import note
 from asr.runs import RunFolder
 from asr.runs.claim import claim
+from asr.runs.log import logging_command
 from asr.settings import Settings, flatten, training_values
 from asr.stages import assembly, decode, download, features, lang, prepare, score, train
 from asr.stages.context import Context
@@ -52,6 +53,8 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
     with interruptible(), ranks.explaining_lost_contact(), ExitStack() as stack:
         _check_ranks_have_same_settings(context)
         ranks.on_rank_zero(lambda: stack.enter_context(claim(context.folder, settings, context.device)))
+        run_as = [settings.recipe, *settings.overrides, f"--stage={first}", f"--stop-stage={last}"]
+        ranks.on_rank_zero(lambda: stack.enter_context(logging_command(context.folder, run_as)))
         for number in numbers:
             note(f"== stage {number}: {STAGES[number]}")
             stage = _MODULES[number]

@@ -3,9 +3,11 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from asr.processes import end_with_parent, interruptible
+from asr.runs.log import appending_messages
 from asr.settings import Settings
 from asr.stages import launch, train
 from asr.stages.context import Context
@@ -16,7 +18,8 @@ def main(scratch: Path, launcher: int) -> None:
     try:
         with launch.flushing_subnormals(), interruptible():
             context = Context.of(Settings.parse(json.loads((scratch / "settings.json").read_text())))
-            with context.ranks.explaining_lost_contact():
+            log = appending_messages(context.folder) if context.ranks.is_rank_zero else nullcontext()
+            with context.ranks.explaining_lost_contact(), log:
                 train.run(context)
     except tuple(launch.FAULTS.values()) as error:
         launch.report_fault(scratch, int(os.environ["RANK"]), error)
