@@ -14,7 +14,8 @@ from asr.files import make_folder, write_json, write_text
 from asr.progress import warn
 from asr.runs.decoded import DecodedSet
 from asr.runs.migrations import Record, current_format, read_record, upgrade, upgrade_config, upgrade_training_state
-from asr.settings import ModelSettings, Settings
+from asr.runs.own_code import refuse_own_code
+from asr.settings import ModelSettings, Settings, with_own_defaults
 from asr.training import checkpoints
 
 
@@ -75,7 +76,15 @@ class RunFolder:
         write_lang(self.lang)
 
     def read_config(self) -> Record:
-        """Read the stored settings as plain data, upgraded. This imports none of the classes that they name."""
+        """Read the stored settings as plain data, upgraded. This imports none of the classes that they name.
+
+        Raises `UserError` if building the settings would run code from the run's own folder.
+        """
+        tree = self._read_config_unchecked()
+        refuse_own_code(tree, self.path)
+        return tree
+
+    def _read_config_unchecked(self) -> Record:
         try:
             tree = yaml.safe_load(self.config.read_bytes())
         except (OSError, yaml.YAMLError) as error:
@@ -93,14 +102,14 @@ class RunFolder:
         return ModelSettings.parse(self.read_config())
 
     def read_values(self) -> Record:
-        """Read the stored settings for a report, which must also show runs whose classes are not installed.
+        """Read the stored settings for a report. This imports no class from outside asr.
 
-        Where the classes can be imported, keys that the run lacks are filled in with their defaults.
+        In the sections of asr's own classes, keys that the run lacks are filled in with their defaults.
         A folder without config.yaml gives no settings.
         """
-        tree = self.read_config() if self.config.exists() else {}
+        tree = self._read_config_unchecked() if self.config.exists() else {}
         with contextlib.suppress(UserError):
-            return Settings.parse(tree).values
+            return with_own_defaults(tree)
         return tree
 
     def write_config(self, settings: Settings) -> None:

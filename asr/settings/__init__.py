@@ -26,7 +26,15 @@ from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
 from asr.training.settings import LogSettings, TrainSettings
 
-__all__ = ["ModelSettings", "Settings", "affects_training", "flatten", "section_fields", "training_values"]
+__all__ = [
+    "ModelSettings",
+    "Settings",
+    "affects_training",
+    "flatten",
+    "section_fields",
+    "training_values",
+    "with_own_defaults",
+]
 
 
 class ModelSection(Protocol):
@@ -150,6 +158,21 @@ def _encoder_keys(tree: dict[str, Any]) -> list[str]:
     with suppress(UserError):
         return [f"encoder.{key}" for key in section_fields("encoder", target)] if target else []
     return []
+
+
+def with_own_defaults(tree: dict[str, Any]) -> dict[str, Any]:
+    """Return plain settings with the defaults filled in, but for the sections whose class is not one of asr's.
+
+    Those stay as they are, so that no such class is imported. Raises `UserError` for a wrong key or type.
+    """
+    values = checked("", tree, TOP_FIELDS | dict.fromkeys(SECTIONS, Field(Any, {})))
+    if not values["encoder"]:
+        del values["encoder"]
+    for name in values.keys() & SECTIONS:
+        target = values[name].get("_target_") if isinstance(values[name], dict) else None
+        if target is None or str(target).startswith("asr."):
+            values[name] = section_values(name, values[name])
+    return values
 
 
 def training_values(settings: Settings) -> dict[str, Any]:

@@ -146,7 +146,7 @@ def _announce(context: Context, trainer: Trainer) -> None:
         f"{trainer.horizon.total_steps} steps in all; an epoch has {len(sampler)} steps and {sampler.samples} samples "
         f"(train.last_batch={trainer.settings.last_batch}{fate})"
     )
-    note(f"watch with: tensorboard --logdir {shlex.quote(str(context.folder.path))}")
+    note(f"watch with: asr tensorboard {shlex.quote(str(context.folder.path))}")
 
 
 def _explain_divergence(context: Context, trainer: Trainer, error: Diverged, weights: dict[str, Any]) -> NoReturn:
