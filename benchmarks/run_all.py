@@ -14,6 +14,7 @@ NAMES = (
     "flac_training",
     "greedy_search",
     "edit_distance",
+    "long_scoring",
     "denominator",
     "optimizers",
     "logging_cost",

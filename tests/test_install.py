@@ -1,6 +1,7 @@
 """Installing as users do. The dependencies are borrowed from this environment, so nothing is downloaded."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, TINY, clean_environment
+
+from asr.settings.catalogue import Catalogue
+from asr.stages import STAGES
 
 
 def call(*command, **options):
@@ -94,6 +98,7 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
     assert all_tests.startswith("-m pytest ") and "slow" not in all_tests and "--all" not in all_tests
     assert run_sh("benchmark", "optimizers") == [f"{home}/benchmarks/run_all.py optimizers"]
     assert run_sh() == ["-P -m asr run"]
+    assert run_sh("tensorboard", "exp/an4") == ["-P -m asr tensorboard exp/an4"]
     (home / "pyproject.toml").write_text("changed")
     assert "-m pip install --editable ." in run_sh()
 
@@ -102,6 +107,13 @@ def test_run_sh_leaves_an_environment_that_it_did_not_make(tmp_path):
     (tmp_path / "pyvenv.cfg").touch()
     done = subprocess.run([ROOT / "run.sh"], env=clean_environment(ASR_VENV=str(tmp_path)), capture_output=True)
     assert done.returncode == 2 and [path.name for path in tmp_path.iterdir()] == ["pyvenv.cfg"]
+
+
+def test_run_sh_lists_the_stages_and_the_recipes_without_installing(tmp_path):
+    out = call(ROOT / "run.sh", "an4/tdnn", "--help", cwd=tmp_path, env=clean_environment(ASR_VENV="venv"))
+    assert re.findall(r"^  (\d) (\w+) .* -> \S", out, re.MULTILINE) == [(str(n), name) for n, name in enumerate(STAGES)]
+    recipes = out.partition("Recipes:")[2].split()
+    assert sorted(recipes) == sorted(Catalogue().recipes) and list(tmp_path.iterdir()) == []
 
 
 def test_the_oldest_lane_pins_every_dependency():
