@@ -30,6 +30,9 @@ class Recognizer:
         overrides: Changes to the run's decoding settings, such as ["decode=beam", "device=cpu", "kernels=torch"].
         piece_seconds: The longest piece that a long recording is cut into. By default it follows from the lengths of
             the utterances in the run's corpus.
+
+    Attributes:
+        checkpoint: The weights in use: their file as `path`, with `averaged`, `steps` and `sha256`.
     """
 
     def __init__(
@@ -39,7 +42,7 @@ class Recognizer:
         run = TrainedRun(Path(exp_dir), [overrides] if isinstance(overrides, str) else overrides)
         settings = run.settings
         self._kernels = choices_without_trial(settings.kernels, run.device, run.folder.read_info())
-        lang, model = run.load()
+        lang, model, self.checkpoint = run.load()
         lengths = Lengths(piece_seconds / 2, piece_seconds) if piece_seconds else kept_lengths(run.folder)
         self._transcriber = Transcriber(
             model, run.decoder(lang), settings.features, lengths, settings.decode.batch_seconds, run.device

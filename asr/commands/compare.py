@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from asr.errors import UserError
 from asr.files import make_folder, write_json, write_text
-from asr.progress import bar, note
+from asr.progress import note
 
 if TYPE_CHECKING:
     from asr.studies.comparison import Comparison
-    from asr.studies.groups import System
     from asr.studies.report import Report
+    from asr.studies.selection import Selection
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="DIR", help="run folders or folders above them; or files, with --ref"
+        "paths", nargs="+", metavar="DIR", help="folders of runs or of `asr eval`, or above them; or files, with --ref"
     )
     parser.add_argument("--out", metavar="DIR", help="write report.html, report.md and report.json here")
     parser.add_argument(
@@ -26,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the error rate by which learning rates are chosen and systems are judged; by default cer if the runs "
         "have decode.choose_by=cer, else wer",
     )
+    parser.add_argument("--set", metavar="NAME", help="the set to compare on, such as dev or one of `asr eval`")
     parser.add_argument("--ref", metavar="FILE", help="the references of hypothesis files, in Kaldi's text format")
     parser.add_argument("--utt2spk", metavar="FILE", help="the speakers of --ref; without it utterances are resampled")
 
@@ -35,7 +36,8 @@ def main(options: Namespace) -> int:
     from asr.studies.report import build_report
     from asr.studies.sections import for_terminal
 
-    comparison = Comparison(_systems(options), options.metric)
+    selection = _selection(options)
+    comparison = Comparison(selection.systems, options.metric, selection.set_name, selection.warnings)
     report = build_report(comparison)
     if options.out:
         out = Path(options.out).expanduser()
@@ -58,13 +60,13 @@ def _write_reports(out: Path, comparison: "Comparison", report: "Report") -> Non
     write_text(out / "report.html", for_browser(comparison, report))
 
 
-def _systems(options: Namespace) -> "list[System]":
+def _selection(options: Namespace) -> "Selection":
     """Read the run folders and hypothesis files that the command names, as labelled systems."""
-    from asr.runs import find_runs
-    from asr.studies.groups import Group, System, sort_into_systems
+    from asr.studies.groups import Group, System
     from asr.studies.labels import label_systems
-    from asr.studies.runs import Run, read_run
+    from asr.studies.runs import Run
     from asr.studies.scored_sets import References
+    from asr.studies.selection import select
 
     paths = [Path(path).expanduser() for path in options.paths]
     references = References()
@@ -73,15 +75,13 @@ def _systems(options: Namespace) -> "list[System]":
         raise UserError(f"{files[0]} is a file. Give folders of runs, or add --ref FILE to compare hypothesis files.")
     if not files and (options.ref or options.utt2spk) and all(path.exists() for path in paths):
         raise UserError("--ref and --utt2spk are for hypothesis files. Runs have their own.")
-    folders = find_runs([path for path in paths if path not in files])
-    runs = [read_run(path, references) for path in bar("reading", len(folders), "run", iterable=folders, delay=2)]
-    if runs and all(run.status == "unreadable" for run in runs):
-        raise UserError(runs[0].reason)
-    systems = sort_into_systems(runs)
+    if len(files) == len(paths) and options.set:
+        raise UserError("--set chooses among the sets in folders. Hypothesis files are compared on --ref.")
+    selection = select([path for path in paths if path not in files], options.set, references)
     for path in files:
         speakers = Path(options.utt2spk).expanduser() if options.utt2spk else None
         run = Run(path, sets={"test": references.score(Path(options.ref).expanduser(), path, speakers)})
         name = path.name if len({file.name for file in files}) == len(set(files)) else str(path)
-        systems.append(System({"folder": name}, [run], groups=[Group([run])]))
-    label_systems(systems)
-    return systems
+        selection.systems.append(System({"folder": name}, [run], groups=[Group([run])]))
+    label_systems(selection.systems)
+    return selection

@@ -1,22 +1,22 @@
-"""`asr transcribe`: prints the words of audio files, or writes them to a folder."""
+"""`asr transcribe`: prints the words of audio files and of folders of them, or writes them to a folder."""
 
 import os
-import re
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
+from asr.commands.words import paths_and_overrides
 from asr.errors import UserError, check_range, some
 from asr.files import make_folder, write_text
 from asr.inference import formats
-from asr.progress import bar, warn
+from asr.inference.formats import NamedFile
+from asr.progress import bar, note, warn
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "asr transcribe EXP_DIR FILE ... [options] [KEY=VALUE ...]"
+    parser.usage = "asr transcribe EXP_DIR FILE|FOLDER ... [options] [KEY=VALUE ...]"
     parser.add_argument("exp_dir", metavar="EXP_DIR", help="the folder of a trained run")
-    parser.add_argument("words", nargs="*", metavar="FILE, KEY=VALUE", help="such as: a.wav b.mp3 decode=beam")
+    parser.add_argument("words", nargs="*", metavar="FILE, FOLDER, KEY=VALUE", help="such as: a.wav calls/ decode=beam")
     parser.add_argument("--format", choices=list(formats.WRITERS), default="text", help="the format of the results")
     parser.add_argument("--out", metavar="DIR", help="write a file for each recording here, instead of printing")
     parser.add_argument("--channel", type=int, metavar="N", help="the channel to listen to, counted from 0")
@@ -26,36 +26,37 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    overrides = [word for word in options.words if _is_override(word)]
-    files = [Path(word).expanduser() for word in options.words if word not in overrides]
-    if not files:
-        raise UserError("name the audio files after the run's folder: asr transcribe EXP_DIR FILE ...")
+    paths, overrides = paths_and_overrides(options.words)
+    if not paths:
+        raise UserError("name the audio files or folders after the run's folder: asr transcribe EXP_DIR FILE ...")
     check_range("--piece-seconds", options.piece_seconds, 2, 600)
+    files = [file for path in paths for file in _audio_files(Path(path).expanduser())]
     _check_names(files, options)
     if options.format == "ctm":
-        files.sort(key=formats.ctm_name)  # sclite wants that order
+        files.sort(key=lambda file: file.ctm_id)  # sclite wants that order
 
     from asr.audio.recordings import BadAudio
     from asr.recognizer import Recognizer
 
     recognizer = Recognizer(options.exp_dir, overrides, piece_seconds=options.piece_seconds)
+    note(f"using the checkpoint {recognizer.checkpoint}")
     if options.out:
         make_folder(Path(options.out), "--out")
     faults = []
     with bar("transcribe", len(files), "file", delay=2, unit_scale=True) as progress:
-        for done, path in enumerate(files):
+        for done, file in enumerate(files):
 
             def advance(share: float, done: int = done) -> None:
                 progress.update(done + share - progress.n)
 
             try:
-                transcript = recognizer.transcribe(path, channel=options.channel, progress=advance)
+                transcript = recognizer.transcribe(file.path, channel=options.channel, progress=advance)
             except BadAudio as error:
                 faults.append(f"\n  {error}")
                 continue
-            lines = formats.WRITERS[options.format](path, transcript)
+            lines = formats.WRITERS[options.format](file, transcript)
             if options.out:
-                write_text(_output(path, options), lines)
+                write_text(_output(file, options), lines)
             else:
                 progress.clear()
                 print(lines, end="", flush=True)
@@ -67,24 +68,38 @@ def main(options: Namespace) -> int:
     return 0
 
 
-def _is_override(word: str) -> bool:
-    """Return whether a word looks like KEY=VALUE or ~KEY, and is not the name of a file."""
-    return bool(re.match(r"~[a-z]|\+*[\w.]+=", word)) and not os.path.exists(os.path.expanduser(word))
+def _audio_files(path: Path) -> list[NamedFile]:
+    """Return a file itself, or the audio files at any depth of a folder, named as `asr eval` names them."""
+    if not os.path.isdir(path):
+        return [NamedFile.by_stem(path)]
+
+    from asr.corpora.naming import recording_ids
+    from asr.corpora.probe_store import Audio
+    from asr.corpora.sources.rows import AUDIO_SUFFIXES, Row, has_audio_suffix
+    from asr.data.manifests import files_under
+
+    visible = [file for file in files_under(path) if f"{os.sep}." not in file.removeprefix(str(path))]
+    files = list(filter(has_audio_suffix, visible))
+    if not files:
+        raise UserError(f"{path} holds no audio: no file's name ends in any of {', '.join(AUDIO_SUFFIXES)}.")
+    others = len(visible) - len(files)
+    note(f"{path} holds {len(files)} audio file(s)" + (f", and {others} other file(s)" if others else ""))
+    names = recording_ids([Row(file, file, None) for file in files], list(map(Audio, files)))
+    return list(map(NamedFile, map(Path, files), names))
 
 
-def _output(path: Path, options: Namespace) -> Path:
+def _output(file: NamedFile, options: Namespace) -> Path:
     # The suffix is not .txt alone, since such a file beside a recording is its reference transcript.
-    return Path(options.out, f"{path.stem}.{'hyp.txt' if options.format == 'text' else options.format}")
+    return Path(options.out, f"{file.name}.{'hyp.txt' if options.format == 'text' else options.format}")
 
 
-def _check_names(files: list[Path], options: Namespace) -> None:
+def _check_names(files: list[NamedFile], options: Namespace) -> None:
     """Refuse, or warn of, files whose names would mix up their results."""
     if options.format == "srt" and len(files) > 1 and not options.out:
         raise UserError("an SRT file holds one recording. Add --out DIR to write one for each.")
-    name: Callable[[Path], str] = formats.ctm_name if options.format == "ctm" else formats.stem
     named = defaultdict(list)
-    for path in files:
-        named[name(path)].append(path)
+    for file in files:
+        named[file.ctm_id if options.format == "ctm" else file.id].append(file.path)
     clashes = [" and ".join(map(str, paths)) for paths in named.values() if len(paths) > 1]
     if clashes:
         fault = f"these files have the same stem: {some(clashes, 3)}"

@@ -41,8 +41,8 @@ class _Joiner(_Part):
         return self.model.joint.logits(encoder_out, decoder_out)
 
 
-def write_graphs(model: Transducer, sample_rate: int, bins: int, folder: Path) -> None:
-    """Write encoder.onnx, decoder.onnx and joiner.onnx to `folder`."""
+def write_graphs(model: Transducer, sample_rate: int, bins: int, origin: Mapping[str, str], folder: Path) -> None:
+    """Write encoder.onnx, decoder.onnx and joiner.onnx to `folder`. Each gets `origin` among its metadata."""
     start = model.predictor.start(2, torch.device("cpu"))
     output = model.joint.output
     rows = {0: "N"}
@@ -52,13 +52,14 @@ def write_graphs(model: Transducer, sample_rate: int, bins: int, folder: Path) -
         (torch.zeros(2, 50, bins), torch.tensor([50, 31])),
         {"x": {0: "N", 1: "T"}, "x_lens": rows, "encoder_out": {0: "N", 1: "T_out"}, "encoder_out_lens": rows},
         # sherpa-onnx runs all offline stateless transducers alike, but knows them only by icefall's names.
-        {"model_type": "zipformer2", "sample_rate": sample_rate, "feature_dim": bins},
+        {"model_type": "zipformer2", "sample_rate": sample_rate, "feature_dim": bins, **origin},
         folder / "encoder.onnx",
     )
-    sizes = {"vocab_size": output.out_features, "context_size": start.shape[1]}
+    sizes = {"vocab_size": output.out_features, "context_size": start.shape[1], **origin}
     _write(_Decoder(model), (start,), {"y": rows, "decoder_out": rows}, sizes, folder / "decoder.onnx")
     axes = {"encoder_out": rows, "decoder_out": rows, "logit": rows}
-    _write(_Joiner(model), (frames, frames + 1), axes, {"joiner_dim": output.in_features}, folder / "joiner.onnx")
+    sizes = {"joiner_dim": output.in_features, **origin}
+    _write(_Joiner(model), (frames, frames + 1), axes, sizes, folder / "joiner.onnx")
 
 
 def _write(

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -15,7 +16,9 @@ from asr.features import FrontEndSettings
 from asr.features.fbank import FeatureSettings
 from asr.files import make_folder, write_text
 from asr.models.transducer import StatelessPredictor, Transducer, subsampling_of
+from asr.processes import deferred_stop
 from asr.progress import note, warn
+from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.settings import ModelSettings
 from asr.settings.overrides import parse_overrides
 from asr.text.transducer_lang import Lang
@@ -33,7 +36,8 @@ def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
     settings = run.settings
     if run.family.export_obstacle:
         raise _refusal(exp_dir, [run.family.export_obstacle])
-    lang, model = run.load()
+    lang, model, checkpoint = run.load()
+    note(f"using the checkpoint {checkpoint}")
     if not isinstance(lang, Lang) or not isinstance(model, Transducer):
         raise _refusal(exp_dir, [f"it is {run.family.description}, and only asr's own transducer has an export"])
     obstacles = _obstacles(settings, model)
@@ -43,24 +47,45 @@ def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
         raise UserError(f"the weights in {exp_dir} are not finite: training diverged. Train with a lower optim.lr.")
     _check_room(out_dir)
     features = settings.features
-    existed = out_dir.exists()
-    make_folder(out_dir, "OUT_DIR")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out_dir) as name:
-            scratch = Path(name)
-            write_graphs(model, features.sample_rate, features.dimension, scratch)
-            write_text(scratch / "tokens.txt", "".join(f"{each} {n}\n" for n, each in enumerate(lang.units.symbols)))
-            difference = check_graphs(model, features.dimension, scratch)
-            for file in FILES.values():
-                (scratch / file).replace(out_dir / file)
-    finally:
-        if not existed and not any(out_dir.iterdir()):
-            out_dir.rmdir()
+    with _staged_in(out_dir) as scratch:
+        write_graphs(model, features.sample_rate, features.dimension, _metadata(checkpoint), scratch)
+        write_text(scratch / "tokens.txt", "".join(f"{each} {n}\n" for n, each in enumerate(lang.units.symbols)))
+        difference = check_graphs(model, features.dimension, scratch)
     note(f"wrote {', '.join(FILES.values())} to {out_dir}")
     note(f"onnxruntime agrees with torch within {difference:.1g} of the largest value, on clips of 0.01 to 30 s")
     for caveat in _caveats(settings):
         warn(caveat)
     return _loading_code(settings, out_dir)
+
+
+@contextmanager
+def _staged_in(out_dir: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files move to `out_dir` once the block has succeeded.
+
+    After a failure or a stop signal, all is as it was before: even the folders that were made are gone.
+    """
+    new_folders = [folder for folder in (out_dir, *out_dir.parents) if not folder.exists()]
+    try:
+        make_folder(out_dir, "OUT_DIR")
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out_dir) as name:
+            yield Path(name)
+            with deferred_stop():  # a stop in between would mix the files of two exports
+                for file in FILES.values():
+                    Path(name, file).replace(out_dir / file)
+    finally:
+        for folder in new_folders:
+            with suppress(OSError):  # which keeps a folder that is not empty
+                folder.rmdir()
+
+
+def _metadata(checkpoint: UsedCheckpoint) -> dict[str, str]:
+    """Return what each ONNX file records of the weights in it."""
+    return {
+        "checkpoint": checkpoint.path.name,
+        "checkpoint_sha256": checkpoint.sha256,
+        "checkpoint_steps": ",".join(map(str, checkpoint.steps)) or "unknown",
+        "checkpoint_averaged": "true" if checkpoint.averaged else "false",
+    }
 
 
 def _obstacles(settings: ModelSettings, model: Transducer) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,12 +13,21 @@ from asr.errors import UserError, some, suggestion
 from asr.families import Lang, family_of
 from asr.inference.decoding import Decoder
 from asr.runs import RunFolder
+from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.settings import ModelSettings
 from asr.settings.catalogue import Catalogue
 from asr.settings.overrides import Override, parse_overrides
 from asr.training.checkpoints import DamagedCheckpoint
 
 _CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.arpa|device|cache_dir")
+
+
+class LoadedModel(NamedTuple):
+    """A model in evaluation mode on its device, with its lang and the checkpoint that its weights are from."""
+
+    lang: Lang
+    model: nn.Module
+    checkpoint: UsedCheckpoint
 
 
 class TrainedRun:
@@ -35,12 +44,16 @@ class TrainedRun:
         self.settings = ModelSettings.parse(_overridden(_stored_settings(self.folder), changes))
         self.family = family_of(self.settings)
         self.device = choose_device(self.settings.device)
-        self._has_other_lm = any(change.key == "lm.arpa" for change in changes)
+        self.has_other_lm = any(change.key == "lm.arpa" for change in changes)
 
-    def load(self) -> tuple[Lang, nn.Module]:
-        """Return the lang, and the model in evaluation mode on its device."""
+    def find_checkpoint(self) -> Path:
+        """Return the file that `decode.checkpoint` names, or the one that stands in for it in an unfinished run."""
+        return self.folder.find_checkpoint(self.settings.decode.checkpoint, allow_unfinished=True)
+
+    def load(self) -> LoadedModel:
+        """Read the lang, and the weights that `decode.checkpoint` and `decode.averaged` choose."""
         folder = self.folder
-        checkpoint = folder.find_checkpoint(self.settings.decode.checkpoint, allow_unfinished=True)
+        checkpoint = self.find_checkpoint()
         try:
             lang = self.family.read_lang(folder.lang)
         except FileNotFoundError as error:
@@ -56,11 +69,12 @@ class TrainedRun:
                 f"{checkpoint} does not fit the model that config.yaml and lang/ in {folder.path} describe. "
                 "Take all three from the same run."
             ) from None
-        return lang, model.to(self.device).eval().requires_grad_(False)
+        used = UsedCheckpoint.of(folder, checkpoint, self.settings.decode.averaged)
+        return LoadedModel(lang, model.to(self.device).eval().requires_grad_(False), used)
 
     def decoder(self, lang: Lang) -> Decoder:
         """Return the decoder, with the language model that the folder keeps or that the overrides name."""
-        return self.family.stored_decoder(lang, self.folder, self._has_other_lm)
+        return self.family.stored_decoder(lang, self.folder, self.has_other_lm)
 
 
 def _stored_settings(folder: RunFolder) -> dict[str, Any]:

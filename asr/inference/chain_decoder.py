@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from numpy.typing import NDArray
@@ -27,6 +28,13 @@ class ChainDecoder(Decoder[ChainModel]):
     settings: DecodeSettings
     timer: ChainWordTimer
 
+    @property
+    def swept_weights(self) -> list[Weights]:
+        return [(lm_weight, penalty) for penalty in self.settings.penalties for lm_weight in self.settings.lm_weights]
+
+    def sweeping(self, lm_weights: Sequence[int], penalties: Sequence[float]) -> Self:
+        return replace(self, settings=replace(self.settings, lm_weights=tuple(lm_weights), penalties=tuple(penalties)))
+
     def run_network(self, model: ChainModel, features: Padded) -> tuple[Tensor, Tensor]:
         outputs, frames, _ = model(features.values, features.lengths)
         return outputs, frames
@@ -46,10 +54,9 @@ class ChainDecoder(Decoder[ChainModel]):
         settings = self.settings
         lattice = search_graph(self.graph, outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
         hypotheses: dict[Weights | None, list[str]] = {}
-        for penalty in settings.penalties:
-            for lm_weight in settings.lm_weights:
-                labels = lattice.best_words(EVEN_WEIGHT / lm_weight, penalty)
-                hypotheses[lm_weight, penalty] = [self.graph.words[label] for label in labels]
+        for lm_weight, penalty in self.swept_weights:
+            labels = lattice.best_words(EVEN_WEIGHT / lm_weight, penalty)
+            hypotheses[lm_weight, penalty] = [self.graph.words[label] for label in labels]
         if loudness is None:
             return Recognition(hypotheses, complete=lattice.complete)
         acoustic_scale = EVEN_WEIGHT / settings.lm_weights[0]

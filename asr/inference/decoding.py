@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -66,6 +66,15 @@ class Decoder(ABC, Generic[ModelT]):
 
         With `loudness`, which is each utterance's `asr.inference.pauses.loudness`, also find the words' times.
         """
+
+    @property
+    def swept_weights(self) -> list[Weights]:
+        """The pairs of LM weight and insertion penalty for which one search gives words. Most decoders have none."""
+        return []
+
+    def sweeping(self, lm_weights: Sequence[int], penalties: Sequence[float]) -> Self:
+        """Return the same decoder for other weights. A decoder that has `swept_weights` must define this."""
+        raise NotImplementedError
 
     @torch.no_grad()
     def decode(

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from asr.inference.transcript import Transcript, Word, spell
 
@@ -18,41 +19,52 @@ _PAUSE_SECONDS = 0.7  # a pause of this length starts a new cue
 _LINGER_SECONDS = 0.5  # a cue stays on the screen this long after its last word
 
 
-def stem(path: Path) -> str:
-    """Return a file's name without its extension, on one line, and with bytes that are not UTF-8 as escapes."""
-    return re.sub(r"[^\S ]", " ", _printable(path.stem))
+class NamedFile(NamedTuple):
+    """An audio file, and the name under which its results appear."""
 
+    path: Path
+    name: str
 
-def ctm_name(path: Path) -> str:
-    """Return a file's name as a single CTM field, which does not start a comment."""
-    return re.sub(r"\s|^;", "_", stem(path))
+    @classmethod
+    def by_stem(cls, path: Path) -> "NamedFile":
+        return cls(path, path.stem)
+
+    @property
+    def id(self) -> str:
+        """The name on one line, and with bytes that are not UTF-8 as escapes."""
+        return re.sub(r"[^\S ]", " ", _printable(self.name))
+
+    @property
+    def ctm_id(self) -> str:
+        """The name as a single CTM field, which does not start a comment."""
+        return re.sub(r"\s|^;", "_", self.id)
 
 
 def _printable(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _text(path: Path, transcript: Transcript) -> str:
-    return f"{stem(path)} {transcript.text}\n" if transcript.words else f"{stem(path)}\n"
+def _text(file: NamedFile, transcript: Transcript) -> str:
+    return f"{file.id} {transcript.text}\n" if transcript.words else f"{file.id}\n"
 
 
-def _json(path: Path, transcript: Transcript) -> str:
+def _json(file: NamedFile, transcript: Transcript) -> str:
     words = [
         {"word": word.text, "start": word.start, "end": word.end, "confidence": round(word.confidence, 4)}
         for word in transcript.words
     ]
-    record = {"format": FORMAT, "id": stem(path), "file": _printable(str(path)), "duration": transcript.duration}
+    record = {"format": FORMAT, "id": file.id, "file": _printable(str(file.path)), "duration": transcript.duration}
     return json.dumps(record | {"text": transcript.text, "words": words}, ensure_ascii=False) + "\n"
 
 
-def _ctm(path: Path, transcript: Transcript) -> str:
+def _ctm(file: NamedFile, transcript: Transcript) -> str:
     return "".join(
-        f"{ctm_name(path)} 1 {word.start:.3f} {word.end - word.start:.3f} {word.text} {word.confidence:.4f}\n"
+        f"{file.ctm_id} 1 {word.start:.3f} {word.end - word.start:.3f} {word.text} {word.confidence:.4f}\n"
         for word in transcript.words
     )
 
 
-def _srt(path: Path, transcript: Transcript) -> str:
+def _srt(file: NamedFile, transcript: Transcript) -> str:
     cues = list(_cues(transcript.words))
     limits = [*(cue[0].start for cue in cues[1:]), transcript.duration]
     return "".join(
@@ -95,4 +107,4 @@ def _clock(seconds: float) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02},{thousandths:03}"
 
 
-WRITERS: dict[str, Callable[[Path, Transcript], str]] = {"text": _text, "json": _json, "ctm": _ctm, "srt": _srt}
+WRITERS: dict[str, Callable[[NamedFile, Transcript], str]] = {"text": _text, "json": _json, "ctm": _ctm, "srt": _srt}

@@ -20,7 +20,7 @@ def weights_label(weights: Weights) -> str:
     return f"{lm_weight}_{penalty}"
 
 
-def _as_stored(value: object) -> object:
+def as_stored(value: object) -> object:
     """Return a value as it comes back from a JSON file, where tuples are lists."""
     return json.loads(json.dumps(value))
 
@@ -50,7 +50,7 @@ class DecodedSet:
         if not self.is_complete():
             return False
         stored = upgrade_decoding(self.read_record())
-        return all(_as_stored(stored.get(key)) == _as_stored(value) for key, value in record.items())
+        return all(as_stored(stored.get(key)) == as_stored(value) for key, value in record.items())
 
     def chosen_weights(self) -> Weights | None:
         """Return the LM weight and insertion penalty of hyp.txt, if the decoding swept them."""

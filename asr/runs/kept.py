@@ -8,6 +8,7 @@ from typing import Any
 from asr.errors import UserError
 from asr.files import atomic, write_json
 from asr.inference.pieces import Lengths
+from asr.runs.cache import file_sha256
 from asr.runs.folder import RunFolder
 from asr.runs.migrations import current_format, read_record
 
@@ -40,12 +41,15 @@ class KeptLm:
         self._record = self.folder / "source.json"
 
     def key(self) -> str | None:
-        """Return the fingerprint of the kept language model, or None if there is no complete copy."""
+        """Return the fingerprint of the kept language model, or None if there is no whole copy."""
         record = _read("language model", self._record, "key", "sizes")
         for name, size in record.get("sizes", {}).items():
             path = self.folder / name
             if not path.is_file() or path.stat().st_size != size:
                 return None
+        # The search trusts a graph's numbers, so damage could crash it. The first release stored no checksums.
+        if any(file_sha256(self.folder / name) != digest for name, digest in record.get("sha256", {}).items()):
+            return None
         return record.get("key")
 
     def keep(self, key: str, files: Mapping[str, Path]) -> None:
@@ -57,7 +61,9 @@ class KeptLm:
             with atomic(self.folder / name) as scratch:
                 shutil.copyfile(source, scratch)
         sizes = {name: (self.folder / name).stat().st_size for name in files}
-        write_json(self._record, {"format": current_format("language model"), "key": key, "sizes": sizes})
+        digests = {name: file_sha256(self.folder / name) for name in files}
+        record = {"format": current_format("language model"), "key": key, "sizes": sizes, "sha256": digests}
+        write_json(self._record, record)
 
     def discard(self) -> None:
         """Mark the copy as unused. Its files stay: they may be the last copy, which a later call may name."""

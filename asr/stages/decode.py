@@ -4,11 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from asr.errors import UserError, some
+from asr.errors import UserError
 from asr.families import Lang
 from asr.inference.decoding import Decoder, Weights
-from asr.progress import bar, note, warn
+from asr.inference.sets import Sweep, decode_whole_set
+from asr.progress import note, warn
 from asr.runs.cache import file_sha256
+from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.scoring import score
 from asr.stages import download, prepare
 from asr.stages.assembly import build_model, evaluation_set
@@ -17,8 +19,6 @@ from asr.stages.train import check_same_data, keep_for_transcribing
 
 VERSION = 1
 DECODED_SETS = ("dev", "test")
-
-_Sweep = dict[Weights | None, dict[str, list[str]]]  # for each pair of weights, the words of each utterance
 
 
 def run(context: Context) -> None:
@@ -102,36 +102,28 @@ def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: d
     settings = context.settings.decode
     model = build_model(context, lang).eval()
     model.load_state_dict(context.folder.read_weights(_checkpoint(context), settings.averaged))
+    note(f"decoding {name} with {UsedCheckpoint.of(context.folder, _checkpoint(context), settings.averaged)}")
     dataset = evaluation_set(context, name, lang)
-    sweep: _Sweep = {}
-    unfinished = []
-    with bar(f"decode {name}", len(dataset.utterances), "utt") as progress:
-        for batch, decoded in decoder.decode_set(model, dataset, settings.batch_seconds, context.device):
-            for utterance, recognition in zip(batch.ids, decoded.recognitions, strict=True):
-                for weights, words in recognition.hypotheses.items():
-                    sweep.setdefault(weights, {})[utterance] = words
-                if not recognition.complete:
-                    unfinished.append(utterance)
-                progress.update()
-    if unfinished:
-        warn(
-            f"for {len(unfinished)} utterance(s) no path within the beam ended a sentence, so the best unfinished "
-            f"one stands: {some(unfinished)}. Raise decode.graph_beam or decode.max_active."
-        )
+    sweep = decode_whole_set(decoder, model, dataset, settings.batch_seconds, context.device, name)
     references = {utterance.id: utterance.text.split() for utterance in dataset.utterances}
     speakers = {utterance.id: utterance.speaker for utterance in dataset.utterances}
     if name == "dev":
-        chosen = _choose_weights(context, references, sweep)
+        chosen, ties = _choose_weights(context, references, sweep)
+        if ties:
+            record = record | {"ties": ties}
     else:
         chosen = context.folder.decoded("dev").chosen_weights()
     context.folder.discard_results()  # the earlier scores must not stand beside the new transcripts
     context.folder.decoded(name).write(sweep, chosen, references, speakers, record)
 
 
-def _choose_weights(context: Context, references: dict[str, list[str]], sweep: _Sweep) -> Weights | None:
-    """Return the weights with the fewest errors. A tie, common on a small dev set, goes to the most even weights."""
+def _choose_weights(context: Context, references: dict[str, list[str]], sweep: Sweep) -> tuple[Weights | None, int]:
+    """Return the weights with the fewest errors, and the number of other pairs that tie with them.
+
+    A tie, common on a small dev set, goes to the most even weights.
+    """
     if len(sweep) == 1:
-        return next(iter(sweep))
+        return next(iter(sweep)), 0
     settings = context.settings.decode
     errors = {
         weights: score(references, hypotheses, settings.choose_by == "cer", device=context.device).errors
@@ -141,9 +133,11 @@ def _choose_weights(context: Context, references: dict[str, list[str]], sweep: _
     even_weight = context.family.even_lm_weight
     chosen = min(errors, key=lambda each: (errors[each], abs(each[0] - even_weight), abs(each[1])))
     lm_weight, penalty = chosen
-    note(f"dev chooses the LM weight {lm_weight} and the insertion penalty {penalty}")
+    ties = list(errors.values()).count(errors[chosen]) - 1
+    tie = f", the most even of {ties + 1} pairs that tie" if ties else ""
+    note(f"dev chooses the LM weight {lm_weight} and the insertion penalty {penalty}{tie}")
     edges = min(settings.lm_weights), max(settings.lm_weights)
     fewest_inside = min((count for (weight, _), count in errors.items() if weight not in edges), default=0)
     if errors[chosen] < fewest_inside:
         warn(f"the LM weight {lm_weight} is at the edge of the sweep: widen decode.lm_weights")
-    return chosen
+    return chosen, ties

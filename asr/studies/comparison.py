@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from asr.errors import some
 from asr.studies import intervals
-from asr.studies.groups import Group, System, choose_learning_rate, code_version
+from asr.studies.groups import TIE, Group, System, choose_learning_rate, code_version
 from asr.studies.intervals import ALPHA, Estimate
 from asr.studies.labels import format_setting
 from asr.studies.runs import Run
@@ -28,6 +29,10 @@ class Pair:
     obstacle: str = ""  # why the two cannot be compared; empty if they can
     differences: dict[str, Estimate] = field(default_factory=dict)  # by metric
     adjusted_p: dict[str, float] = field(default_factory=dict)  # by metric, after Holm's correction
+
+    def is_tie(self, metric: str) -> bool:
+        """Return whether the two groups have the same mean error rate."""
+        return not self.obstacle and abs(float(self.differences[metric].mean)) < TIE
 
     def better(self, metric: str) -> Group | None:
         """Return the group with the lower error rate, or None if no difference is detectable."""
@@ -50,9 +55,22 @@ class Comparison:
     """Chooses each system's learning rate on dev, and tests every pair of the chosen groups.
 
     The pairs are tested on the test set, or on dev if no run has a test set. `set` names the one in use.
+
+    Args:
+        systems: The labelled systems.
+        metric: "wer" or "cer". By default it is the one by which the runs choose their weights.
+        test_name: The real name of the set that the runs hold as "test", such as one that `asr eval` has scored.
+        earlier_warnings: What was found while the runs were read.
     """
 
-    def __init__(self, systems: list[System], metric: str | None = None) -> None:
+    def __init__(
+        self,
+        systems: list[System],
+        metric: str | None = None,
+        test_name: str = "test",
+        earlier_warnings: Sequence[str] = (),
+    ) -> None:
+        self._earlier_warnings = earlier_warnings
         self.systems = systems
         self.groups = [group for system in systems for group in system.groups]
         self.runs = [run for group in self.groups for run in group.runs]
@@ -60,6 +78,7 @@ class Comparison:
         self.metric = metric or ("cer" if by_characters else "wer")
         finished = [run for group in self.groups for run in group.finished]
         self.set = "dev" if finished and not any("test" in run.sets for run in finished) else "test"
+        self.set_name = test_name if self.set == "test" else self.set
         for system in systems:
             choose_learning_rate(system, self.metric)
         if len(systems) == 1 and systems[0].chosen:  # then the learning rates are all there is to compare
@@ -115,7 +134,7 @@ class Comparison:
             verdict = f"{NO_DIFFERENCE}, allowing for {len(self.tested)} pairs"
         else:
             verdict = NO_DIFFERENCE
-        caveats = []
+        caveats = ["a tie"] if pair.is_tie(metric) else []
         if len(pair.first.scored(self.set)) == 1 and len(pair.second.scored(self.set)) == 1:
             caveats.append("seed noise unknown")
         if pair.first.diverged or pair.second.diverged:
@@ -144,7 +163,7 @@ class Comparison:
 
     def warnings(self) -> list[str]:
         """List what could make the comparison misleading."""
-        found = []
+        found = list(self._earlier_warnings)
         with_one_run = [self.name(group) for group in self.compared if len(group.finished) == 1]
         if with_one_run:
             found.append(
@@ -154,6 +173,12 @@ class Comparison:
         for system in self.systems:
             if system.chosen is None:
                 found.append(f"{system.label} has no dev results to choose a learning rate by, so each is compared.")
+            elif system.tied:
+                rivals = some([format_setting(group.learning_rate) for group in system.tied])
+                found.append(
+                    f"On dev, the learning rate {format_setting(system.chosen.learning_rate)} of {system.label} ties "
+                    f"with {rivals}. The lowest of them is used."
+                )
             elif system.edge:
                 found.append(
                     f"The best learning rate of {system.label}, {format_setting(system.chosen.learning_rate)}, is at "

@@ -18,6 +18,7 @@ _INCIDENTAL = re.compile(
     r"|train\.max_skipped_steps|parallel\.timeout|corpus\.(root|url|\w*sha256)"
 )
 _IGNORED = ("seed", "exp_dir", "cache_dir")
+TIE = 1e-9  # mean error rates that are this close differ only by rounding
 
 _Item = TypeVar("_Item")
 
@@ -64,6 +65,7 @@ class System:
     groups: list[Group] = field(default_factory=list)  # by rising learning rate
     chosen: Group | None = None  # None if there are several learning rates, and no dev set to choose by
     choice_seeds: list[Any] = field(default_factory=list)  # the seeds on which the choice was made
+    tied: list[Group] = field(default_factory=list)  # the other groups that did as well on dev as the chosen one
 
     @property
     def edge(self) -> str | None:
@@ -201,6 +203,9 @@ def choose_learning_rate(system: System, metric: str) -> None:
         error_rates = [run.sets["dev"].error_rate(metric) for run in runs if run.status == "finished"]
         group.dev_error_rate = fmean(error_rates) if error_rates else None
         diverged_fraction = 1 - len(error_rates) / len(runs)
-        sort_keys[group] = (diverged_fraction, not group.finished, group.dev_error_rate or 0)
+        sort_keys[group] = (diverged_fraction, not group.finished, round((group.dev_error_rate or 0) / TIE))
     system.chosen = min(tried, key=lambda group: sort_keys[group])
+    system.tied = [
+        group for group in tried if group is not system.chosen and sort_keys[group] == sort_keys[system.chosen]
+    ]
     system.choice_seeds = shared_seeds

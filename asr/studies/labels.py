@@ -58,7 +58,7 @@ def _from_folders(systems: Sequence[System]) -> list[str]:
     """Name each system by the overrides in its runs' folder names, without those that all systems share."""
     typed = []
     for system in systems:
-        names = [re.split(r",(?=[\w.]+=)", _TRUNCATED_END.sub("", run.path.name)) for run in system.runs]
+        names = [re.split(r",(?=[\w.]+=)", _TRUNCATED_END.sub("", run.name)) for run in system.runs]
         if not all(_OVERRIDE.fullmatch(part) or part == "default" for name in names for part in name):
             return [str(each.settings.get("recipe", "all runs")) if len(systems) == 1 else "" for each in systems]
         parts = [

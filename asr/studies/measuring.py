@@ -9,6 +9,7 @@ import numpy as np
 from asr.errors import UserError, some
 from asr.progress import warn
 from asr.runs import RunFolder, find_runs
+from asr.runs.evaluated import EvaluationFolder
 from asr.settings import affects_training
 from asr.studies.curves import SAMPLES, Curve, read_curves
 from asr.studies.groups import Group, sort_into_systems
@@ -21,7 +22,9 @@ _CORPUS_KEYS = ("corpus._target_", "corpus.train", "corpus.dev")
 
 def read_groups(folders: Sequence[Path]) -> list[Group]:
     """Read the runs at or under `folders`, as groups that differ only in their seed. Duplicates are left out."""
-    runs = [read_run(path) for path in find_runs(folders)]
+    runs = [read_run(path) for path in find_runs(folders) if not EvaluationFolder(path).exists()]
+    if not runs:
+        raise UserError(f"{some(folders)} holds results of `asr eval`, which have no curves. Give the runs' folders.")
     for run in runs:
         if run.status == "unreadable":
             raise UserError(run.reason)

@@ -13,6 +13,7 @@ from asr.studies.comparison import Comparison, error_rate
 from asr.studies.curves import SAMPLES, SECONDS, Curve, read_curves
 from asr.studies.groups import Group
 from asr.studies.runs import Run
+from asr.studies.sections import set_title
 
 # TensorBoard tags. A factor of 1 means that the clip or cap did not act.
 _TRAINING_LOSS = "train/loss"
@@ -78,7 +79,7 @@ class Plots:
                     dots=[run.sets[comparison.set].error_rate(self._metric) for run in group.scored(comparison.set)],
                 )
                 bars.append(bar)
-        label = f"{comparison.set.capitalize()} {self._metric_name}, %. Each dot is one seed."
+        label = f"{set_title(comparison.set_name)} {self._metric_name}, %. Each dot is one seed."
         return interval_chart(bars, label) if bars else None
 
     def differences(self) -> Markup | None:

@@ -24,6 +24,7 @@ def build_report(comparison: Comparison) -> Report:
     return {
         "format": FORMAT,
         "set": comparison.set,
+        "set_name": comparison.set_name,
         "metric": comparison.metric,
         "references": [
             {
@@ -41,7 +42,7 @@ def build_report(comparison: Comparison) -> Report:
 
 def _number(value: Any) -> float | None:
     """Round a number for JSON, which has no NaN or infinity."""
-    return round(float(value), 4) if math.isfinite(value) else None
+    return round(float(value), 4) + 0.0 if math.isfinite(value) else None  # adding 0 turns -0 into 0
 
 
 def _interval(estimate: Estimate | None, floor: float = -math.inf) -> dict[str, float | None]:
@@ -62,6 +63,7 @@ def _group(comparison: Comparison, group: Group, differing: list[str]) -> dict[s
     chosen = system.chosen is group
     sweep = {
         "chosen": chosen,
+        "tied": group in system.tied or (chosen and bool(system.tied)),
         "dev": group.dev_error_rate,
         "seeds": system.choice_seeds,
         "edge": system.edge if chosen else None,
@@ -117,6 +119,7 @@ def _pair(comparison: Comparison, pair: Pair) -> dict[str, Any]:
         better = pair.better(metric)
         return _interval(pair.differences.get(metric)) | {
             "adjusted_p": pair.adjusted_p.get(metric),
+            "tie": pair.is_tie(metric),
             "better": better and comparison.name(better),
             "verdict": comparison.verdict(pair, metric),
         }

@@ -1,5 +1,6 @@
 """Reads what became of a run: its settings, whether it finished, and its errors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from asr.errors import UserError
 from asr.runs import RunFolder
 from asr.settings import flatten
+from asr.settings.sections import FIXED_SECTIONS, section_fields
 from asr.studies.curves import SAMPLES, SECONDS, read_curves
 from asr.studies.scored_sets import References, ScoredSet
 
@@ -25,6 +27,10 @@ class Run:
     sets: dict[str, ScoredSet] = field(default_factory=dict)
     status: str = "finished"  # or diverged, unfinished, unreadable, duplicate
     reason: str = ""  # for a status other than finished
+    name: str = ""  # what its label is made from; by default the name of its folder
+
+    def __post_init__(self) -> None:
+        self.name = self.name or self.path.name
 
     @property
     def seed(self) -> Any:
@@ -36,18 +42,18 @@ class Run:
         return float(value) if isinstance(value, int | float) else None
 
 
-def read_run(path: Path, references: References | None = None) -> Run:
-    """Read the run in `path`, and score its transcripts if `references` is given.
+def read_run(path: Path, references: References | None = None, names: Sequence[str] = SETS) -> Run:
+    """Read the run in `path`, and score its transcripts of the sets `names` if `references` is given.
 
     A run that cannot be read gets the status "unreadable", so that the other runs can still be compared.
     """
     run = Run(path)
     folder = RunFolder(path)
     try:
-        run.settings = _flat(folder.read_values())
+        run.settings = flat_settings(folder.read_values())
         run.info = folder.read_info()
         if folder.results.exists():
-            _read_results(run, folder, references)
+            _read_results(run, folder, references, names)
         else:
             _explain_missing_results(run, folder)
     except (UserError, OSError) as error:
@@ -69,19 +75,34 @@ def hashable(value: Any) -> Any:
     return str(value)
 
 
+def flat_settings(tree: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's stored settings by dotted key, with the defaults of the keys that were added after it was stored.
+
+    No class that the settings name is imported, since the run may be someone else's. So only the sections of fixed
+    classes get defaults here. Keys that are added to the other classes are in `ADDED_KEYS`.
+    """
+    tree = dict(tree)
+    if "model" in tree:  # otherwise `asr run` did not write it, and our defaults say nothing about the run
+        for name in FIXED_SECTIONS:
+            stored = tree.get(name) or {}
+            if isinstance(stored, dict) and "_target_" not in stored:
+                tree[name] = {key: each.default for key, each in section_fields(name).items()} | stored
+    return _flat(tree)
+
+
 def _flat(tree: dict[str, Any]) -> dict[str, Any]:
     return {key: hashable(value) for key, value in flatten(tree).items()}
 
 
-def _read_results(run: Run, folder: RunFolder, references: References | None) -> None:
+def _read_results(run: Run, folder: RunFolder, references: References | None, names: Sequence[str]) -> None:
     results = folder.read_results()
     # The stored settings are those of the last command, which may have stopped before it decoded.
     decoded_with = _flat({name: results[name] for name in ("decode", "lm") if name in results})
     run.settings |= {key: value for key, value in decoded_with.items() if key in run.settings}
-    names = [name for name in SETS if name in results]
-    if not names:
-        raise UserError(f"{folder.results} has neither dev nor test. Run with --stage score.")
-    for name in names:
+    scored = [name for name in names if name in results]
+    if not scored:
+        raise UserError(f"{folder.results} has no {' or '.join(names)}. Run with --stage score.")
+    for name in scored:
         files = folder.scored_files(results, name)
         if references:
             run.sets[name] = references.score(files.references, files.hypotheses, files.speakers)

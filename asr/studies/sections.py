@@ -8,6 +8,7 @@ from asr.errors import some
 from asr.studies.groups import partition
 from asr.studies.labels import format_setting
 from asr.studies.report import Report
+from asr.studies.runs import SETS
 from asr.studies.text_tables import Table, as_markdown, as_text, escape_markdown, printable
 
 _MOST_CONTRASTED_PAIRS = 45  # ten systems make this many pairs; report.json always has all of them
@@ -65,6 +66,11 @@ def _bounds(group: dict[str, Any]) -> str:
     return ", ".join(parts) or "none in force"
 
 
+def set_title(name: str) -> str:
+    """Return a set's name for the start of a heading. A name that the user has chosen keeps its spelling."""
+    return name.capitalize() if name in SETS else name
+
+
 def scope(report: Report) -> str:
     """Say how many runs and groups were found, and how large the scored set is."""
     runs = sum(len(group["runs"]) for group in report["groups"])
@@ -74,7 +80,7 @@ def scope(report: Report) -> str:
         for each in report["references"]
     )
     counts = f"Runs: {runs}. Groups: {len(report['groups'])}."
-    return f"{counts} {report['set'].capitalize()} set: {sets}." if sets else counts
+    return f"{counts} {set_title(report['set_name'])} set: {sets}." if sets else counts
 
 
 def headline(report: Report) -> str:
@@ -85,9 +91,14 @@ def headline(report: Report) -> str:
     if len(report["references"]) != 1 or len(scored) < 2:
         return ""
     best = min(scored, key=lambda group: group[name][metric]["mean"])
-    sentences = [f"{best['name']} has the lowest mean {name} {metric.upper()}, {best[name][metric]['mean']:.2f}%."]
+    lowest = best[name][metric]["mean"]
+    tied = [group["name"] for group in scored if group[name][metric]["mean"] == lowest]
+    figure = f"the lowest mean {report['set_name']} {metric.upper()}, {lowest:.2f}%."
+    sentences = [f"{best['name']} has {figure}" if len(tied) == 1 else f"It is a tie: {some(tied, 8)} share {figure}"]
+    subject = "It" if len(tied) == 1 else best["name"]
     pairs = [pair for pair in report["pairs"] if pair["compared"] and best["name"] in (pair["first"], pair["second"])]
-    for different, opening in (True, "It is better than"), (False, "There is no detectable difference from"):
+    pairs = [pair for pair in pairs if not (pair["first"] in tied and pair["second"] in tied)]
+    for different, opening in (True, f"{subject} is better than"), (False, "There is no detectable difference from"):
         rivals = [
             pair["second"] if pair["first"] == best["name"] else pair["first"]
             for pair in pairs
@@ -111,14 +122,15 @@ def results(report: Report) -> Section:
     """Tabulate the error rates and the cost of each compared group."""
     name = report["set"]
     metric = report["metric"]
+    title = set_title(report["set_name"])
     groups = [group for group in report["groups"] if group["compared"]]
     columns = {
         "System": [group["name"] for group in groups],
         "Runs": [_run_counts(group) for group in groups],
         "Learning rate": [_number(group["lr"], ".4g") for group in groups],
         f"Dev {metric.upper()}": [_number(group["dev"][metric]["mean"]) for group in groups],
-        f"{name.capitalize()} WER": [_interval(group[name]["wer"]) for group in groups],
-        f"{name.capitalize()} CER": [_interval(group[name]["cer"]) for group in groups],
+        f"{title} WER": [_interval(group[name]["wer"]) for group in groups],
+        f"{title} CER": [_interval(group[name]["cer"]) for group in groups],
         "Time": [_duration(group["train_seconds"]) for group in groups],
         "Samples": [_number(group["samples"], ",.0f") for group in groups],
         _BOUNDS_HEADER: [_bounds(group) for group in groups],
@@ -151,7 +163,7 @@ def differences(report: Report) -> Section:
     header = ["A", "B", f"{other_metric.upper()} of A minus B", f"{metric.upper()} of A minus B", "p", "Verdict"]
     tested = [pair for pair in report["pairs"] if pair["compared"]]
     explanation = (
-        f"Differences on {report['set']} are in percentage points, with paired 95% confidence intervals; below 0, A is "
+        f"Differences on {report['set_name']} are in percentage points, with paired 95% confidence intervals; below 0, A is "
         f"better. The verdict is on {metric.upper()}. The verdict and p are corrected for the number of pairs, "
         f"{len(tested)}, by Holm's method. Where no difference is detectable, the interval says how large one could "
         "still be."
@@ -167,7 +179,9 @@ def learning_rates(report: Report) -> Section:
         if not sweep:
             continue
         choice = ""
-        if sweep["chosen"]:
+        if sweep["tied"]:
+            choice = "chosen, in a tie" if sweep["chosen"] else "in a tie"
+        elif sweep["chosen"]:
             choice = "chosen, at the edge" if sweep["edge"] else "chosen"
         seeds = ", ".join(map(format_setting, sweep["seeds"])) or "all"
         numbers = [_number(group["lr"], ".4g"), _number(sweep["dev"]), _bounds(group)]
@@ -207,7 +221,8 @@ def runs(report: Report) -> Section:
         for group in report["groups"]
         for run in group["run_details"]
     ]
-    header = ["Run", "Group", "Status", "Seed", f"Dev {metric.upper()}", f"Test {metric.upper()}", "Time"]
+    test = set_title(report["set_name"]) if report["set"] == "test" else "Test"
+    header = ["Run", "Group", "Status", "Seed", f"Dev {metric.upper()}", f"{test} {metric.upper()}", "Time"]
     return Section("Runs", "This lists every run that was found.", Table(header, rows, text_columns=3))
 
 
@@ -238,9 +253,11 @@ def utterances(pair: dict[str, Any]) -> Section:
 def for_terminal(report: Report) -> str:
     """Return what `asr compare` prints."""
     sections = results(report), differences(report), learning_rates(report), _runs_without_result(report)
-    parts = [f"{each.title}. {each.explanation}\n\n{as_text(each.table)}" for each in sections if each.table.rows]
+    parts = [
+        f"{each.title}. {printable(each.explanation)}\n\n{as_text(each.table)}" for each in sections if each.table.rows
+    ]
     warnings = "\n".join(f"warning: {printable(warning)}" for warning in report["warnings"])
-    return "\n\n".join(filter(None, [scope(report), *parts, printable(headline(report)), warnings]))
+    return "\n\n".join(filter(None, [printable(scope(report)), *parts, printable(headline(report)), warnings]))
 
 
 def for_markdown(report: Report) -> str:
@@ -248,10 +265,10 @@ def for_markdown(report: Report) -> str:
     sections = [results(report), differences(report), learning_rates(report), settings(report), runs(report)]
     sections += map(utterances, contrasted_pairs(report))
     parts = [
-        f"## {escape_markdown(each.title)}\n\n{each.explanation}\n\n{as_markdown(each.table)}"
+        f"## {escape_markdown(each.title)}\n\n{escape_markdown(each.explanation)}\n\n{as_markdown(each.table)}"
         for each in sections
         if each.table.rows
     ]
     warnings = "\n".join(f"- **Warning.** {escape_markdown(warning)}" for warning in report["warnings"])
-    opening = "# Comparison of runs", f"{scope(report)} {escape_markdown(headline(report))}".strip(), warnings
+    opening = "# Comparison of runs", escape_markdown(f"{scope(report)} {headline(report)}".strip()), warnings
     return "\n\n".join(filter(None, [*opening, *parts])) + "\n"

@@ -123,12 +123,12 @@ def test_bad_files_are_listed_together_and_stop_no_other(home, tmp_path, asr_com
         soundfile.write(f"{name}.wav", np.array(samples), 8000, "FLOAT")
     for name, content in {"empty": b"", "text": b"no audio", "half": (home / "said.wav").read_bytes()[:9000]}.items():
         (tmp_path / f"{name}.wav").write_bytes(content)
-    bad = ["nan.wav", "empty.wav", "text.wav", "half.wav", "missing.wav", str(tmp_path)]
+    bad = ["nan.wav", "empty.wav", "text.wav", "half.wav", "missing.wav"]
     status, out, err = asr_command(
         "transcribe", home / family, "none.wav", *bad, "one.wav", "silent.wav", home / "said.wav"
     )
     assert (status, out) == (2, "none\none\nsilent\nsaid ONE GO TWO\n")
-    assert [line.split(":")[0].strip() for line in err.partition("6 of 10 file(s)")[2].splitlines()[1:]] == bad
+    assert [line.split(":")[0].strip() for line in err.partition("5 of 9 file(s)")[2].splitlines()[1:]] == bad
 
 
 def test_arrays_and_tensors_give_what_the_file_does(home):

@@ -1,0 +1,120 @@
+"""Decodes and scores each set with each decoding. A model is loaded once, and a set's features are computed once."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asr.data.batch import SpeechDataset
+from asr.evaluation.destination import Destination
+from asr.evaluation.searches import Decoding, Search, by_checkpoint, plan_searches
+from asr.evaluation.sets import EvaluationSet, SetReader
+from asr.families.trained import LoadedModel, TrainedRun
+from asr.features.store import FeatureStore, write_features
+from asr.features.whole_set import features_of
+from asr.inference.sets import decode_whole_set
+from asr.kernel_choice import choices_without_trial
+from asr.ops import use_kernels
+from asr.progress import note
+from asr.runs.migrations import Record
+from asr.runs.used_checkpoint import UsedCheckpoint
+from asr.settings.keys import is_under
+from asr.settings.overrides import parse_overrides
+
+
+@dataclass(frozen=True)
+class Row:
+    """The results of one decoding: each set's entry in results.json, by the set's name."""
+
+    decoding: Decoding
+    checkpoint: UsedCheckpoint
+    entries: dict[str, Record] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What one call has found.
+
+    Attributes:
+        sets: The sets, in the order in which they were named.
+        rows: The results of each decoding.
+        metric: The error rate by which the run is judged, "wer" or "cer".
+        folder: The folder that holds all the results.
+    """
+
+    sets: list[EvaluationSet]
+    rows: list[Row]
+    metric: str
+    folder: Path
+
+
+def evaluate(
+    exp_dir: Path, data: Sequence[str], overrides: Sequence[str], out: Path | None, multirun: bool
+) -> Evaluation:
+    """Score the run in `exp_dir` on each of `data`, and write the results under `out` or in the run's folder."""
+    changes = parse_overrides(overrides)
+    of_corpus = [change for change in changes if is_under(change.key, "corpus")]
+    searches = plan_searches(exp_dir, [change for change in changes if change not in of_corpus], multirun)
+    run = searches[0].run  # the searches differ only in how they decode
+    reader = SetReader(run, data, of_corpus)
+    groups = by_checkpoint(searches)
+    for later, *_ in groups[1:]:
+        later.run.find_checkpoint()  # a wrong name is refused before any work is done
+    kernels = choices_without_trial(run.settings.kernels, run.device, run.folder.read_info())
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory(prefix="asr-eval-") as scratch, use_kernels(**kernels):
+        loaded = run.load()
+        sets = reader.read(loaded.lang, Path(scratch))
+        has_several_decodings = len(searches) > 1 or searches[0].has_several_weights
+        destination = Destination(run.folder, out, sets, has_several_decodings)
+        datasets = _Datasets(run, Path(scratch))
+        for group in groups:
+            if group is not groups[0]:
+                loaded = group[0].run.load()
+            note(f"using the checkpoint {loaded.checkpoint}")
+            for search in group:
+                rows += _search_sets(search, loaded, sets, datasets, destination)
+    folder = destination.home if has_several_decodings else destination.folder_of(rows[0].decoding).path
+    return Evaluation(sets, rows, run.settings.decode.choose_by, folder)
+
+
+class _Datasets:
+    """Computes each set's features when they are first needed, and keeps them in a scratch folder."""
+
+    def __init__(self, run: TrainedRun, scratch: Path) -> None:
+        self._features = run.settings.features
+        self._device = run.device
+        self._scratch = scratch
+        self._made: dict[str, SpeechDataset] = {}
+
+    def of(self, wanted: EvaluationSet) -> SpeechDataset:
+        if wanted.name not in self._made:
+            folder = self._scratch / f"features-{len(self._made)}"
+            folder.mkdir()
+            write_features(folder, features_of(wanted.utterances, self._features, self._device, wanted.name))
+            store = FeatureStore(folder, self._features.dimension)
+            self._made[wanted.name] = SpeechDataset(wanted.utterances, store.__getitem__, _no_tokens)
+        return self._made[wanted.name]
+
+
+def _no_tokens(text: str) -> list[int]:
+    """Decoding reads no targets, so a transcript need not be one that the model can spell."""
+    return []
+
+
+def _search_sets(
+    search: Search, loaded: LoadedModel, sets: Sequence[EvaluationSet], datasets: _Datasets, destination: Destination
+) -> list[Row]:
+    """Run one search over every set, and write the results of each decoding that it gives."""
+    run = search.run
+    decoder = search.decoder(loaded.lang)
+    rows = [Row(decoding, loaded.checkpoint) for decoding in search.decodings(decoder, loaded.checkpoint)]
+    for row in rows:
+        destination.folder_of(row.decoding)  # a folder that is taken is refused before any work is done
+    batch_seconds = run.settings.decode.batch_seconds
+    for each in sets:
+        sweep = decode_whole_set(decoder, loaded.model, datasets.of(each), batch_seconds, run.device, each.name)
+        for row in rows:
+            hypotheses = sweep[row.decoding.weights]
+            row.entries[each.name] = destination.write(row.decoding, row.checkpoint, each, hypotheses, run.device)
+    return rows

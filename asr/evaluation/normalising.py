@@ -1,0 +1,51 @@
+"""Brings the transcripts of a new set into the form of the text that a run was trained on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+
+from asr.data.corpus import Corpus
+from asr.errors import UserError
+from asr.families import Lang
+from asr.families.trained import TrainedRun
+from asr.progress import warn
+from asr.settings.sections import build_section, section_values
+from asr.text.normalise import Normaliser
+
+NORMALISING_KEYS = tuple(each.name for each in fields(Normaliser))
+
+
+def normaliser_of(run: TrainedRun, lang: Lang, given: Mapping[str, str]) -> Callable[[str], str]:
+    """Return the function that normalises a transcript for this run. `given` overrides keys of `Normaliser`."""
+    stored = run.folder.read_config().get("corpus") or {}
+    corpus = _corpus(stored | {key: value for key, value in given.items() if key in stored})
+    if corpus and type(corpus).normalise is not Corpus.normalise and given.keys() <= stored.keys():
+        return corpus.normalise
+    # A published corpus comes normalised, by rules that only its text shows.
+    learnt = [word for word in run.family.learnt_words(lang) if not set(word) & set("<[")]  # not <unk> or [noise]
+    text = " ".join(learnt)
+    normalise = Normaliser(**{"case": _case_of(text), **given})
+    if given:
+        return normalise
+    alphabet = {" ", *text}
+
+    def fit_to_the_model(transcript: str) -> str:
+        # A transcript in the model's own characters may be from the same source, with such words as GOIN'.
+        spaced = " ".join(transcript.split())
+        return spaced if alphabet.issuperset(spaced) else normalise(spaced)
+
+    return fit_to_the_model
+
+
+def _corpus(values: dict[str, object]) -> Corpus | None:
+    try:
+        corpus: Corpus = build_section("corpus", section_values("corpus", values))
+    except UserError as error:
+        warn(f"transcripts are only fitted to the model's case, without the rules of the run's corpus, since {error}")
+        return None
+    return corpus
+
+
+def _case_of(text: str) -> str:
+    if text.isupper():
+        return "upper"
+    return "lower" if text.islower() else "keep"
