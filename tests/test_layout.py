@@ -64,6 +64,7 @@ def test_only_the_top_imports_the_stages():
     assert {source.package for source in importers("asr.stages")} <= {
         "commands",
         "doctor",
+        "evaluation",
         "sweep",
         "compose",
         "stages",
