@@ -191,12 +191,12 @@ def _check_names(names: dict[str, str]) -> None:
     for word, name in names.items():
         words_by_name[name].append(word)
     for name, words in words_by_name.items():
-        if name in ("", RESERVED_NAME):
-            raise UserError(f"{words[0]} would be called '{name}', which results.json cannot hold. Rename it.")
+        if name in ("", os.curdir, os.pardir, RESERVED_NAME):
+            raise UserError(f"{words[0]} would be called '{name}', which no set can be. Rename it.")
         if len(words) > 1:
             raise UserError(
-                f"{' and '.join(words)} would share the name '{name}'. Rename one, or give it through a link of another "
-                "name, or evaluate it in a call of its own."
+                f"{' and '.join(words)} would share the name '{name}'. Rename one, or give it through a link of "
+                "another name, or evaluate it in a call of its own."
             )
 
 

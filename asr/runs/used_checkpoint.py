@@ -1,7 +1,6 @@
 """Says which weights of a run a command uses, in messages and in the files that it writes."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -20,11 +19,13 @@ class UsedCheckpoint:
         averaged: Whether the weights are its moving average, and not those of its last step.
         steps: The training step after which it was saved, or several for an average of checkpoints. None is known
             for some files.
+        sha256: The checksum of the file when it was read. It tells the file from a later checkpoint of the same name.
     """
 
     path: Path
     averaged: bool
     steps: tuple[int, ...]
+    sha256: str
 
     @classmethod
     def of(cls, folder: RunFolder, path: Path, averaged: bool) -> "UsedCheckpoint":
@@ -33,18 +34,14 @@ class UsedCheckpoint:
         step = state.get("step") or state.get("position", {}).get("step")
         if not step and path == folder.model:
             step = folder.read_info().get("steps")
-        return cls(path, averaged, tuple(state.get("steps") or ([step] if step else [])))
-
-    @cached_property
-    def sha256(self) -> str:
-        """The checksum of the file, which tells it from a later checkpoint of the same name."""
-        return file_sha256(self.path)
+        steps = state.get("steps") or ([step] if step else [])
+        return cls(path, averaged, tuple(steps), file_sha256(path))
 
     def __str__(self) -> str:
         facts = []
         if self.steps:
             facts.append(f"{'step' if len(self.steps) == 1 else 'steps'} {some(self.steps)}")
-        facts.append("averaged weights" if self.averaged else "last weights")
+        facts.append("moving average of the weights" if self.averaged else "weights without the moving average")
         return f"{self.path} ({', '.join(facts)})"
 
     def record(self) -> dict[str, object]:

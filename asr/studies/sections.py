@@ -163,10 +163,10 @@ def differences(report: Report) -> Section:
     header = ["A", "B", f"{other_metric.upper()} of A minus B", f"{metric.upper()} of A minus B", "p", "Verdict"]
     tested = [pair for pair in report["pairs"] if pair["compared"]]
     explanation = (
-        f"Differences on {report['set_name']} are in percentage points, with paired 95% confidence intervals; below 0, A is "
-        f"better. The verdict is on {metric.upper()}. The verdict and p are corrected for the number of pairs, "
-        f"{len(tested)}, by Holm's method. Where no difference is detectable, the interval says how large one could "
-        "still be."
+        f"Differences on {report['set_name']} are in percentage points, with paired 95% confidence intervals; "
+        f"below 0, A is better. The verdict is on {metric.upper()}. The verdict and p are corrected for the number of "
+        f"pairs, {len(tested)}, by Holm's method. Where no difference is detectable, the interval says how large one "
+        "could still be."
     )
     return Section("Differences", explanation, Table(header, rows, text_columns=2, last_is_text=True))
 

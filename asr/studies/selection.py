@@ -50,6 +50,7 @@ def select(folders: Sequence[Path], wanted_set: str | None, references: Referenc
     ]
     if runs and all(run.status == "unreadable" for run in runs):
         raise UserError(runs[0].reason)
+    _name_evaluations([run for run in runs if run.path in evaluated and run.status != "unreadable"], bool(trained))
     warnings = []
     if lacking:
         warnings.append(f"These were not scored on {name}, and are left out: {some(lacking)}.")
@@ -86,10 +87,7 @@ def _read_evaluation(path: Path, references: References, roles: dict[str, str]) 
     try:
         record = folder.read_record()
         scored = folder.read_entries()
-        # Both names are lists of overrides, unless the user has named the run's folder.
-        names = Path(str(record.get("run"))).name, str(record.get("label"))
-        name = ",".join(each for each in names if each != "default") or "default"
-        run = Run(path, flat_settings(upgrade_config(record["settings"])), record["info"], name=name)
+        run = Run(path, flat_settings(upgrade_config(record["settings"])), record["info"])
         for role, set_name in roles.items():
             if set_name in scored:
                 decoded = folder.decoded(set_name)
@@ -100,3 +98,14 @@ def _read_evaluation(path: Path, references: References, roles: dict[str, str]) 
         run.status = "unfinished"
         run.reason = "no set has been scored"
     return run
+
+
+def _name_evaluations(evaluations: Sequence[Run], has_other_runs: bool) -> None:
+    """Name each evaluation by its decoding and, unless all are of one run, by that run's folder too."""
+    records = [EvaluationFolder(each.path).read_record() for each in evaluations]
+    is_one_run = len({str(record.get("run")) for record in records}) == 1 and not has_other_runs
+    for evaluation, record in zip(evaluations, records, strict=True):
+        names = [str(record.get("label"))]
+        if not is_one_run:
+            names.insert(0, Path(str(record.get("run"))).name)
+        evaluation.name = ",".join(name for name in names if name != "default") or "default"
