@@ -50,6 +50,13 @@ class TransducerLoss:
         """Whether the model needs a CTC head."""
         return self.ctc_weight > 0
 
+    def ramps(self, progress: float) -> dict[str, float]:
+        """Return, by name, the values that follow the fraction of training that is done."""
+        return {"the transducer loss's weight (loss.ramp)": self._transducer_weight(progress)} if self.ramp else {}
+
+    def _transducer_weight(self, progress: float) -> float:
+        return min(1.0, progress / self.ramp) if self.ramp else 1.0
+
     def _lattice_losses(
         self, model: Transducer, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor
     ) -> Tensor:
@@ -72,8 +79,7 @@ class TransducerLoss:
         enc, frames, ctc_logits = model.encode(batch.inputs.values, batch.inputs.lengths)
         losses, fits = self.transducer_losses(model, enc, frames, batch.tokens)
         parts = {"transducer": losses.sum()}
-        transducer_weight = min(1.0, progress / self.ramp) if self.ramp else 1.0
-        total = parts["transducer"] * transducer_weight
+        total = parts["transducer"] * self._transducer_weight(progress)
         if ctc_logits is not None and batch.ctc_targets is not None:
             losses, ctc_fits = ctc_loss(ctc_logits, batch.ctc_targets.values, frames, batch.ctc_targets.lengths)
             parts["ctc"] = losses.sum()

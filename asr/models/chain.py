@@ -203,6 +203,10 @@ class TdnnfChain:
         """Return the strength of dropout when the fraction `progress` of training is done."""
         return float(np.interp(progress, [self.dropout_start, self.dropout_peak, 1 + 1e-9], [0, self.dropout, 0]))
 
+    def ramps(self, progress: float) -> dict[str, float]:
+        """Return, by name, the values that follow the fraction of training that is done."""
+        return {"the strength of dropout (model.dropout)": self.dropout_at(progress)} if self.dropout else {}
+
     def build(self, bins: int, pdfs: int, xent_pdfs: int) -> "TdnnfChainModel":
         """Return a new model for features of `bins` values. With `xent_pdfs` of 0, it has no cross-entropy head."""
         return TdnnfChainModel(self, bins, pdfs, xent_pdfs)

@@ -19,6 +19,12 @@ class Horizon:
     steps_per_epoch: int
     total_steps: int
 
+    @classmethod
+    def of(cls, steps_per_epoch: int, epochs: int, max_steps: int | None = None) -> "Horizon":
+        """Return the length of a run that ends after `epochs` or after `max_steps`, whichever comes first."""
+        steps = epochs * steps_per_epoch
+        return cls(steps_per_epoch, min(steps, max_steps or steps))
+
     def epoch(self, step: int) -> int:
         """Return the epoch that a step belongs to. Both count from 1."""
         return (step - 1) // self.steps_per_epoch + 1
@@ -61,6 +67,38 @@ class Cosine:
         decay_steps = max(1, horizon.total_steps - warmup_steps - 1)
         done = min(1, (step - warmup_steps - 1) / decay_steps)
         return peak * (self.final + (1 - self.final) * (1 + math.cos(math.pi * done)) / 2)
+
+
+@dataclass(frozen=True)
+class WarmupStableDecay:
+    """A linear warm-up, a hold at the peak, and a linear decay at the very end. It suits runs that may be extended.
+
+    Only the decay depends on the length of the run, so until it begins, a run takes the same steps as any longer one.
+
+    Attributes:
+        warmup_epochs: The number of epochs over which the learning rate rises to its peak. It may be a fraction.
+        decay_share: The length of the decay, as a fraction of all steps.
+        final: The last step's learning rate, as a fraction of the peak.
+    """
+
+    warmup_epochs: float = 1.0
+    decay_share: float = 0.2
+    final: float = 0.02
+
+    def __post_init__(self) -> None:
+        check_range("warmup_epochs", self.warmup_epochs, 0)
+        check_fields(self, "decay_share final", 0, 1)
+
+    def warmup_steps(self, horizon: Horizon) -> int:
+        return round(self.warmup_epochs * horizon.steps_per_epoch)
+
+    def rate(self, peak: float, step: int, horizon: Horizon) -> float:
+        warmup_steps = self.warmup_steps(horizon)
+        rising = step / warmup_steps if step < warmup_steps else 1.0
+        decay_steps = round(self.decay_share * horizon.total_steps)
+        steps_left = max(0, horizon.total_steps - step)
+        falling = self.final + (1 - self.final) * steps_left / decay_steps if steps_left < decay_steps else 1.0
+        return peak * min(rising, falling)  # in a very short run, the decay begins before the warm-up has ended
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The folder of one run: where each of its files lies, and how the settings, records and weights are read."""
 
 import contextlib
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -11,12 +13,15 @@ from torch import Tensor
 
 from asr.errors import UserError, some
 from asr.files import make_folder, write_json, write_text
-from asr.progress import warn
+from asr.progress import note, warn
 from asr.runs.decoded import DecodedSet
 from asr.runs.migrations import Record, current_format, read_record, upgrade, upgrade_config, upgrade_training_state
 from asr.runs.own_code import refuse_own_code
 from asr.settings import ModelSettings, Settings, with_own_defaults
+from asr.settings.keys import with_values
 from asr.training import checkpoints
+
+_RECORDED_AT_THE_END = ("steps", "samples", "train_seconds")  # these entries of run.json
 
 
 class ScoredFiles(NamedTuple):
@@ -39,6 +44,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = self.checkpoints / "final.pt"
         self.best_model = self.checkpoints / checkpoints.BEST
+        self.averaged_model = self.checkpoints / "average.pt"
+        self.earlier = path / "earlier"
         self.decodings = path / "decode"
         self.tensorboard = path / "tensorboard"
         self.data_report = path / "data_report.json"
@@ -52,28 +59,55 @@ class RunFolder:
         """Return the folder that `exp_dir` names."""
         return cls(Path(str(settings.exp_dir)).expanduser())
 
+    @classmethod
+    def holding(cls, checkpoint: Path) -> "RunFolder | None":
+        """Return the run that a checkpoint file belongs to, if it lies in one or is a link into one."""
+        above = (folder for path in (checkpoint, checkpoint.resolve()) for folder in path.parents[:2])
+        return next((run for run in map(cls, above) if run.config.is_file() and run.lang.is_dir()), None)
+
+    def neighbours(self) -> list["RunFolder"]:
+        """Return the other runs in the folder above this one."""
+        paths = sorted(path.parent for path in self.path.parent.glob(f"*/{self.info.name}"))
+        return [run for run in map(RunFolder, paths) if run.path != self.path and run.config.is_file()]
+
     @property
     def training_outputs(self) -> tuple[Path, ...]:
         """The files and folders that exist only once training has started."""
-        return self.results, self.checkpoints, self.tensorboard, self.decodings, self.lang
+        return self.results, self.checkpoints, self.tensorboard, self.decodings, self.lang, self.earlier
 
     def has_started(self) -> bool:
         """Return whether training has started here. From then on, the folder belongs to its training settings."""
         return any(path.exists() for path in self.training_outputs)
 
+    def has_finished(self) -> bool:
+        """Return whether training has come to its end, even if its weights have been removed since."""
+        return "steps" in self.read_info()
+
     def can_resume(self) -> bool:
-        """Return whether training has left a checkpoint to go on from."""
-        return checkpoints.has_begun(self.checkpoints)
+        """Return whether a command goes on with the model in this folder, and does not start a new one.
+
+        That takes a checkpoint with the optimizer's state, or any weights of a training that has finished.
+        """
+        if self.has_step_checkpoint() or self.model.exists():
+            return True
+        return bool(self.stored_checkpoints()) and self.has_finished()
+
+    def stored_checkpoints(self) -> dict[str, Path]:
+        """Return every file of weights, by the name that `decode.checkpoint` has for it."""
+        return {path.stem: path for path in sorted(self.checkpoints.glob("[!.]*.pt"))}
+
+    def step_checkpoints(self) -> list[Path]:
+        """Return the checkpoints that training can go on from, oldest first."""
+        return checkpoints.step_paths(self.checkpoints)
 
     def has_step_checkpoint(self) -> bool:
         """Return whether training has saved its state after some step."""
-        return any(self.checkpoints.glob("step-*.pt"))
+        return bool(self.step_checkpoints())
 
-    def begin_model(self, write_lang: Callable[[Path], None]) -> None:
-        """Remove what an earlier model has left, and have `write_lang` store the new model's lang in its folder."""
+    def mark_unfinished(self) -> None:
+        """Remove the results, and the record that training has come to its end."""
         self.discard_results()
-        self.best_model.unlink(missing_ok=True)
-        write_lang(self.lang)
+        self.write_info(**{key: value for key, value in self.read_info().items() if key not in _RECORDED_AT_THE_END})
 
     def read_config(self) -> Record:
         """Read the stored settings as plain data, upgraded. This imports none of the classes that they name.
@@ -113,7 +147,15 @@ class RunFolder:
         return tree
 
     def write_config(self, settings: Settings) -> None:
-        write_text(self.config, yaml.safe_dump(settings.values, sort_keys=False, allow_unicode=True))
+        self.write_values(settings.values)
+
+    def write_values(self, tree: Record) -> None:
+        """Replace config.yaml by these settings, which are plain data."""
+        write_text(self.config, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+    def update_config(self, values: Mapping[str, Any]) -> None:
+        """Set these dotted keys in config.yaml."""
+        self.write_values(with_values(self.read_config(), values))
 
     def read_info(self) -> Record:
         """Read run.json: the run's provenance, size and progress. It is empty if the file is missing."""
@@ -196,28 +238,59 @@ class RunFolder:
     def find_checkpoint(self, name: str, allow_unfinished: bool = False) -> Path:
         """Return the path of the checkpoint that `decode.checkpoint` names.
 
-        With `allow_unfinished`, the best or the newest checkpoint stands in for a final one that is not there yet.
+        With `allow_unfinished`, the best or the newest checkpoint stands in for a final one that is not there.
         """
-        held = {path.stem: path for path in sorted(self.checkpoints.glob("[!.]*.pt"))}
+        held = self.stored_checkpoints()
         if name in held:
             return held[name]
-        if held and name != self.model.stem:
-            raise UserError(f"decode.checkpoint={name} is not in {self.checkpoints}. Choose from {some(list(held))}.")
+        is_gone = self.has_finished() and not self.has_step_checkpoint()
+        if held and (name != self.model.stem or (is_gone and not allow_unfinished)):
+            cure = f"Choose from {some(list(held))}"
+            if name == self.averaged_model.stem:
+                cure += ", or make it with `asr average`"
+            raise UserError(f"decode.checkpoint={name} is not in {self.checkpoints}. {cure}.")
         if not held or not allow_unfinished:
             raise UserError(f"{self.path} has no trained model yet. Run with --stage train.")
-        path = held.get(self.best_model.stem, max(held.values()))
-        warn(f"training has not finished in {self.path}, so its checkpoint {path.name} is used")
+        path = held.get(self.best_model.stem, max(self.step_checkpoints() or held.values()))
+        reason = f"{self.model} is missing" if self.has_finished() else f"training has not finished in {self.path}"
+        warn(f"{reason}, so its checkpoint {path.name} is used")
         return path
+
+    def read_checkpoint(self, path: Path) -> Record:
+        """Read all that a checkpoint holds onto the CPU, in the current format."""
+        return upgrade("checkpoint", checkpoints.load(path, current_format("checkpoint")), path)
 
     def read_weights(self, checkpoint: Path, averaged: bool = True) -> dict[str, Tensor]:
         """Read a checkpoint's weights onto the CPU: their moving average, or those of the last step."""
-        state = _read_checkpoint(checkpoint)
+        state = self.read_checkpoint(checkpoint)
         return state["average" if averaged else "model"]
 
     def read_training_state(self) -> Record | None:
         """Read the newest undamaged checkpoint that training can go on from, if there is one."""
         state = self.checkpoint_folder(keep=1).newest()
-        return state and upgrade_training_state(state, self.checkpoints)
+        if not state:
+            return None
+        state = upgrade_training_state(state, self.checkpoints)
+        # The best weights may be of a later step than this state, and worse ones must not replace them.
+        with contextlib.suppress(FileNotFoundError, checkpoints.DamagedCheckpoint):
+            state["best_wer"] = min(state["best_wer"], self.read_checkpoint(self.best_model).get("wer", math.inf))
+        return state
+
+    def keep_damaged_checkpoints(self, step: int) -> None:
+        """Rename the damaged files that training from `step` on would overwrite. Parts of them may be recoverable."""
+        later = [path for path in self.step_checkpoints() if checkpoints.step_of(path) > step]
+        for path in *later, self.model, self.best_model:
+            try:
+                self.read_checkpoint(path)
+            except FileNotFoundError:
+                continue
+            except checkpoints.DamagedCheckpoint:
+                self.set_aside_damaged(path)
+
+    def set_aside_damaged(self, checkpoint: Path) -> None:
+        """Give a damaged checkpoint a name under which nothing reads or overwrites it."""
+        kept = checkpoint.rename(unused_path(checkpoint.with_suffix(".damaged")))
+        note(f"the damaged {checkpoint.name} is kept as {kept}")
 
     def checkpoint_folder(self, keep: int) -> checkpoints.CheckpointFolder:
         """Return the object through which a trainer saves its checkpoints, of which the newest `keep` stay."""
@@ -226,6 +299,10 @@ class RunFolder:
     def write_final_model(self, weights: Record) -> None:
         """Store the weights at the end of training, which marks it as finished."""
         checkpoints.save(self.model, weights, current_format("checkpoint"))
+
+    def write_averaged_model(self, weights: Record) -> None:
+        """Store the mean of several checkpoints."""
+        checkpoints.save(self.averaged_model, weights, current_format("checkpoint"))
 
     def write_failed_batch(self, batch: Record) -> Path:
         """Store the batch on which training diverged, and return its path."""
@@ -237,7 +314,7 @@ class RunFolder:
         if not self.model.exists():
             return False
         try:
-            _read_checkpoint(self.model)
+            self.read_checkpoint(self.model)
         except checkpoints.DamagedCheckpoint:
             if not self.has_step_checkpoint():
                 raise
@@ -246,8 +323,10 @@ class RunFolder:
         return True
 
 
-def _read_checkpoint(path: Path) -> Record:
-    return upgrade("checkpoint", checkpoints.load(path, current_format("checkpoint")), path)
+def unused_path(wanted: Path) -> Path:
+    """Return `wanted`, or if that is taken, the same with a number before its suffix."""
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([wanted], numbered) if not os.path.lexists(path))
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:

@@ -4,11 +4,13 @@ A single run and a sweep give the same run the same folder, so that each finds t
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from asr.settings import affects_training
+from asr.settings.keys import INIT_FROM, PLACE_KEYS
 
 _DEFAULT = "default"
 _UNSAFE = re.compile(r"[^\w.,=+-]+")
@@ -30,9 +32,30 @@ def folder_name(overrides: Mapping[str, object]) -> str:
     return _shortened(name, _LONGEST_NAME - len(suffix)) + suffix
 
 
+def with_tidy_paths(overrides: Mapping[str, object]) -> dict[str, object]:
+    """Return the overrides with their paths spelled plainly, so that data/, ./data and data give one name."""
+    paths = {key: overrides.get(key) for key in (*PLACE_KEYS, INIT_FROM)}
+    return dict(overrides) | {key: _tidy(path) for key, path in paths.items() if isinstance(path, str)}
+
+
+def is_named_after_overrides(folder: Path) -> bool:
+    """Return whether a folder's name is made of overrides, as those of a sweep and most default ones are."""
+    return "=" in folder.name
+
+
+def recipe_folder(recipe: str) -> Path:
+    """Return the folder above those runs of a recipe that have no `exp_dir`."""
+    return Path("exp", recipe)
+
+
 def default_folder(recipe: str, name: str) -> Path:
     """Return the folder of a run that has no `exp_dir`. `name` is its `folder_name`."""
-    folder = Path("exp", recipe, name)
+    return folder_in(recipe_folder(recipe), name)
+
+
+def folder_in(parent: Path, name: str) -> Path:
+    """Return the folder under `parent` of the run whose `folder_name` is `name`."""
+    folder = parent / name
     digest = _DIGEST_AT_END.search(name)
     if folder.exists() or not digest:
         return folder
@@ -70,6 +93,11 @@ def swept_folder(folder: Path, swept: Mapping[str, str]) -> Path:
 def identity(folder: str) -> str:
     """Return a text that is the same for two folders of a sweep if they hold one run, spelled in two ways."""
     return folder.rpartition(",id=")[2]
+
+
+def _tidy(paths: str) -> str:
+    """Normalise a path, or each of several that are joined by +."""
+    return "+".join(os.path.normpath(path) if path else path for path in paths.split("+"))
 
 
 def _spelled(value: object) -> str:

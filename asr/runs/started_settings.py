@@ -4,6 +4,7 @@ A run keeps its settings when a default has changed. It must not keep them again
 the user would then mistake the run's for. Such a command keeps its own settings, which claiming the folder refuses.
 """
 
+import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
@@ -12,8 +13,10 @@ from asr.progress import warn
 from asr.runs.folder import RunFolder
 from asr.runs.resuming import Tree, started_config, with_started_values
 from asr.settings import Settings, affects_training, flatten, training_values
-from asr.settings.keys import LR_SCALE, as_override, is_under
+from asr.settings.keys import LR_SCALE, PLACE_KEYS, as_override, is_under, with_values
 from asr.settings.overrides import key_of
+
+_KEEP_CHECKPOINTS = "train.keep_checkpoints"
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def keep_started_settings(
     if started is None or started.get("recipe") != settings.recipe:
         return settings
     try:
-        kept = Settings.parse(with_started_values(settings.values, started, _spelled_out(command, settings, started)))
+        tree = with_started_values(settings.values, started, _spelled_out(command, settings, started))
+        kept = Settings.parse(with_values(tree, _checkpoints_to_keep(command, settings, started)))
         check(kept)
         dropped = _dropped(command, folder)
     except UserError:
@@ -71,6 +75,14 @@ def keep_started_settings(
             f"In another exp_dir, this command would give {new or 'none of these'}."
         )
     return kept
+
+
+def _checkpoints_to_keep(command: TypedCommand, settings: Settings, started: Tree) -> dict[str, int]:
+    """Return the run's own number of kept checkpoints, if the command would lower it without saying so."""
+    stored = flatten(started).get(_KEEP_CHECKPOINTS)
+    if _KEEP_CHECKPOINTS in command.keys or not isinstance(stored, int) or stored <= settings.train.keep_checkpoints:
+        return {}
+    return {_KEEP_CHECKPOINTS: stored}
 
 
 def _dropped(command: TypedCommand, folder: RunFolder) -> set[str]:
@@ -91,6 +103,8 @@ def _spelled_out(command: TypedCommand, settings: Settings, started: Tree) -> se
     now = flatten(settings.values)
     before = flatten(started)
     typed |= {key.partition(".")[0] for key in typed if key.endswith("._target_") and now.get(key) != before.get(key)}
+    # A recipe of one's own may hold the path of its data, and is then where the user says that the data has moved.
+    typed |= {key for key in PLACE_KEYS if _exists(now.get(key)) and not _exists(before.get(key))}
     if command.names_the_folder:
         return typed
     if LR_SCALE in typed:
@@ -99,6 +113,10 @@ def _spelled_out(command: TypedCommand, settings: Settings, started: Tree) -> se
     if "model" in typed:
         typed.add("encoder")
     return typed
+
+
+def _exists(path: object) -> bool:
+    return isinstance(path, str) and os.path.exists(os.path.expanduser(path))
 
 
 def _is_another_choice(command: TypedCommand, group: str, settings: Settings, started: Tree) -> bool:

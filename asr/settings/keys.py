@@ -1,11 +1,18 @@
 """Works with settings as dotted keys, such as optim.lr, and knows which of them affect training."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 LR_SCALE = "optim.lr_scale"
+INIT_FROM = "train.init_from"
+
+# These two kinds of training setting may change in a run that has started: it may grow longer, and its data may move.
+LENGTH_KEYS = ("train.epochs", "train.max_steps")
+CORPUS_PLACE_KEYS = ("corpus.train", "corpus.dev")
+PLACE_KEYS = (*CORPUS_PLACE_KEYS, "lang.lexicon")
 
 # These say where and how a run is computed, not what. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (
@@ -26,6 +33,18 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def with_values(tree: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of nested sections in which the dotted keys of `values` are set."""
+    changed = copy.deepcopy(dict(tree))
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        section = changed
+        for each in sections:
+            section = section[each]
+        section[name] = value
+    return changed
 
 
 def is_under(key: str, name: str) -> bool:

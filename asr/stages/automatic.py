@@ -4,8 +4,7 @@ A recipe marks the first kind with `auto`. Both kinds are worked out once. After
 folder supplies them, so that the run goes on without its source, and does not change with the rules.
 """
 
-import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from asr.progress import note
 from asr.runs import RunFolder
 from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
-from asr.settings.keys import as_override
+from asr.settings.keys import as_override, with_values
 from asr.settings.sections import family_name, section_values
 from asr.stages import sizing
 from asr.stages.fine_tuning import read_source
@@ -61,7 +60,7 @@ def stand_ins() -> dict[str, Any]:
 def draft(tree: Tree) -> Settings:
     """Check the settings without reading any data. Keys that are `auto` get stand-in values."""
     values = stand_ins()
-    return Settings.parse(_with(tree, {key: values[key] for key in _marked_auto(tree)}))
+    return Settings.parse(with_values(tree, {key: values[key] for key in _marked_auto(tree)}))
 
 
 def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder) -> Settings:
@@ -95,7 +94,7 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder) -> Setti
         note(f"keeping the automatic settings of {folder.path}")
     else:
         values = _choose(settings, keys, source) | values
-    return Settings.parse(_with(tree, {key: values[key] for key in keys}))
+    return Settings.parse(with_values(tree, {key: values[key] for key in keys}))
 
 
 def _earlier_config(tree: Tree, folder: RunFolder) -> Tree | None:
@@ -111,14 +110,6 @@ def _earlier_config(tree: Tree, folder: RunFolder) -> Tree | None:
 def _marked_auto(tree: Tree) -> list[str]:
     allowed = stand_ins()
     return [key for key, value in flatten(tree).items() if key in allowed and value == AUTO]
-
-
-def _with(tree: Tree, values: Mapping[str, Any]) -> Tree:
-    tree = copy.deepcopy(tree)
-    for key, value in values.items():
-        section, name = key.split(".")
-        tree[section][name] = value
-    return tree
 
 
 def _inherit(tree: Tree, source: Tree, overridden: Collection[str]) -> Tree:
@@ -158,7 +149,7 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
     for key in keys:
         if key not in chosen:
             raise UserError(f"{key}=auto is not for {family.description}. Give a value.")
-    idle = family_of(Settings.parse(_with(settings.values, {key: chosen[key] for key in keys}))).idle_settings()
+    idle = family_of(Settings.parse(with_values(settings.values, {key: chosen[key] for key in keys}))).idle_settings()
     listed = " ".join(as_override(key, chosen[key]) for key in keys if key not in idle)
     note(f"from {profile.describe()}, these are chosen; an override replaces any of them:\n  {listed}")
     return chosen

@@ -16,13 +16,36 @@ from asr.runs import RunFolder
 from asr.stages.context import Context, once
 
 
-def read_source(init_from: str, family: str) -> SourceRun:
-    """Open the run that `train.init_from` names. It must be finished, and of the given family."""
-    folder = RunFolder(Path(init_from).expanduser())
+def _locate_source(init_from: str) -> tuple[RunFolder, Path]:
+    """Return the run and the checkpoint that `train.init_from` names. A run's folder stands for its final model."""
+    path = Path(init_from).expanduser()
+    if path.is_file():
+        owner = RunFolder.holding(path)
+        if owner is None:
+            raise UserError(
+                f"train.init_from: {path} is not in the checkpoints/ of a run. Its weights need that run's config.yaml "
+                "and lang/, which say what its layers and its output units are. Name the file inside its run's folder."
+            )
+        return owner, path
+    if path.suffix == ".pt" and not path.exists():
+        beside = sorted(each.name for each in path.parent.glob("*.pt"))
+        hint = f"Choose from {some(beside)}." if beside else "Name a checkpoint of a run, or its exp_dir."
+        raise UserError(f"train.init_from: {path} does not exist. {hint}")
+    folder = RunFolder(path)
     if not folder.config.is_file():
-        raise UserError(f"train.init_from: {folder.path} has no config.yaml. Name the exp_dir of a trained run.")
+        raise UserError(
+            f"train.init_from: {path} has no config.yaml. Name the exp_dir of a trained run, or one of its checkpoints."
+        )
     if not folder.model.is_file():
-        raise UserError(f"train.init_from: {folder.path} has no checkpoints/final.pt. Finish its training first.")
+        held = list(folder.stored_checkpoints().values())
+        other = f", or name one of its checkpoints: {some(held)}" if held else ""
+        raise UserError(f"train.init_from: {path} has no checkpoints/final.pt. Finish its training first{other}.")
+    return folder, folder.model
+
+
+def read_source(init_from: str, family: str) -> SourceRun:
+    """Open the run that `train.init_from` names, or whose checkpoint it names. It must be of the given family."""
+    folder, _ = _locate_source(init_from)
     try:
         settings = folder.read_model_settings()
     except UserError as error:
@@ -65,13 +88,18 @@ def _take_weights(context: Context, source: SourceRun, model: nn.Module, lang: L
     """Copy the source's averaged weights. Return the names of the tensors that stay random, in whole or in part."""
     folder = source.folder
     shared = context.family.shared_rows(lang, family_of(source.settings).read_lang(folder.lang))
-    transfer = copy_weights(model, folder.read_weights(folder.model), shared, context.family.training_heads)
+    _, checkpoint = _locate_source(str(context.settings.train.init_from))
+    try:
+        weights = folder.read_weights(checkpoint)
+    except KeyError:
+        raise UserError(f"train.init_from: {checkpoint} holds no averaged weights. Name another checkpoint.") from None
+    transfer = copy_weights(model, weights, shared, context.family.training_heads)
     if transfer.misfits:
         raise UserError(
-            f"train.init_from: the weights of {folder.path} do not fit this model, at {some(transfer.misfits)}. "
+            f"train.init_from: the weights of {checkpoint} do not fit this model, at {some(transfer.misfits)}. "
             "Leave out the overrides of model, encoder and features, and the run takes the source's."
         )
-    note(f"starting from the averaged weights of {folder.path}, which has learnt {shared.summary}")
+    note(f"starting from the averaged weights of {checkpoint}, which has learnt {shared.summary}")
     return transfer.still_random
 
 

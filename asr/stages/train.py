@@ -10,39 +10,53 @@ from asr.errors import TrainingDiverged, UserError, some
 from asr.families import Lang
 from asr.ops import use_kernels
 from asr.progress import note, warn
+from asr.runs import earlier
 from asr.runs.kept import keep_lengths
 from asr.runs.provenance import provenance
 from asr.settings import flatten, training_values
-from asr.stages import kernels, launch, prepare
+from asr.stages import extending, kernels, launch, prepare
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
+from asr.stages.same_data import accept_data, check_same_data
 from asr.training import dashboard, mlperf_log
 from asr.training.events import EventFile
 from asr.training.health import Diverged
 from asr.training.trainer import Trainer
 
+__all__ = ["check_same_data", "keep_for_transcribing", "run"]
+
 
 def run(context: Context) -> None:
-    check_same_data(context)
-    is_trained = context.folder.has_final_model()
+    context.ranks.on_rank_zero(partial(accept_data, context), takes_long=True)
+    is_trained = not extending.is_asked(context) and _reuses_finished_model(context)
     _check_ranks_see_the_same(context, is_trained)
     if is_trained:
-        note(f"reusing {context.folder.model}")
-    elif context.settings.parallel.layout == "single" or context.ranks.joined:
+        return
+    if context.settings.parallel.layout == "single" or context.ranks.joined:
         _train(context)
     else:
         launch.train_on_ranks(context)
 
 
-def check_same_data(context: Context) -> None:
-    """Refuse to go on with a run whose training data has changed since it started."""
+def _reuses_finished_model(context: Context) -> bool:
+    """Return whether training has finished, and say so. Refuse a finished run that lacks the weights to decode with."""
     folder = context.folder
-    if folder.can_resume() and folder.read_info().get("training_data") != prepare.training_data(context):
+    if folder.has_final_model():
+        note(f"reusing {folder.model}")
+        return True
+    if folder.has_step_checkpoint() or not folder.can_resume():
+        return False
+    held = folder.stored_checkpoints()
+    wanted = context.settings.decode.checkpoint
+    if wanted not in held:
+        choices = " or ".join(f"decode.checkpoint={name}" for name in held)
         raise UserError(
-            f"{folder.path} was trained on other data than the corpus holds now: "
-            "audio, transcripts or lexicon differ. Set another exp_dir, or restore the data."
+            f"{folder.path} has finished training, but {wanted}.pt is not in {folder.checkpoints}. To use the weights "
+            f"that it keeps, add {choices}. To train anew, set another exp_dir."
         )
+    note(f"training has finished; reusing {held[wanted]}")
+    return True
 
 
 def keep_for_transcribing(context: Context, lang: Lang) -> None:
@@ -89,8 +103,11 @@ def _train(context: Context) -> None:
 def _start(context: Context, state: dict[str, Any] | None) -> Trainer:
     lang = lang_stage.load(context)
     trainer = build_trainer(context, lang)
+    peak_learning_rate = trainer.optimizer.param_groups[0]["lr"]  # a checkpoint replaces it by that of its step
     if state:
         trainer.load_state_dict(state)
+    context.ranks.on_rank_zero(partial(extending.begin, context, trainer, peak_learning_rate), takes_long=True)
+    if state:
         note(f"resuming after step {trainer.position.step}")
     context.ranks.on_rank_zero(partial(_record_start, context, trainer, lang))
     _announce(context, trainer)
@@ -115,13 +132,17 @@ def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
         "failure": None,
     }
     if trainer.position.step:
+        folder.keep_damaged_checkpoints(trainer.position.step)
         earlier_calls = folder.read_info().get("resumed", [])
         folder.update_info(resumed=[*earlier_calls, {"step": trainer.position.step, **this_call}], **entries)
         return
-    folder.update_info(
-        parameters=_parameter_count(trainer), training_data=prepare.training_data(context), **this_call | entries
-    )
-    folder.begin_model(partial(context.family.write_lang, lang))
+    kept = earlier.keep_leftovers(folder)
+    if kept:
+        warn(f"no checkpoint can be resumed from, so training starts anew. What the folder held is kept in {kept}")
+    extending.point_out_shorter_run(context)
+    data = {"training_data": prepare.training_data(context), "dev_data": prepare.contents(context)["dev"]}
+    folder.update_info(parameters=_parameter_count(trainer), **data, **this_call | entries)
+    context.family.write_lang(lang, folder.lang)
     keep_for_transcribing(context, lang)
 
 

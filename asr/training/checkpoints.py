@@ -39,15 +39,20 @@ def load(path: Path, newest_version: int | None = None) -> dict[str, Any]:
         raise
     except Exception as error:  # damaged bytes bring out errors of every class
         reason = (str(error) or type(error).__name__).splitlines()[0]
-        raise DamagedCheckpoint(f"{path} is damaged ({reason}). Remove it and run the same command again.") from None
+        raise DamagedCheckpoint(f"{path} is damaged ({reason}). Restore it, or move it away and run again.") from None
     if newest_version is not None:
         check_format(path, version, newest_version)
     return state
 
 
-def has_begun(folder: Path) -> bool:
-    """Return whether `folder` holds a checkpoint to go on from. The best weights alone are not enough."""
-    return any(path.name != BEST for path in folder.glob("*.pt"))
+def step_paths(folder: Path) -> list[Path]:
+    """Return the checkpoints that training can go on from, oldest first. Other files hold no optimizer's state."""
+    return sorted(folder.glob(f"step-{'[0-9]' * 9}.pt"))
+
+
+def step_of(path: Path) -> int:
+    """Return the step after which one of the `step_paths` was written."""
+    return int(path.stem.removeprefix("step-"))
 
 
 class CheckpointFolder:
@@ -61,16 +66,13 @@ class CheckpointFolder:
         self._keep = keep
         self._version = version
 
-    def _paths(self) -> list[Path]:
-        return sorted(self._folder.glob(f"step-{'[0-9]' * 9}.pt"))
-
     def save(self, step: int, state: dict[str, Any]) -> None:
         newest = self._folder / f"step-{step:09}.pt"
         for path in self._folder.glob(".*.tmp"):  # left by a kill, and taking room
             path.unlink()
         save(newest, state, self._version)
         # A checkpoint of a later step is one that was found damaged, and must not push this one out.
-        up_to_this = [path for path in self._paths() if path <= newest]
+        up_to_this = [path for path in step_paths(self._folder) if path <= newest]
         for path in up_to_this[: -self._keep]:
             path.unlink()
 
@@ -79,7 +81,7 @@ class CheckpointFolder:
 
     def newest(self) -> dict[str, Any] | None:
         """Load the newest checkpoint that is not damaged. Return None if the folder has no checkpoint."""
-        paths = self._paths()
+        paths = step_paths(self._folder)
         for path in reversed(paths):
             try:
                 return load(path, self._version)
