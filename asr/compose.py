@@ -28,7 +28,7 @@ from asr.settings.catalogue import Catalogue
 from asr.settings.keys import LR_SCALE, is_under
 from asr.settings.overrides import Override, parse_overrides
 from asr.settings.sections import family_name, takes_encoder
-from asr.stages import automatic
+from asr.stages import automatic, moved_corpus
 
 Tree = dict[str, Any]
 
@@ -236,7 +236,7 @@ def _folder_name(command: Command, tree: Tree) -> str:
             named[change.key] = f"{change.value():.12g}"
         else:
             named[change.key] = values.get(change.key, change.text)
-    return naming.folder_name(named)
+    return moved_corpus.folder_name(named, tree)
 
 
 def _rivals(command: Command, folder: RunFolder, group: str) -> Iterator[Settings]:

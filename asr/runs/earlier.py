@@ -13,11 +13,12 @@ from asr.runs.folder import RunFolder, unused_path
 def keep_finished_model(folder: RunFolder) -> Path:
     """Put a finished run's model and results aside, and mark the run as unfinished. Return where they are."""
     kept = folder.earlier / f"step-{folder.read_info()['steps']}"
-    # If the final model is gone and the copy is there, this call has been made before, and was killed in its midst.
-    if folder.model.exists() or not kept.exists():
+    outdated = [path for path in (folder.model, folder.averaged_model) if path.exists()]
+    # If those are gone and the copy is there, this call has been made before, and was killed in its midst.
+    if outdated or not kept.exists():
         kept = _copy_run(folder, kept)
-    folder.model.unlink(missing_ok=True)
-    folder.averaged_model.unlink(missing_ok=True)
+    for path in outdated:
+        path.unlink()
     folder.mark_unfinished()
     return kept
 

@@ -52,7 +52,8 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
         k2_backend.check_device(context.device)
     with interruptible(), ranks.explaining_lost_contact(), ExitStack() as stack:
         _check_ranks_have_same_settings(context)
-        ranks.on_rank_zero(lambda: stack.enter_context(claim(context.folder, settings, context.device)))
+        after_training = numbers[0] > _number("train")
+        ranks.on_rank_zero(lambda: stack.enter_context(claim(context.folder, settings, context.device, after_training)))
         run_as = [settings.recipe, *settings.overrides, f"--stage={first}", f"--stop-stage={last}"]
         ranks.on_rank_zero(lambda: stack.enter_context(logging_command(context.folder, run_as)))
         for number in numbers:

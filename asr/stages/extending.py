@@ -80,7 +80,7 @@ def _describe(settings: Settings, trainer: Trainer, before: Horizon, peak: float
     for name, value in ramps_before.items():
         yield f"{name}: {value:.3g} at step {step}, then {ramps_after[name]:.3g} at step {step + 1}"
     if not _follows_the_same_course(settings, step, before, after, peak):
-        yield f"the steps so far were fitted to the shorter run, so this is not a run of {after.total_steps} from scratch"
+        yield f"the steps so far followed the shorter schedule, so an unbroken run of {after.total_steps} would differ"
 
 
 def _ramps(settings: Settings, progress: float) -> dict[str, float]:
@@ -110,7 +110,9 @@ def _record(folder: RunFolder, step: int, before: Horizon, after: Horizon) -> No
 def point_out_shorter_run(context: Context) -> None:
     """Warn if a run begins beside one that it could have extended, because the length is part of its folder's name."""
     path = context.folder.path
-    if not naming.is_named_after_overrides(path) or not changes.spells_out(context.settings, LENGTH_KEYS):
+    if context.folder.can_resume() or not naming.is_named_after_overrides(path):
+        return
+    if not changes.spells_out(context.settings, LENGTH_KEYS):
         return
     own = training_values(context.settings)
     shorter = {}

@@ -33,6 +33,7 @@ def run(context: Context) -> None:
     _check_ranks_see_the_same(context, is_trained)
     if is_trained:
         return
+    context.ranks.on_rank_zero(partial(extending.point_out_shorter_run, context))
     if context.settings.parallel.layout == "single" or context.ranks.joined:
         _train(context)
     else:
@@ -139,7 +140,6 @@ def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
     kept = earlier.keep_leftovers(folder)
     if kept:
         warn(f"no checkpoint can be resumed from, so training starts anew. What the folder held is kept in {kept}")
-    extending.point_out_shorter_run(context)
     data = {"training_data": prepare.training_data(context), "dev_data": prepare.contents(context)["dev"]}
     folder.update_info(parameters=_parameter_count(trainer), **data, **this_call | entries)
     context.family.write_lang(lang, folder.lang)

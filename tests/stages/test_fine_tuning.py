@@ -8,6 +8,7 @@ from own_data import TINY, command, write_folder
 from asr.cli import main
 from asr.compose import compose
 from asr.graphs.chain_lang import ChainLang
+from asr.runs import RunFolder
 from asr.stages import prepared_trainer
 from asr.stages.fine_tuning import freeze
 from asr.text.units import Units
@@ -82,9 +83,8 @@ def test_frozen_layers_stay_and_a_resumed_run_needs_no_source(asr_command, sourc
     unbroken, saved = weights(run, "model"), weights(source)
     for name, tensor in unbroken.items():
         assert torch.equal(tensor, saved[name]) == name.startswith(tuple(f"{each}." for each in frozen)), name
-    for path in set((run / "checkpoints").iterdir()) - {
-        run / "checkpoints/best.pt"
-    }:  # killed before its first step-*.pt
+    RunFolder(run).mark_unfinished()  # as if it was killed before its first step-*.pt
+    for path in set((run / "checkpoints").iterdir()) - {run / "checkpoints/best.pt"}:
         path.unlink()
     assert asr_command(*arguments)[0] == 0
     torch.testing.assert_close(weights(run, "model"), unbroken, rtol=0, atol=0)
