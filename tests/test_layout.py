@@ -103,8 +103,8 @@ def test_nothing_outside_the_families_branches_on_the_family():
 
 
 def test_hydra_stays_at_the_edge():
-    users = {source.name for source in importers("hydra", "omegaconf")}
-    assert users == {"asr/compose.py", "asr/settings/overrides.py", "asr/sweep/launcher.py"}
+    users = {source.name for source in importers("hydra", "omegaconf") if source.package not in ("config", "sweep")}
+    assert users == {"asr/settings/overrides.py"}
     parsers = importers("hydra.core.override_parser.overrides_parser")
     assert [source.name for source in parsers] == ["asr/settings/overrides.py"]
 

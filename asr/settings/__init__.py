@@ -1,6 +1,5 @@
 """A run's settings as typed objects, which are checked before any work starts. Nothing here reads data."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -9,7 +8,7 @@ from torch import nn
 
 from asr.data.corpus import Corpus
 from asr.devices import DEVICES
-from asr.errors import UserError, check_choice, check_range, suggestion
+from asr.errors import UserError, check_choice, check_range
 from asr.features import FrontEndSettings
 from asr.features.augment import AugmentSettings
 from asr.graphs.chain_lang import LangSettings
@@ -19,8 +18,9 @@ from asr.models.encoders import EncoderSettings
 from asr.optim.schedules import Schedule
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
+from asr.settings.key_names import suggesting_other_sections
 from asr.settings.keys import affects_training, flatten
-from asr.settings.schema import Field, UnknownKey, checked
+from asr.settings.schema import Field, checked
 from asr.settings.sections import SECTIONS, TOP_FIELDS, build_section, section_fields, section_values
 from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
@@ -91,16 +91,8 @@ class ModelSettings:
     @classmethod
     def parse(cls, tree: dict[str, Any]) -> Self:
         """Check plain settings and build their objects. Sections that this class lacks are not looked at."""
-        try:
+        with suggesting_other_sections(tree):
             return cls._parse(tree)
-        except UnknownKey as error:
-            # The name may be right and its section wrong, as in lr or train.lr for optim.lr.
-            name = error.key.rpartition(".")[2]
-            keys = [*flatten(tree), *_encoder_keys(tree)]
-            homes = [key for key in keys if key.rpartition(".")[2] == name and key != error.key]
-            if homes and not error.key.startswith("optim.groups."):
-                raise UnknownKey(error.key, suggestion(homes[0], homes), error.known) from None
-            raise
 
     @classmethod
     def _parse(cls, tree: dict[str, Any]) -> Self:
@@ -150,14 +142,6 @@ class Settings(ModelSettings):
     def in_folder(self, exp_dir: Path | str) -> "Settings":
         """Return the same settings with another `exp_dir`."""
         return replace(self, exp_dir=str(exp_dir), values=self.values | {"exp_dir": str(exp_dir)})
-
-
-def _encoder_keys(tree: dict[str, Any]) -> list[str]:
-    """Return every key of the chosen encoder. Its file may list none, and a built-in encoder has them under `model`."""
-    target = flatten(tree).get("encoder._target_")
-    with suppress(UserError):
-        return [f"encoder.{key}" for key in section_fields("encoder", target)] if target else []
-    return []
 
 
 def with_own_defaults(tree: dict[str, Any]) -> dict[str, Any]:

@@ -23,11 +23,11 @@ _OVERRIDE = re.compile(r"(?P<prefix>\+*|~)(?P<key>[^\s=~+]+)(=(?P<text>.*))?", r
 # Hydra's grammar refuses brackets, '=' and accents without a second layer of quotes. These keys need none.
 _TEXT_KEYS = re.compile(
     r"exp_dir|cache_dir|lang\.lexicon|lm\.(arpa|text)|corpus\.(root|train|dev|test|url|\w*sha256|\w+_column)"
-    r"|train\.init_from|optim\.groups\.\w+\.match"
+    r"|train\.init_from|optim\.groups\.\w+\.match|hydra\.(run|sweep)\.dir"
 )
 _QUOTED = re.compile(r"(['\"]).*\1", re.DOTALL)
 
-_NEVER_SWEPT = ("exp_dir", "cache_dir", "hydra.searchpath")
+_NEVER_SWEPT = ("exp_dir", "cache_dir", "hydra.searchpath", "hydra.run.dir", "hydra.sweep.dir")
 _PATH_PREFIXES = ("corpus.", "lang.", "lm.", "train.init_from")
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
 # A quoted text, an escaped character, or any other character. A quote opens only at the start of an element, so that
@@ -103,10 +103,7 @@ def swept_values(override: Override, choices_of: Callable[[str], Sequence[str]])
 
     `choices_of` returns the choices of a group, which glob() selects from.
     """
-    if override.text is None or override.key in _NEVER_SWEPT:
-        return [override]
-    # The names of runs' folders hold commas.
-    if override.key.startswith(_PATH_PREFIXES) and os.path.exists(os.path.expanduser(override.text)):
+    if override.text is None or _is_one_path(override.key, override.text):
         return [override]
     texts = _split_at_commas(override.text)
     if len(texts) == 1 and _SWEEP_FUNCTION.fullmatch(override.text):
@@ -115,6 +112,18 @@ def swept_values(override: Override, choices_of: Callable[[str], Sequence[str]])
         fault = "an empty value" if texts else "no value"
         raise UserError(f"{override} has {fault}. Write {override.key}=A,B without spaces.")
     return [Override(override.key, text) for text in texts]
+
+
+def is_swept(override: Override) -> bool:
+    """Return whether an override lists several values, or has a function such as range() or interval() give them."""
+    if override.text is None or _is_one_path(override.key, override.text):
+        return False
+    return len(_split_at_commas(override.text)) > 1 or _SWEEP_FUNCTION.fullmatch(override.text) is not None
+
+
+def _is_one_path(key: str, text: str) -> bool:
+    """Return whether any commas in a value are part of a path. The names of runs' folders hold commas."""
+    return key in _NEVER_SWEPT or (key.startswith(_PATH_PREFIXES) and os.path.exists(os.path.expanduser(text)))
 
 
 def _split_at_commas(text: str) -> list[str]:
@@ -141,7 +150,7 @@ def _evaluate_function(key: str, text: str, choices_of: Callable[[str], Sequence
     if not parsed.is_sweep_override():
         return [text]
     if parsed.is_interval_sweep():
-        raise UserError(f"{key}={text} is continuous. List the values, or use range().")
+        raise UserError(f"{key}={text} is continuous. List the values, use range(), or add hydra/sweeper=optuna.")
     if text.startswith("glob("):
         return list(parsed.value().filter(list(choices_of(key))))  # type: ignore[union-attr]
     return list(itertools.islice(parsed.sweep_string_iterator(), MOST_SWEPT_VALUES + 1))

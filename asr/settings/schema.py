@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import yaml
@@ -85,15 +85,21 @@ def _descriptions(cls: type) -> dict[str, str]:
     return found
 
 
+def check_names(section: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise `UnknownKey` for the first of a section's given keys that is not known."""
+    prefix = f"{section}." if section else ""
+    for key in given:
+        if key not in known:
+            hint = suggestion(f"{prefix}{key}", (prefix + name for name in known))
+            raise UnknownKey(f"{prefix}{key}", hint, list(known))
+
+
 def checked(section: str, given: object, fields: Mapping[str, Field], fill: bool = True) -> dict[str, Any]:
     """Return the given values, each converted to its field's type. With `fill`, missing keys get their defaults."""
     prefix = f"{section}." if section else ""
     if not isinstance(given, dict):
         raise UserError(f"{section}={given} is not allowed: {section} is a section, so set {prefix}KEY=VALUE")
-    for key in given:
-        if key not in fields:
-            hint = suggestion(f"{prefix}{key}", (prefix + name for name in fields))
-            raise UnknownKey(f"{prefix}{key}", hint, list(fields))
+    check_names(section, given, fields)
     values = {}
     for key, field in fields.items():
         if key not in given and not fill:
