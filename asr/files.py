@@ -1,19 +1,23 @@
 """Reading users' text files, and writing our own so that a crash leaves the old file whole."""
 
+import errno
 import io
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from xopen import xopen
 
-from asr.errors import UserError
+from asr.errors import UserError, explaining_full_disk
 
 _BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
+_READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
+_NOT_A_FOLDER = errno.ENOTDIR, errno.EEXIST
+_SPARE_BYTES = 2**16  # more than is left in the last block of a file, on any usual file system
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -74,16 +78,38 @@ def _check_size(path: Path, size: int, max_bytes: int | None) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once the block has succeeded."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Yield a scratch path, which takes the place of `path` once the block has succeeded.
+
+    If the disk fills, the error names `path`.
+    """
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with explaining_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            with unless_read_only():
+                scratch.unlink(missing_ok=True)
+
+
+def check_room(path: Path) -> None:
+    """Raise the `OSError` of a full disk if the file cannot grow.
+
+    This gives the cause when a library or a program has failed to write the file, and does not tell why.
+    """
+    with path.open("ab") as file:
+        size = file.tell()
+        file.write(bytes(_SPARE_BYTES))
+        file.truncate(size)
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    """Write a binary file in one step."""
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -105,6 +131,15 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is damaged ({error}). Restore it, or remove its folder and run again.") from None
 
 
+def read_memo(path: Path) -> dict[str, Any]:
+    """Read a JSON object that only saves work. If the file is missing or damaged, the object is empty."""
+    with suppress(OSError, UserError):
+        content = read_json(path)
+        if isinstance(content, dict):
+            return content
+    return {}
+
+
 def check_format(path: Path, found: object, supported: int) -> None:
     """Refuse a stored file whose format version is newer than `supported`, or is not a version at all.
 
@@ -124,6 +159,40 @@ def check_format(path: Path, found: object, supported: int) -> None:
 def make_folder(path: Path, setting: str) -> None:
     """Make a folder and its parents. If that fails, the error names the `setting` that chose the path."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        with explaining_full_disk(path):
+            path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if error.errno is None:  # a full disk, which has been explained
+            raise
         raise UserError(f"{setting}: cannot make the folder {path} ({error.strerror}). Choose another.") from None
+
+
+@contextmanager
+def unless_read_only() -> Iterator[None]:
+    """Leave the block at the first write that is not allowed. This is for writes that only save work later."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _READ_ONLY + _NOT_A_FOLDER:
+            raise
+
+
+@contextmanager
+def explaining_read_only_cache(cache_dir: Path, need: str) -> Iterator[None]:
+    """Turn a refusal to write under `cache_dir` into a `UserError`. `need` says why something must be written."""
+    try:
+        yield
+    except OSError as error:
+        refused = Path(os.fsdecode(error.filename2 or error.filename or cache_dir)).resolve()
+        root = cache_dir.resolve()
+        is_of_cache = refused.is_relative_to(root) or root.is_relative_to(refused)
+        if is_of_cache and error.errno in _READ_ONLY:
+            raise UserError(
+                f"{need}, but cache_dir={cache_dir} is read-only ({error.strerror}). Set another cache_dir, or have "
+                "someone who may write there run this command with --stop-stage 3."
+            ) from None
+        if is_of_cache and error.errno in (*_NOT_A_FOLDER, errno.ENAMETOOLONG, errno.ELOOP):
+            raise UserError(
+                f"cache_dir: cannot make the folder {refused} ({error.strerror}). Choose another."
+            ) from None
+        raise

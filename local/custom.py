@@ -22,7 +22,7 @@ from asr.data.corpus import Corpus, Parts
 from asr.data.manifests import make_recording
 from asr.data.utterance import SETS
 from asr.errors import SettingError, UserError, check_choice, check_fields, check_range
-from asr.files import write_text
+from asr.files import unless_read_only, write_text
 from asr.text.normalise import Normaliser
 
 HELD_OUT = "held-out"
@@ -154,6 +154,9 @@ class Custom(Corpus):
     def part(self, name: str) -> str:
         return name
 
+    def usual_spelling(self, name: str) -> str:
+        return "+".join(map(os.path.realpath, self._paths(name))) or HELD_OUT
+
     def home(self, root: Path) -> Path:
         if self.root and not Path(self.root).expanduser().is_dir():
             raise UserError(f"corpus.root: {self.root} is not a folder. Name the one that audio paths start from.")
@@ -250,8 +253,11 @@ class Custom(Corpus):
         shown = lines[:_SHOWN_FAULTS]
         if len(lines) > len(shown):
             listing = store / f"unusable_{short_hash(lines)}.txt"
-            write_text(listing, "\n".join(lines) + "\n")
-            shown.append(f"and {len(lines) - len(shown)} more; {listing} lists them all")
+            rest = f"and {len(lines) - len(shown)} more"
+            with unless_read_only():
+                write_text(listing, "\n".join(lines) + "\n")
+                rest += f"; {listing} lists them all"
+            shown.append(rest)
         raise UserError(
             f"{len(lines)} utterance(s) cannot be used. Fix them, or set corpus.skip_bad=true to skip and count them. "
             "Relative audio paths start from corpus.root, the manifest's folder or the working folder."

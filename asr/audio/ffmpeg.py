@@ -9,12 +9,11 @@ from typing import Any
 
 import av
 import numpy as np
-import soundfile
 from av.container import InputContainer
 
 from asr.audio.faults import AudioFault, NoSamples
 from asr.audio.resized_file import ResizedFile
-from asr.files import atomic
+from asr.audio.sndfile import writing_audio
 
 MP3 = "mp3"
 _OPTIONS = {
@@ -72,17 +71,9 @@ def _write_frames(frames: Iterator[av.AudioFrame], copy: Path) -> None:
     channels = len(first.layout.channels)
     # Lossy codecs decode to floats, for which 16 bits are enough.
     has_24_bits = first.format.name.startswith("s32")
-    with (
-        atomic(copy) as scratch,
-        soundfile.SoundFile(
-            scratch,
-            "w",
-            first.sample_rate,
-            channels,
-            subtype="PCM_24" if has_24_bits else "PCM_16",
-            format="FLAC" if channels <= _MAX_FLAC_CHANNELS else "RF64",
-        ) as file,
-    ):
+    subtype = "PCM_24" if has_24_bits else "PCM_16"
+    container = "FLAC" if channels <= _MAX_FLAC_CHANNELS else "RF64"
+    with writing_audio(copy, first.sample_rate, channels, subtype, container) as file:
         # Files that were joined may differ in sample rate or channels. Each part is converted to those of the first.
         for _, part in itertools.groupby(itertools.chain([first], frames), _frame_format):
             converter = av.AudioResampler("s32" if has_24_bits else "s16", first.layout, first.sample_rate)

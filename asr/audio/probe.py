@@ -27,7 +27,7 @@ from asr.audio.sndfile import (
     read_blocks,
     read_windows,
 )
-from asr.files import atomic
+from asr.files import atomic, check_room
 
 _QUIET_CHANNEL = 0.1  # the loudest channel is used if the first has less than this fraction of its energy
 _WINDOWS = 20  # at most this many windows of a file are measured to compare its channels
@@ -79,6 +79,7 @@ def probe_command(command: str, copy: Path) -> Probe:
     """Run a shell command that writes audio to standard output, keep that at `copy`, and probe it."""
     with atomic(copy) as scratch, scratch.open("wb") as file:
         done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE)
+        check_room(scratch)  # or a full disk would pass for a fault of this recording
     try:
         if done.returncode:
             last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

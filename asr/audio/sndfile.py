@@ -1,7 +1,10 @@
-"""Reading through a whole file with libsndfile, in bounded memory."""
+"""Reading through a whole file and writing one with libsndfile, in bounded memory."""
 
+import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import soundfile
 from numpy.typing import NDArray
@@ -17,6 +20,38 @@ class SequentialFile(soundfile.SoundFile):
 
     def seekable(self) -> bool:
         return False
+
+
+class _ForgivingFile(io.FileIO):
+    """A file that keeps the error of a failed write for later, since it cannot be raised through libsndfile."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content)
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(content)
+
+
+@contextmanager
+def writing_audio(
+    path: Path, sample_rate: int, channels: int, subtype: str, container: str
+) -> Iterator[soundfile.SoundFile]:
+    """Yield a new audio file, which takes the place of `path` once it is whole. A failed write raises its `OSError`.
+
+    Left to itself, libsndfile reports a full disk like damaged audio, or not at all.
+    """
+    with atomic(path) as scratch, _ForgivingFile(scratch, "w+") as file:
+        try:
+            with soundfile.SoundFile(file, "w", sample_rate, channels, subtype, format=container) as audio:
+                yield audio
+        finally:
+            if file.failure:
+                raise file.failure
 
 
 def read_blocks(file: soundfile.SoundFile, dtype: str) -> Iterator[NDArray]:
@@ -48,10 +83,7 @@ def count_samples(file: soundfile.SoundFile) -> int:
 
 def copy_as_flac(file: soundfile.SoundFile, copy: Path) -> int:
     """Decode the rest of an open file into a 16-bit FLAC file, and return the number of samples in each channel."""
-    with (
-        atomic(copy) as scratch,
-        soundfile.SoundFile(scratch, "w", file.samplerate, file.channels, format="FLAC") as decoded,
-    ):
+    with writing_audio(copy, file.samplerate, file.channels, "PCM_16", "FLAC") as decoded:
         for block in read_blocks(file, "int16"):
             decoded.write(block)
         return int(decoded.frames)

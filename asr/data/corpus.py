@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from asr.errors import SettingError
@@ -101,6 +101,10 @@ class Corpus:
     def part(self, name: str) -> str:
         """Return the name of the part that serves as the set "train", "dev" or "test"."""
         return str(getattr(self, name))
+
+    def usual_spelling(self, name: str) -> str:
+        """Return the setting "train", "dev" or "test" in one spelling for all that mean the same, for cache keys."""
+        return "+".join(PurePath(part).as_posix() for part in str(getattr(self, name)).split("+"))
 
     def normalise(self, text: str) -> str:
         """Normalise text as `prepare` normalises transcripts. It is applied to a language model's text too."""

@@ -14,6 +14,7 @@ from asr.audio.sndfile import explain
 from asr.audio.truncation import check_header
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
+from asr.files import atomic
 from asr.processes import map_files
 
 # In order of preference, lossless first. These are the formats that training reads without a decoded copy.
@@ -53,7 +54,11 @@ def utterance_of(cut: MonoCut) -> Utterance:
 def write_manifest(path: Path, cuts: Iterable[MonoCut]) -> None:
     """Write cuts as a gzipped lhotse manifest."""
     # Given a path, lhotse would write in the locale's encoding, and fail on a file name that is not valid UTF-8.
-    with gzip.open(path, "wb", compresslevel=1) as file:
+    with (
+        atomic(path) as scratch,
+        scratch.open("wb") as packed,
+        gzip.GzipFile(path.name, "wb", compresslevel=1, fileobj=packed) as file,
+    ):
         CutSet.from_cuts(cuts).to_jsonl(codecs.getwriter("utf-8")(file, "backslashreplace"))
 
 

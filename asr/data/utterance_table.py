@@ -7,7 +7,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from asr.data.arrays import map_array, write_array
 from asr.data.utterance import Utterance
+from asr.integrity import DamagedFile
 
 # The strings of all utterances lie end to end in texts.npy. A row's "bounds" are where its own begin and end.
 _TEXTS = ("id", "text", "speaker", "audio")
@@ -25,9 +27,19 @@ def write_table(folder: Path, utterances: Sequence[Utterance]) -> None:
     rows["bounds"] = ends[first_text_of_row[:, None] + np.arange(len(_TEXTS) + 1)]
     for name in "start", "duration", "channel":
         rows[name] = [getattr(utterance, name) for utterance in utterances]
-    folder.mkdir()
-    np.save(folder / "rows.npy", rows)
-    np.save(folder / "texts.npy", np.frombuffer(b"".join(texts), np.uint8))
+    write_array(folder / "rows.npy", rows)
+    write_array(folder / "texts.npy", np.frombuffer(b"".join(texts), np.uint8))
+
+
+def check_table(folder: Path) -> None:
+    """Raise `DamagedFile` if a table shows signs of damage. This serves for one that has no checksums."""
+    rows = map_array(folder / "rows.npy")
+    texts = map_array(folder / "texts.npy")
+    bounds = rows["bounds"]
+    if (bounds[1:, 0] != bounds[:-1, -1]).any() or bounds[-1, -1] != len(texts):
+        raise DamagedFile(folder / "rows.npy", "is damaged")
+    if not texts.all():
+        raise DamagedFile(folder / "texts.npy", "is damaged")
 
 
 class UtteranceTable(Sequence[Utterance]):
@@ -35,8 +47,8 @@ class UtteranceTable(Sequence[Utterance]):
 
     def __init__(self, folder: Path, indices: NDArray | None = None) -> None:
         self._folder = folder
-        self._rows = np.asarray(np.load(folder / "rows.npy", mmap_mode="r"))
-        self._texts = np.load(folder / "texts.npy", mmap_mode="r").data
+        self._rows = map_array(folder / "rows.npy")
+        self._texts = map_array(folder / "texts.npy").data
         self._indices = np.arange(len(self._rows)) if indices is None else indices
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,8 +14,8 @@ from asr.errors import UserError
 from asr.families import Lang
 from asr.families.trained import TrainedRun
 from asr.inference.decoding import Decoder, Weights
+from asr.integrity import file_sha256
 from asr.progress import note, warn
-from asr.runs.cache import file_sha256
 from asr.runs.kept import KeptLm
 from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.settings.catalogue import Catalogue

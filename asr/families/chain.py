@@ -14,6 +14,7 @@ from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
 from asr.families import chain_graph, chain_lang
 from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
+from asr.families.lang_checksums import verify_checksums, write_checksums
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, TOLERATED_TOO_FAST, Profile
 from asr.families.transfer import Rows, SharedRows, rows_by_name
 from asr.graphs.chain_lang import ChainLang
@@ -26,7 +27,6 @@ from asr.inference.decoding import DecodedBatch
 from asr.models.chain import ChainModel
 from asr.progress import note
 from asr.runs import RunFolder
-from asr.runs.kept import KeptLm
 from asr.search import DecodeSettings
 from asr.settings import ModelSettings
 
@@ -73,10 +73,12 @@ class ChainFamily(Family[ChainLang, ChainModel]):
         return chain_lang.read_lang(entry.folder)
 
     def read_lang(self, folder: Path) -> ChainLang:
+        verify_checksums(folder)
         return chain_lang.read_lang(folder)
 
     def write_lang(self, lang: ChainLang, folder: Path) -> None:
         chain_lang.write_lang(lang, folder)
+        write_checksums(folder, ChainLang.FILES)
 
     def spelling(self, lang: ChainLang) -> Spelling:
         pronouncer = lang.pronouncer
@@ -150,11 +152,7 @@ class ChainFamily(Family[ChainLang, ChainModel]):
         return {"graph": chain_graph.graph_entry(self.settings, corpus, lang).key}
 
     def keep_lm(self, lang: ChainLang, corpus: PreparedCorpus, folder: RunFolder) -> None:
-        kept = KeptLm(folder)
-        key = chain_graph.graph_entry(self.settings, corpus, lang).key
-        if kept.key() != key:
-            cached = chain_graph.graph_folder(self.settings, corpus, lang)
-            kept.keep(key, {name: cached / name for name in DecodingGraph.FILES})
+        chain_graph.keep_graph(self.settings, corpus, lang, folder)
 
     def shared_rows(self, lang: ChainLang, source_lang: ChainLang) -> SharedRows:
         rows = _pdf_rows(lang, source_lang)

@@ -5,6 +5,7 @@ The graph has a cache entry of its own, so that another word language model need
 
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from asr.graphs import hclg
 from asr.graphs.chain_lang import ChainLang
 from asr.graphs.hclg import DecodingGraph
 from asr.graphs.pronouncer import Pronouncer
+from asr.integrity import DamagedFile, stamps_of
 from asr.progress import bar, note, warn
 from asr.runs import RunFolder
 from asr.runs.cache import Entry, content_digest, find_entry
@@ -48,8 +50,10 @@ def graph_entry(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang
 
 def make_graph(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang) -> None:
     """Fill the graph's cache entry if need be, and report on it."""
+    named_files = {"lm.arpa": settings.lm.arpa, "lm.text": settings.lm.text}
+    sources = stamps_of(input_file(key, name) for key, name in named_files.items() if name)
     entry = graph_entry(settings, corpus, lang)
-    entry.fill(partial(_build, settings, corpus, lang))
+    entry.fill(partial(_build, settings, corpus, lang), sources=sources, adopt=DecodingGraph.load)
     report(entry)
     known = set(DecodingGraph.load(entry.folder).words)
     words = [word for utterance in corpus.dev for word in lang.pronouncer.split(utterance.text)]
@@ -66,17 +70,30 @@ def graph_folder(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLan
     return entry.folder
 
 
+def keep_graph(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang, folder: RunFolder) -> None:
+    """Copy the graph into the run's folder, unless a whole copy is there."""
+    kept = KeptLm(folder)
+    key = graph_entry(settings, corpus, lang).key
+    if kept.key() == key:
+        with suppress(DamagedFile):  # an older copy has no checksums, so only loading it can show damage
+            DecodingGraph.load(kept.folder)
+            return
+    cached = graph_folder(settings, corpus, lang)
+    kept.discard()
+    kept.keep(key, {name: cached / name for name in DecodingGraph.FILES})
+
+
 def kept_graph(settings: ModelSettings, folder: RunFolder, key_on_dev: str | None) -> tuple[DecodingGraph, str]:
     """Return the graph that a run's folder keeps, and its key. Without one, dev's graph is sought in the cache."""
     kept = KeptLm(folder)
     key = kept.key()
     if key:
         return DecodingGraph.load(kept.folder), key
-    fault = f"{folder.path} holds no whole decoding graph"
+    fault = f"{kept.folder} holds no whole decoding graph ({' and '.join(DecodingGraph.FILES)})"
     cure = "Repeat the run's `asr run` command with --stage decode, which adds it"
     cached = find_entry(settings.cache_path, _STAGE, key_on_dev) if key_on_dev else None
     if not key_on_dev or not cached:
-        raise UserError(f"{fault}, nor does its cache. {cure}, or give its cache_dir=DIR, or any lm.arpa=FILE.")
+        raise UserError(f"{fault}, nor does the cache. {cure}, or give its cache_dir=DIR, or any lm.arpa=FILE.")
     warn(f"{fault}, so that of {cached} is used. {cure}.")
     return DecodingGraph.load(cached), key_on_dev
 

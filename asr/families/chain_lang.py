@@ -1,5 +1,6 @@
 """Makes a chain model's lang in the cache: its pronunciations, its tree of pdfs and its denominator graph."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import Any
 
 from asr.errors import UserError, some, suggestion
 from asr.families.base import PreparedCorpus
-from asr.files import check_format, read_json, write_text
+from asr.files import check_format, write_text
 from asr.graphs.chain_lang import ChainLang
 from asr.graphs.pronouncer import NOISE, Pronouncer
 from asr.graphs.tree import UNSEEN
+from asr.integrity import stamps_of
 from asr.progress import bar, note, warn
 from asr.runs.cache import Entry, content_digest
 from asr.runs.migrations import current_format, upgrade
@@ -74,8 +76,10 @@ def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
 
 def make_lang(settings: ModelSettings, corpus: PreparedCorpus) -> None:
     """Fill the lang's cache entry if need be, and report on it."""
+    lexicon = settings.lang.lexicon
+    sources = {} if lexicon in _BUILT_IN_LEXICONS else stamps_of([input_file("lang.lexicon", lexicon)])
     entry = lang_entry(settings, corpus)
-    entry.fill(partial(_build, settings, corpus))
+    entry.fill(partial(_build, settings, corpus), sources=sources, adopt=read_lang)
     report(entry)
 
 
@@ -90,8 +94,8 @@ def read_lang(folder: Path) -> ChainLang:
 
 
 def _read_upgraded(path: Path) -> dict[str, Any]:
-    record = read_json(path)
-    check_format(path, record.get("format"), current_format("chain lang"))
+    record = json.loads(path.read_bytes())
+    check_format(path, record["format"], current_format("chain lang"))
     return upgrade("chain lang", record, path)
 
 

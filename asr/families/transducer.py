@@ -14,11 +14,13 @@ from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.families import transducer_lang
 from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
+from asr.families.lang_checksums import verify_checksums, write_checksums
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, Profile
 from asr.families.transfer import SharedRows, rows_by_name
 from asr.features.fbank import FeatureSettings
 from asr.inference.decoding import DecodedBatch
 from asr.inference.transducer_decoder import TransducerDecoder
+from asr.integrity import file_sha256
 from asr.models.transducer import Transducer, subsampling_of
 from asr.progress import warn
 from asr.runs import RunFolder
@@ -80,7 +82,12 @@ class TransducerFamily(Family[Lang, Transducer]):
         return transducer_lang.cached_lang(self.settings, corpus, source, self._learns_phones)
 
     def read_lang(self, folder: Path) -> Lang:
-        return Lang.load(folder, self.settings.units.kind)
+        verify_checksums(folder)
+        return Lang.load(folder, self.settings.units.kind, self._learns_phones)
+
+    def write_lang(self, lang: Lang, folder: Path) -> None:
+        lang.save(folder)
+        write_checksums(folder, Lang.FILES)
 
     def spelling(self, lang: Lang) -> Spelling:
         @cache
@@ -126,8 +133,16 @@ class TransducerFamily(Family[Lang, Transducer]):
         if other_lm and self.settings.lm.arpa and not self.uses_lm():
             raise UserError("lm.arpa needs decode=beam: greedy search has no use for a language model")
         kept = KeptLm(folder)
-        if self.uses_lm() and not other_lm and kept.key():
-            return self._decoder_with(lang.units, kept.folder / _KEPT_ARPA)
+        if self.uses_lm() and not other_lm:
+            copy = kept.folder / _KEPT_ARPA
+            key = kept.key()
+            if key and key == file_sha256(copy):
+                return self._decoder_with(lang.units, copy)
+            fault = f"{folder.path} holds no whole copy of its language model in {copy}"
+            cure = "Repeat the run's `asr run` command with --stage decode, which adds it"
+            if not Path(str(self.settings.lm.arpa)).expanduser().is_file():
+                raise UserError(f"{fault}, and {self.settings.lm.arpa} is gone. Give lm.arpa=FILE, or lm.arpa=null.")
+            warn(f"{fault}, so {self.settings.lm.arpa} is used. {cure}.")
         return self._decoder_with(lang.units, self._arpa())
 
     def _decoder_with(self, units: Units, arpa: Path | None) -> TransducerDecoder:
@@ -158,10 +173,12 @@ class TransducerFamily(Family[Lang, Transducer]):
 
     def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:
         arpa = self._arpa()
+        kept = KeptLm(folder)
+        key = kept.key()
+        if not arpa or (key and key != file_sha256(kept.folder / _KEPT_ARPA)):
+            kept.discard()
         if arpa:
-            KeptLm(folder).keep(content_digest(self.settings.cache_path, arpa), {_KEPT_ARPA: arpa})
-        else:
-            KeptLm(folder).discard()
+            kept.keep(content_digest(self.settings.cache_path, arpa), {_KEPT_ARPA: arpa})
 
     def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:
         token_rows = rows_by_name(lang.units.symbols, source_lang.units.symbols)

@@ -9,7 +9,9 @@ from typing import Any
 
 from asr.errors import UserError, some
 from asr.families.base import PreparedCorpus, SourceRun
+from asr.families.lang_checksums import verify_checksums
 from asr.families.profile import TOLERATED_TOO_FAST, Profile
+from asr.integrity import DamagedFile
 from asr.models.transducer import subsampling_of
 from asr.progress import bar, note
 from asr.runs.cache import Entry
@@ -35,7 +37,8 @@ def make_lang(settings: ModelSettings, corpus: PreparedCorpus, source: SourceRun
     kept = _kept_units(settings.units, corpus, source)
     entry = _entry(settings, corpus, with_phones)
     if kept is None or with_phones:
-        entry.fill(partial(_build, settings.units, corpus, with_phones))
+        adopt = partial(Lang.load, kind=settings.units.kind, with_phones=with_phones)
+        entry.fill(partial(_build, settings.units, corpus, with_phones), adopt=adopt)
     lang = _combined(entry, settings.units, kept, with_phones)
     phones = f", {lang.ctc_classes - 1} phones" if lang.lexicon else ""
     origin = "" if kept is None else "fine-tuning with "
@@ -62,7 +65,7 @@ def _combined(entry: Entry, settings: UnitSettings, kept: Units | None, with_pho
     if kept is not None and not with_phones:
         return Lang(kept, None)
     entry.result()
-    fitted = Lang.load(entry.folder, settings.kind)
+    fitted = Lang.load(entry.folder, settings.kind, with_phones)
     return fitted if kept is None else Lang(kept, fitted.lexicon)
 
 
@@ -73,10 +76,21 @@ def _kept_units(settings: UnitSettings, corpus: PreparedCorpus, source: SourceRu
     theirs = source.settings.units
     if theirs.kind != settings.kind or (theirs.kind == "sentencepiece" and theirs != settings):
         return None
-    units = Units.load(source.folder.lang, theirs.kind)
+    units = _units_of(source)
     if source.is_own or _spells(units, {word for utterance in corpus.train for word in utterance.text.split()}):
         return units
     return None
+
+
+def _units_of(source: SourceRun) -> Units:
+    try:
+        verify_checksums(source.folder.lang)
+        return Units.load(source.folder.lang, source.settings.units.kind)
+    except DamagedFile as damage:
+        if not source.is_own:
+            raise
+        # A fine-tuned run may have taken its units from another run, so they cannot be made again from its data.
+        raise UserError(f"{damage.finding}. Restore it from a copy, or from the run of train.init_from.") from None
 
 
 def _spells(units: Units, words: Iterable[str]) -> bool:
@@ -112,7 +126,7 @@ def choose_units(
     A source's units are kept if they spell the text. Otherwise the choice is the shortest units that leave each token
     an output frame, starting from a vocabulary size that the amount of text can teach.
     """
-    if source and _spells(Units.load(source.folder.lang, source.settings.units.kind), map(normalise, profile.words)):
+    if source and _spells(_units_of(source), map(normalise, profile.words)):
         return source.settings.units
     letters = len({letter for word in profile.words for letter in word})
     fewest = letters + _pieces_beyond_letters(profile.hours)

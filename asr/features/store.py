@@ -1,27 +1,54 @@
-"""The cached features of one set: all frames in one float32 file, in the order of the manifest."""
+"""The cached features of one set: all frames in one float32 file, in the order of the manifest.
+
+Each utterance has a checksum, which is verified whenever it is read. So a large set need never be read whole.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from asr.data.arrays import map_array, write_array
+from asr.files import atomic
+from asr.integrity import DamagedFile
+from asr.progress import bar
+
+FRAMES = "frames.f32"
+_OFFSETS = "offsets.npy"
+_CHECKSUMS = "checksums.npy"  # an entry of version 1 lacks it
 _DTYPE = np.dtype("<f4")
 
 
 def write_features(folder: Path, features: Iterable[Tensor]) -> None:
     """Store each utterance's features (frames, bins) in `folder`, for `FeatureStore` to read."""
     offsets = [0]
-    with (folder / "frames.f32").open("wb") as file:
+    checksums = []
+    with atomic(folder / FRAMES) as scratch, scratch.open("wb") as file:
         for matrix in features:
-            file.write(matrix.numpy().astype(_DTYPE).tobytes())
+            content = matrix.numpy().astype(_DTYPE).tobytes()
+            file.write(content)
             offsets.append(offsets[-1] + len(matrix))
-    np.save(folder / "offsets.npy", np.array(offsets, dtype=np.int64))
+            checksums.append(google_crc32c.value(content))
+    write_array(folder / _OFFSETS, np.array(offsets, np.int64))
+    write_array(folder / _CHECKSUMS, np.array(checksums, np.uint32))
+
+
+def add_checksums(folder: Path, bins: int) -> None:
+    """Give checksums to features that were stored without. Raises `DamagedFile` if any look damaged."""
+    store = FeatureStore(folder, bins)
+    indices = bar("checking cached features", len(store), "utt", iterable=range(len(store)), delay=2)
+    checksums = [google_crc32c.value(store[index].numpy().tobytes()) for index in indices]
+    write_array(folder / _CHECKSUMS, np.array(checksums, np.uint32))
 
 
 class FeatureStore:
     """Reads an utterance's features by its place in the set. It holds no open file, so loader workers can share it.
+
+    Reading raises `DamagedFile` if the features are not as they were written.
 
     Args:
         folder: The folder that `write_features` has filled.
@@ -29,12 +56,36 @@ class FeatureStore:
     """
 
     def __init__(self, folder: Path, bins: int) -> None:
-        self._path = folder / "frames.f32"
+        self._path = folder / FRAMES
         self._bins = bins
-        self._offsets = np.load(folder / "offsets.npy")
+        self._offsets = map_array(folder / _OFFSETS).copy()
+        self._checksums = map_array(folder / _CHECKSUMS).copy() if (folder / _CHECKSUMS).exists() else None
+        frame_counts = np.diff(self._offsets)
+        if (frame_counts < 0).any() or self._offset_in_bytes(self._offsets[-1]) < self._path.stat().st_size:
+            raise DamagedFile(folder / _OFFSETS, f"is damaged: it does not fit {FRAMES}")
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Tensor:
         start, stop = self._offsets[index : index + 2].tolist()
-        frames = stop - start
-        values = np.fromfile(self._path, _DTYPE, frames * self._bins, offset=start * self._bins * _DTYPE.itemsize)
-        return torch.from_numpy(values).view(frames, self._bins)
+        count = (stop - start) * self._bins
+        try:
+            values = np.fromfile(self._path, _DTYPE, count, offset=self._offset_in_bytes(start))
+        except FileNotFoundError:
+            raise DamagedFile(self._path, "is missing") from None
+        if len(values) < count:
+            raise DamagedFile(self._path, "is cut short")
+        frames = values.reshape(stop - start, self._bins)
+        if not self._is_whole(index, frames):
+            raise DamagedFile(self._path, "is damaged")
+        return torch.from_numpy(frames)
+
+    def _offset_in_bytes(self, frame: int) -> int:
+        return frame * self._bins * _DTYPE.itemsize
+
+    def _is_whole(self, index: int, frames: NDArray) -> bool:
+        if self._checksums is None:
+            # Without a checksum, only the usual signs of damage can be seen: a frame of zeros, or one of rubbish.
+            return bool(frames.any(axis=1).all() and np.isfinite(frames).all())
+        return bool(google_crc32c.value(frames.tobytes()) == self._checksums[index])

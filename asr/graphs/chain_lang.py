@@ -3,11 +3,13 @@
 import hashlib
 import json
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,9 @@ from asr.files import atomic, read_json, write_text
 from asr.graphs import phone_lm, training_graphs
 from asr.graphs.pronouncer import Pronouncer
 from asr.graphs.tree import tie_by_count
+from asr.integrity import DamagedFile
 from asr.ops.lfmmi import Graph
+from asr.text.symbols import write_symbols
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class ChainLang:
     denominator: Graph
     begun: NDArray  # for each arc of the denominator, the phone that it begins
 
+    FILES: ClassVar[tuple[str, ...]] = ("lang.json", "graphs.npz")  # those that `load` reads
+
     @classmethod
     def fit(cls, pronouncer: Pronouncer, sentences: Sequence[Sequence[str]], settings: LangSettings) -> "ChainLang":
         """Estimate the tree and the denominator from the training transcripts."""
@@ -103,22 +109,40 @@ class ChainLang:
             np.savez_compressed(file, allow_pickle=False, tree=self.tree, begun=self.begun, **self.denominator.arrays())
         # These two files are for people and other tools, and are never read back.
         self.pronouncer.lexicon().write(folder / "lexicon.txt")
-        write_text(folder / "phones.txt", "".join(f"{name} {i}\n" for i, name in enumerate(self.pronouncer.phones)))
+        write_symbols(folder / "phones.txt", self.pronouncer.phones)
 
     @classmethod
     def load(cls, folder: Path, read: Callable[[Path], dict[str, Any]] = read_json) -> "ChainLang":
-        """Read a saved lang. `read` gives the content of its lang.json in the current format."""
-        stored = read(folder / "lang.json")
-        stored.pop("format", None)
-        stored["words"] = {word: list(map(tuple, variants)) for word, variants in stored["words"].items()}
-        try:
-            with np.load(folder / "graphs.npz") as file:
-                arrays = dict(file)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise UserError(f"{folder / 'graphs.npz'} is damaged ({error}). Restore it.") from None
-        tree = arrays.pop("tree")
-        begun = arrays.pop("begun")
-        return cls(Pronouncer(**stored), tree, Graph(**arrays), begun)
+        """Read a saved lang. `read` gives the content of its lang.json in the current format.
+
+        Raises `DamagedFile` if a file is missing, or shows signs of damage.
+        """
+        with _reading(folder / "lang.json") as path:
+            stored = read(path)
+            stored.pop("format", None)
+            stored["words"] = {word: list(map(tuple, variants)) for word, variants in stored["words"].items()}
+            pronouncer = Pronouncer(**stored)
+        with _reading(folder / "graphs.npz") as path, path.open("rb") as file:
+            arrays = dict(np.load(file))
+            tree = arrays.pop("tree")
+            begun = arrays.pop("begun")
+            denominator = Graph(**arrays)
+        if len(tree) != len(pronouncer.phones):
+            raise DamagedFile(path, "does not fit lang.json beside it, so one of them is damaged")
+        return cls(pronouncer, tree, denominator, begun)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    """Turn the many errors that a damaged JSON or zip file can cause into a `DamagedFile`."""
+    try:
+        yield path
+    except FileNotFoundError:
+        raise DamagedFile(path, "is missing") from None
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        raise DamagedFile(path, "is damaged") from None
 
 
 def _stored(pronouncer: Pronouncer) -> dict[str, object]:

@@ -6,30 +6,35 @@ import math
 import os
 import struct
 import sys
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import kaldifst
 import kaldilm
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.errors import SettingError, UserError, check_range
-from asr.files import write_text
+from asr.errors import SettingError, UserError, check_range, explaining_full_disk
+from asr.files import atomic, check_room
 from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.pronouncer import NO_PHONE, NOISE, SILENCE, Phones
 from asr.graphs.tree import UNSEEN
+from asr.integrity import DamagedFile
 from asr.text.ngrams import END, START, NgramModel
+from asr.text.symbols import read_symbols, write_symbols
 
 _BACKOFF = "#0"
 _RESERVED_SYMBOLS = (START, END, _BACKOFF, "<eps>")
 # Without it, a second thread could save the silenced descriptor, and put that back for good.
 _STDERR_LOCK = threading.Lock()
+# OpenFst's const layout: a header that ends with three numbers, then the states, then the arcs.
+_HEADER = struct.Struct("<41x3q")
+_STATE = np.dtype([("final", "<f4"), ("first", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4"), ("_", "<u4")])
+_ARC = np.dtype([("input", "<u4"), ("word", "<u4"), ("cost", "<f4"), ("target", "<u4")])
 
 
 @dataclass(frozen=True)
@@ -73,20 +78,50 @@ class DecodingGraph:
 
     @classmethod
     def load(cls, folder: Path) -> "DecodingGraph":
-        # OpenFst's const layout: a header that ends with these three numbers, then the states, then the arcs.
-        header = struct.Struct("<41x3q")
-        state = np.dtype([("final", "<f4"), ("first", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4"), ("_", "<u4")])
-        arc = np.dtype([("input", "<u4"), ("word", "<u4"), ("cost", "<f4"), ("target", "<u4")])
+        """Map a stored graph. Raises `DamagedFile` if a file is missing, or shows signs of damage."""
         path = folder / "HCLG.fst"
-        with path.open("rb") as file:
-            start, states, arcs = header.unpack(file.read(header.size))
-        lines = (folder / "words.txt").read_text(encoding="utf-8").split("\n")[:-1]
-        return cls(
-            [line.rpartition(" ")[0] for line in lines],
+        start, states, arcs = _read_header(path)
+        graph = cls(
+            read_symbols(folder / "words.txt"),
             start,
-            np.asarray(np.memmap(path, state, "r", header.size, states)),
-            np.asarray(np.memmap(path, arc, "r", header.size + states * state.itemsize, arcs)),
+            np.asarray(np.memmap(path, _STATE, "r", _HEADER.size, states)),
+            np.asarray(np.memmap(path, _ARC, "r", _HEADER.size + states * _STATE.itemsize, arcs)),
         )
+        if graph.words[-1] != END:
+            raise DamagedFile(folder / "words.txt", "is cut short")
+        if not graph._is_well_formed():
+            raise DamagedFile(path, "is damaged")
+        return graph
+
+    def _is_well_formed(self) -> bool:
+        """Return whether all indices are in range, which the compiled search takes for granted."""
+        ends = self.states["first"].astype(np.int64) + self.states["arcs"]
+        arcs_follow_each_other = np.array_equal(ends, np.append(self.states["first"][1:], len(self.arcs)))
+        # No arc is all zeros: it would lead back to the first state for nothing.
+        has_zeroed_arc = not (self.arcs["input"] | self.arcs["target"] | self.arcs["word"]).all()
+        return bool(
+            arcs_follow_each_other
+            and not has_zeroed_arc
+            and 0 <= self.start < len(self.states)
+            and (self.states["epsilons"] <= self.states["arcs"]).all()
+            and self.arcs["target"].max() < len(self.states)
+            and self.arcs["word"].max() < len(self.words)
+        )
+
+
+def _read_header(path: Path) -> tuple[int, int, int]:
+    """Return a stored graph's start state, and its numbers of states and arcs."""
+    try:
+        with path.open("rb") as file:
+            header = file.read(_HEADER.size)
+    except FileNotFoundError:
+        raise DamagedFile(path, "is missing") from None
+    if len(header) < _HEADER.size:
+        raise DamagedFile(path, "is cut short")
+    start, states, arcs = _HEADER.unpack(header)
+    if min(states, arcs) < 1 or path.stat().st_size != _HEADER.size + states * _STATE.itemsize + arcs * _ARC.itemsize:
+        raise DamagedFile(path, "is damaged or cut short")
+    return start, states, arcs
 
 
 def usable_pronunciations(lang: ChainLang, word: str) -> list[Phones]:
@@ -104,7 +139,7 @@ def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path)
             "no word of the language model has a pronunciation. Check their case, lm.arpa and lang.lexicon."
         )
     symbols = ["<eps>", *entries, _BACKOFF, START, END]
-    write_text(folder / "words.txt", "".join(f"{word} {index}\n" for index, word in enumerate(symbols)))
+    write_symbols(folder / "words.txt", symbols)
     lm.restricted(entries).write(folder / "lm.arpa")
     lexicon, disambiguation_symbols = _lexicon_fst(list(entries.values()), len(lang.tree), settings)
     graph = _compose(lexicon, _grammar_fst(folder))
@@ -114,8 +149,16 @@ def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path)
     kaldifst.minimize_encoded(graph)
     graph = _compose(_context_fst(lang.tree, disambiguation_symbols), graph)
     kaldifst.arcsort(graph, "ilabel")
-    if not kaldifst.StdConstFst(graph).write(str(folder / "HCLG.fst")):
-        raise OSError(f"cannot write {folder / 'HCLG.fst'}. Check the free space.")
+    with atomic(folder / "HCLG.fst") as scratch, _silence_stderr():
+        if not kaldifst.StdConstFst(graph).write(str(scratch)):
+            _explain_failed_write(scratch, folder / "HCLG.fst")
+
+
+def _explain_failed_write(scratch: Path, path: Path) -> NoReturn:
+    """Raise an `OSError` for the file at `path`, which OpenFst could not write at `scratch` and gives no reason for."""
+    with explaining_full_disk(path):
+        check_room(scratch)
+    raise OSError(f"cannot write {path}. Check the free space, and run the same command again.")
 
 
 def _compose(left: Any, right: Any) -> Any:
@@ -126,7 +169,7 @@ def _compose(left: Any, right: Any) -> Any:
 
 @contextlib.contextmanager
 def _silence_stderr() -> Iterator[None]:
-    """Discard what is written to standard error. kaldilm's C++ code reports every section that it reads there."""
+    """Discard what is written to standard error. kaldilm and OpenFst report their progress and failures there."""
     with _STDERR_LOCK, open(os.devnull, "wb") as sink:
         sys.stderr.flush()
         saved = os.dup(2)
@@ -140,11 +183,17 @@ def _silence_stderr() -> Iterator[None]:
 
 def _grammar_fst(folder: Path) -> Any:
     """Build G, the n-gram as an FST, from the lm.arpa and words.txt in `folder`."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, _silence_stderr():
-        path = str(Path(scratch, "G.fst"))
-        words = str(folder / "words.txt")
-        kaldilm.arpa2fst(str(folder / "lm.arpa"), path, disambig_symbol=_BACKOFF, read_symbol_table=words)
-        return kaldifst.StdVectorFst.read(path)
+    path = folder / "G.fst"
+    words = str(folder / "words.txt")
+    try:
+        with _silence_stderr():
+            kaldilm.arpa2fst(str(folder / "lm.arpa"), str(path), disambig_symbol=_BACKOFF, read_symbol_table=words)
+            grammar = kaldifst.StdVectorFst.read(str(path))
+        if grammar is None:  # kaldilm does not notice that its write has failed
+            _explain_failed_write(path, path)
+        return grammar
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def _lexicon_fst(entries: list[list[Phones]], phones: int, settings: LangSettings) -> tuple[Any, range]:

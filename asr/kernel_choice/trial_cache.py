@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from asr.child_process import ChildFailed, ChildProcess
-from asr.files import check_format, read_json, write_json
+from asr.files import check_format, read_memo, unless_read_only, write_json
 from asr.kernel_choice.calls import describe_roughly
 from asr.kernel_choice.hardware import describe_hardware
 from asr.kernel_choice.trial import Trial, try_op_for_run
@@ -53,15 +53,16 @@ class TrialRunner:
         }
         key = hashlib.sha256(json.dumps([FORMAT, conditions], sort_keys=True).encode()).hexdigest()[:16]
         path = self._folder / f"{op}-{key}.json"
-        if path.exists():
-            stored = read_json(path)
+        stored = read_memo(path)  # a damaged outcome is tried again
+        if "trial" in stored:
             check_format(path, stored.get("format"), FORMAT)
             return Outcome(Trial(**stored["trial"]), None, path)
 
         outcome = self._run(calls, path)
         # A trial that did not finish is not kept, since the card may only have been busy for a while.
         if outcome.trial is not None:
-            write_json(path, {"format": FORMAT, "op": op, **conditions, "trial": asdict(outcome.trial)})
+            with unless_read_only():
+                write_json(path, {"format": FORMAT, "op": op, **conditions, "trial": asdict(outcome.trial)})
         return outcome
 
     def close(self) -> None:

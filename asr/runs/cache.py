@@ -5,20 +5,22 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from asr.errors import UserError
-from asr.files import make_folder, read_json, write_json, write_text
-from asr.processes import map_files
-from asr.progress import bar, note
+from asr.files import explaining_read_only_cache, unless_read_only
+from asr.integrity import DamagedFile, Stamp, check_untouched, file_sha256, sampled_sha256, starts_with_zeros
+from asr.progress import note, warn
+from asr.runs.cache_digests import digests_of_stamped, file_states
+from asr.runs.cache_record import FORMAT, Record
 
-FORMAT = 1
-_RECORD = "done.json"
+_KEY_VERSION = 1  # goes into every key, so raising it would orphan all that users have cached
 
 
 def fingerprint(value: Any) -> str:
@@ -26,59 +28,131 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def file_digest(path: Path | str, algorithm: str) -> str:
-    """Return the hexadecimal checksum of a file's content."""
-    with open(path, "rb", buffering=0) as file:
-        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
-
-
-def file_sha256(path: Path | str) -> str:
-    return file_digest(path, "sha256")
-
-
 @dataclass(frozen=True)
 class Entry:
-    """One stage's output for one set of inputs. It counts as filled only once its done.json is there.
+    """One stage's output for one set of inputs. It counts as filled only if its files fit its done.json.
 
     Attributes:
         cache_dir: The root of the cache.
         stage: The name of the stage, and of its folder in the cache.
         inputs: The stage's version, its settings, and the fingerprints of what it reads.
+        sampled: The files that may be too large to be read whole before use, and whose reader checks what it reads.
+        is_bulky: Whether the entry holds a corpus. Its files are then read again only when their times change.
     """
 
     cache_dir: Path
     stage: str
     inputs: dict[str, Any]
+    sampled: tuple[str, ...] = field(default=(), kw_only=True)
+    is_bulky: bool = field(default=False, kw_only=True)
 
     @property
     def key(self) -> str:
-        return fingerprint([FORMAT, self.inputs])
+        return fingerprint([_KEY_VERSION, self.inputs])
 
     @property
     def folder(self) -> Path:
         return self.cache_dir / self.stage / self.key
 
     def is_filled(self) -> bool:
-        return _read_record(self.folder) is not None
+        try:
+            return self._verified_record() is not None
+        except DamagedFile:
+            return False
 
     def result(self) -> dict[str, Any]:
-        """Return what the stage returned when it filled the folder. Raises `UserError` if it has not yet."""
-        record = _read_record(self.folder)
+        """Return what the stage returned when it filled the folder. Raises `UserError` if it is not filled."""
+        try:
+            record = self._verified_record()
+        except DamagedFile as damage:
+            raise UserError(f"{damage.finding}. Run with --stage {self.stage}, which makes it again.") from None
         if record is None:
             raise UserError(f"the stage '{self.stage}' has not run on these inputs. Run with --stage {self.stage}.")
-        return dict(record["result"])
+        return dict(record.result)
 
-    def fill(self, build: Callable[[Path], dict[str, Any]], keep: str = "") -> None:
-        """Run `build` on the empty folder, unless the entry is filled. A file named `keep` survives a failed try."""
-        if not self.is_filled():
-            make_folder(self.folder, "cache_dir")
+    def fill(
+        self,
+        build: Callable[[Path], dict[str, Any]],
+        keep: str = "",
+        sources: Mapping[str, Stamp] | None = None,
+        adopt: Callable[[Path], object] | None = None,
+    ) -> None:
+        """Run `build` on the empty folder, unless the entry is filled.
+
+        Args:
+            build: Writes the entry's files into a folder, and returns the entry's result.
+            keep: The name of a file that survives a failed try.
+            sources: The stamps that the files which `build` reads had before the key was computed from them.
+            adopt: Gets the folder of an entry that has no checksums, before it is given them. It raises `DamagedFile`
+                if the files are not fit for that.
+        """
+        try:
+            if self._reuse(adopt):
+                return
+            damage = None
+        except DamagedFile as error:
+            damage = error.finding
+        with explaining_read_only_cache(self.cache_dir, damage or f"{self.folder} has yet to be made"):
+            self.folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
-                if not self.is_filled():
-                    self._build(build, keep)
-                    return
-        note(f"reusing {self.folder}")
+                with contextlib.suppress(DamagedFile):
+                    if self._reuse(adopt, is_locked=True):  # another run has filled it meanwhile
+                        return
+                self._clear(keep)
+                if damage:
+                    warn(f"{damage}, so its entry in the cache is made again")
+                result = build(self.folder)
+                check_untouched(sources or {})
+                self._write_record(result)
+        note(f"wrote {self.folder}")
 
-    def _build(self, build: Callable[[Path], dict[str, Any]], keep: str) -> None:
+    def discard(self) -> None:
+        """Have the entry made again when its stage next runs, since a reader has found it damaged."""
+        with unless_read_only():
+            Record.remove(self.folder)
+
+    def _verified_record(self) -> Record | None:
+        """Return the entry's record, or None if it has none. Raises `DamagedFile` if the files do not fit it."""
+        record = Record.read(self.folder)
+        if record is None:
+            return None
+        record.verify(self.folder, self._checksums)
+        if not record.checksums and not self.is_bulky:  # a corpus's files may start with anything
+            for name in record.sizes:
+                if starts_with_zeros(self.folder / name):
+                    raise DamagedFile(self.folder / name, "is damaged: it holds zeros in place of its content")
+        return record
+
+    def _checksums(self, stamps: dict[str, Stamp]) -> dict[str, str]:
+        if not self.is_bulky:
+            return _fresh_checksums(self.folder, self.sampled, stamps)
+        root = self.folder.resolve()
+        digests = digests_of_stamped(self.cache_dir, root, {f"{root}/{name}": stamp for name, stamp in stamps.items()})
+        return dict(zip(stamps, digests.values(), strict=True))
+
+    def _reuse(self, adopt: Callable[[Path], object] | None, is_locked: bool = False) -> bool:
+        """Return whether the entry is filled, and give it checksums if it has none. Raises `DamagedFile`."""
+        record = self._verified_record()
+        if record is None:
+            return False
+        if record.format < FORMAT and os.access(self.folder, os.W_OK):
+            with unless_read_only(), contextlib.nullcontext() if is_locked else self._locked():
+                self._upgrade(record, adopt)
+        note(f"reusing {self.folder}")
+        return True
+
+    def _upgrade(self, record: Record, adopt: Callable[[Path], object] | None) -> None:
+        if Record.read(self.folder) != record:
+            return  # another run has done it meanwhile
+        if adopt:
+            adopt(self.folder)
+        self._write_record(record.result)
+
+    def _write_record(self, result: dict[str, Any]) -> None:
+        Record.of(self.folder, self.inputs, result, self._checksums).write(self.folder)
+
+    def _clear(self, keep: str) -> None:
+        Record.remove(self.folder)  # first, so that the entry never counts as filled while it is half made
         for path in self.folder.iterdir():
             if path.name == keep:
                 continue
@@ -86,11 +160,6 @@ class Entry:
                 shutil.rmtree(path)
             else:
                 path.unlink()
-        result = build(self.folder)
-        files = [os.path.join(parent, name) for parent, _, names in os.walk(self.folder) for name in names]
-        sizes = {file.removeprefix(f"{self.folder}{os.sep}"): os.path.getsize(file) for file in files}
-        write_json(self.folder / _RECORD, {"format": FORMAT, "inputs": self.inputs, "sizes": sizes, "result": result})
-        note(f"wrote {self.folder}")
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -109,41 +178,31 @@ class Entry:
 def find_entry(cache_dir: Path, stage: str, key: str) -> Path | None:
     """Return the folder of the entry with this key, or None if it is not filled."""
     folder = cache_dir / stage / key
-    return folder if _read_record(folder) else None
-
-
-def _read_record(folder: Path) -> dict[str, Any] | None:
-    """Read an entry's done.json. Return None if it, or any file that it lists, is missing or cut short."""
     try:
-        record = read_json(folder / _RECORD)
-        whole = all(os.path.getsize(f"{folder}/{name}") == size for name, size in record["sizes"].items())
-    except (FileNotFoundError, NotADirectoryError, UserError):
+        record = Record.read(folder)
+        if record is None:
+            return None
+        record.verify(folder, partial(_fresh_checksums, folder, ()))
+    except DamagedFile:
         return None
-    return dict(record) if whole else None
+    return folder
+
+
+def _fresh_checksums(folder: Path, sampled: Collection[str], stamps: dict[str, Stamp]) -> dict[str, str]:
+    """Read the files of an entry for their checksums, which also finds damage that has left their stamps alone."""
+    root = folder.absolute()
+    return {name: _checksum(root / name, stamp, name in sampled) for name, stamp in stamps.items()}
+
+
+@lru_cache(maxsize=256)
+def _checksum(path: Path, stamp: Stamp, is_sampled: bool) -> str:
+    """Read a file once in each process, however often its entry is used, unless its `stamp` changes."""
+    return sampled_sha256(path) if is_sampled else file_sha256(path)
 
 
 def content_digests(cache_dir: Path, corpus: Path | str, paths: Sequence[Path]) -> dict[str, str]:
     """Return the SHA-256 of each file. A file is read again only when its size or its times have changed."""
-    memo = cache_dir / "digests" / f"{fingerprint([FORMAT, str(corpus)])}.json"
-    known: dict[str, list[Any]] = {}  # for each file: its size, its two times and its digest
-    with contextlib.suppress(OSError, UserError):
-        known = read_json(memo)
-    files = [str(path) for path in paths]
-    changed = {}
-    try:
-        for file in bar("checking files", len(files), "file", iterable=files, delay=2):
-            status = os.stat(file)
-            stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-            if stamp != known.get(file, [])[:3]:
-                changed[file] = stamp
-        digests = map_files("hashing files", file_sha256, list(changed))
-    except OSError as error:
-        raise UserError(f"{error.filename or corpus} cannot be read ({error.strerror}). Restore it.") from None
-    if changed:
-        known |= {file: [*stamp, digest] for (file, stamp), digest in zip(changed.items(), digests, strict=True)}
-        make_folder(memo.parent, "cache_dir")
-        write_text(memo, json.dumps(known))
-    return {file: known[file][3] for file in files}
+    return {file: state.digest for file, state in file_states(cache_dir, corpus, paths).items()}
 
 
 def content_digest(cache_dir: Path, path: Path) -> str:

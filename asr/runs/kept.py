@@ -8,7 +8,7 @@ from typing import Any
 from asr.errors import UserError
 from asr.files import atomic, write_json
 from asr.inference.pieces import Lengths
-from asr.runs.cache import file_sha256
+from asr.integrity import file_sha256
 from asr.runs.folder import RunFolder
 from asr.runs.migrations import current_format, read_record
 

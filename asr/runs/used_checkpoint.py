@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from asr.errors import some
-from asr.runs.cache import file_sha256
+from asr.integrity import file_sha256
 from asr.runs.folder import RunFolder
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from gzip import BadGzipFile
 from pathlib import Path
 
-from asr.errors import UserError
-from asr.files import make_folder
+from asr.errors import UserError, explaining_full_disk
+from asr.files import explaining_read_only_cache
 from asr.runs.cache import fingerprint
 
 
@@ -30,7 +30,8 @@ def unpack(archive: Path, folder: Path, advance: Callable[[int], object]) -> Non
     try:
         with archive.open("rb") as file, tarfile.open(fileobj=file) as tar:
             for member in tar:
-                tar.extract(member, folder, set_attrs=False, filter=_plain_files_only)
+                with explaining_full_disk(folder / member.name):
+                    tar.extract(member, folder, set_attrs=False, filter=_plain_files_only)
                 advance(file.tell() - done)
                 done = file.tell()
     except tarfile.FilterError as error:
@@ -49,17 +50,19 @@ def _plain_files_only(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
     return member
 
 
-def join(folders: Sequence[Path], parent: Path) -> Path:
-    """Make a folder under `parent` with links to everything in `folders`, and return it.
+def join(folders: Sequence[Path], cache_dir: Path) -> Path:
+    """Make a folder in the cache with links to everything in `folders`, and return it.
 
     Subfolders of the same name are merged. Of files with the same name, the one in the earliest folder is linked.
     """
     links = dict(_links([folder.resolve() for folder in folders], Path()))
-    joined = parent / f"joined-{fingerprint({str(link): str(target) for link, target in links.items()})}"
-    for link, target in links.items():
-        make_folder((joined / link).parent, "cache_dir")
-        with contextlib.suppress(FileExistsError):
-            (joined / link).symlink_to(target)
+    key = fingerprint({str(link): str(target) for link, target in links.items()})
+    joined = cache_dir / "download" / f"joined-{key}"
+    with explaining_read_only_cache(cache_dir, f"{joined} has yet to be made"):
+        for link, target in links.items():
+            (joined / link).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (joined / link).symlink_to(target)
     return joined.resolve()
 
 

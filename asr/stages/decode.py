@@ -8,8 +8,8 @@ from asr.errors import UserError
 from asr.families import Lang
 from asr.inference.decoding import Decoder, Weights
 from asr.inference.sets import Sweep, decode_whole_set
+from asr.integrity import file_sha256
 from asr.progress import note, warn
-from asr.runs.cache import file_sha256
 from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.scoring import score
 from asr.stages import download, prepare

@@ -11,9 +11,11 @@ import torch
 from asr.corpora.fetch import fetch
 from asr.corpora.probe_store import audio_store
 from asr.data.corpus import Corpus
-from asr.errors import UserError
+from asr.errors import UserError, explaining_full_disk
+from asr.integrity import FileState, file_digest, file_sha256
 from asr.progress import bar, note, warn
-from asr.runs.cache import Entry, content_digests, file_digest, file_sha256
+from asr.runs.cache import Entry
+from asr.runs.cache_digests import file_states
 from asr.stages.archives import check_python_can_unpack, join, unpack
 from asr.stages.context import Context, once
 
@@ -32,7 +34,7 @@ def _downloads(context: Context) -> list[Entry]:
     if sources and (corpus.sha256 or corpus.content_sha256):
         raise UserError("this corpus's archives have checksums of their own. Unset corpus.sha256 and content_sha256.")
     sources = sources or [{"url": corpus.url, "sha256": corpus.sha256, "content_sha256": corpus.content_sha256}]
-    return [Entry(context.cache_dir, "download", {"version": VERSION, **source}) for source in sources]
+    return [Entry(context.cache_dir, "download", {"version": VERSION, **source}, is_bulky=True) for source in sources]
 
 
 def _on_disk(corpus: Corpus) -> Path | None:
@@ -55,20 +57,27 @@ def _as_distributed(context: Context) -> Path:
         root = on_disk
     else:
         folders = [entry.folder / str(entry.result()["root"]) for entry in _downloads(context)]
-        root = join(folders, context.cache_dir / "download") if corpus.archives() else folders[0].resolve()
+        root = join(folders, context.cache_dir) if corpus.archives() else folders[0].resolve()
     return corpus.home(root)
+
+
+@once
+def _packed(context: Context) -> dict[str, FileState]:
+    """Return the stamp and the SHA-256 of each archive inside the corpus, by its full path."""
+    root = _as_distributed(context)
+    archives = context.settings.corpus.packed(root)
+    return file_states(context.cache_dir, root, archives) if archives else {}
 
 
 @once
 def _unpacking(context: Context) -> Entry | None:
     """Return the cache entry for the archives inside the corpus, if it has any."""
-    root = _as_distributed(context)
-    packed = context.settings.corpus.packed(root)
+    packed = _packed(context)
     if not packed:
         return None
-    digests = content_digests(context.cache_dir, root, packed)
-    digests_by_name = {path.relative_to(root).as_posix(): digests[str(path)] for path in packed}
-    return Entry(context.cache_dir, "download", {"version": VERSION, "packed": digests_by_name})
+    root = _as_distributed(context)
+    digests_by_name = {Path(file).relative_to(root).as_posix(): state.digest for file, state in packed.items()}
+    return Entry(context.cache_dir, "download", {"version": VERSION, "packed": digests_by_name}, is_bulky=True)
 
 
 @once
@@ -77,7 +86,7 @@ def corpus_root(context: Context) -> Path:
     entry = _unpacking(context)
     if entry is None:
         return _as_distributed(context)
-    return join([_as_distributed(context), entry.folder / entry.result()["root"]], context.cache_dir / "download")
+    return join([_as_distributed(context), entry.folder / entry.result()["root"]], context.cache_dir)
 
 
 def run(context: Context) -> None:
@@ -90,7 +99,8 @@ def run(context: Context) -> None:
         for download in _downloads(context):
             download.fill(partial(_download, download.inputs), keep=_ARCHIVE)
     if entry := _unpacking(context):
-        entry.fill(partial(_unpack_inner, _as_distributed(context), list(entry.inputs["packed"])))
+        sources = {file: state.stamp for file, state in _packed(context).items()}
+        entry.fill(partial(_unpack_inner, _as_distributed(context), list(entry.inputs["packed"])), sources=sources)
 
 
 def _unpack_inner(root: Path, names: list[str], folder: Path) -> dict[str, Any]:
@@ -115,7 +125,8 @@ def _download(source: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not any(source.get(key) for key in ("md5", "sha256", "content_sha256")):
         warn(f"{url} is not checked: neither corpus.sha256 nor corpus.content_sha256 is set")
     note(f"fetching {url}")
-    fetch(url, archive)
+    with explaining_full_disk(archive):
+        fetch(url, archive)
     try:
         for algorithm, origin in ("md5", "the published MD5"), ("sha256", "corpus.sha256"):
             if source.get(algorithm):

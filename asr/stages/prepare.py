@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ import numpy as np
 from asr.data.corpus import Corpus, Parts, Remark
 from asr.data.manifests import check_cut, manifest_path, utterance_of, write_manifest
 from asr.data.utterance import SETS, Utterance
-from asr.data.utterance_table import UtteranceTable, write_table
+from asr.data.utterance_table import UtteranceTable, check_table, write_table
 from asr.errors import UserError, some, suggestion
 from asr.families import PreparedCorpus
-from asr.files import read_json, write_json, write_text
+from asr.files import all_lines, read_json, write_json, write_text
 from asr.inference.pieces import Lengths
+from asr.integrity import DamagedFile, FileState
 from asr.progress import bar, note, warn
-from asr.runs.cache import Entry, content_digests, fingerprint
+from asr.runs.cache import Entry, fingerprint
+from asr.runs.cache_digests import file_states
 from asr.stages.context import Context, once
 from asr.stages.download import corpus_root
 
@@ -57,27 +60,52 @@ def _corpus(context: Context) -> Corpus:
 
 @once
 @_without_garbage_collection()
-def _digests(context: Context) -> dict[str, str]:
-    """Return the SHA-256 of each file of the corpus, by its full path."""
+def files(context: Context) -> dict[str, FileState]:
+    """Return the stamp and the SHA-256 of each file of the corpus, by its full path, as this call first saw them."""
     corpus = _corpus(context)
     root = corpus_root(context)
     if corpus.names_its_files:
-        place = os.path.abspath(corpus.train)
+        place = corpus.usual_spelling("train")
     elif corpus.root is None and corpus.url:
         place = corpus.url  # the root of a downloaded corpus changes with the choice of its parts
     else:
         place = str(root)
-    return content_digests(context.cache_dir, place, corpus.inputs(root))
+    return file_states(context.cache_dir, place, corpus.inputs(root))
+
+
+def _digests(context: Context) -> dict[str, str]:
+    return {file: state.digest for file, state in files(context).items()}
 
 
 @once
 def entry(context: Context) -> Entry:
-    """Return the cache entry of the manifests."""
+    """Return the cache entry of the manifests.
+
+    The manifests hold the audio's full paths, so each place of a corpus has an entry, however its path is spelt.
+    """
     corpus = context.settings.corpus
     settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _LOCATION_KEYS}
-    # The digests are by full path, because the manifests hold those paths.
-    inputs = {"version": [VERSION, corpus.version], "corpus": settings, "files": fingerprint(_digests(context))}
-    return Entry(context.cache_dir, "prepare", inputs)
+    digests = _digests(context)
+    as_typed = _entry_of(context, settings, digests)
+    if as_typed.folder.exists():  # entries of version 1 are under the key of the paths as they were typed
+        return as_typed
+    if corpus.names_its_files:
+        digests = _by_real_folder(digests)
+    return _entry_of(context, settings | {name: corpus.usual_spelling(name) for name in SETS}, digests)
+
+
+def _entry_of(context: Context, settings: dict[str, Any], digests: dict[str, str]) -> Entry:
+    version = [VERSION, context.settings.corpus.version]
+    return Entry(context.cache_dir, "prepare", {"version": version, "corpus": settings, "files": fingerprint(digests)})
+
+
+def _by_real_folder(digests: dict[str, str]) -> dict[str, str]:
+    """Spell each file's folder without links and without "..", as the audio's folders already are."""
+    real_folder = cache(os.path.realpath)
+    return {
+        os.path.join(real_folder(os.path.dirname(file)), os.path.basename(file)): digest
+        for file, digest in digests.items()
+    }
 
 
 def contents(context: Context) -> dict[str, str]:
@@ -138,7 +166,8 @@ def _listed(prepared: Entry) -> dict[str, list[list[str]]]:
 
 def run(context: Context) -> None:
     prepared = entry(context)
-    prepared.fill(lambda folder: _prepare(context, folder))
+    sources = {file: state.stamp for file, state in files(context).items()}
+    prepared.fill(partial(_prepare, context), sources=sources, adopt=_check_files)
     label = " of synthetic speech" if context.settings.corpus.synthetic else ""
     for name, size in prepared.result()["sizes"].items():
         minutes = size["seconds"] / 60
@@ -154,6 +183,17 @@ def run(context: Context) -> None:
         warn(f"{count} utterances are set aside: {prepared.folder / _SET_ASIDE} gives each one's reason")
     for message in prepared.result()["warnings"]:
         warn(message)
+
+
+def _check_files(folder: Path) -> None:
+    """Raise `DamagedFile` if an entry that has no checksums shows signs of damage."""
+    for name in SETS:
+        check_table(folder / name)
+    for path in filter(Path.is_file, folder.iterdir()):
+        try:
+            all_lines(path)  # which verifies gzip's checksum, and refuses zeros
+        except UserError:
+            raise DamagedFile(path, "is damaged") from None
 
 
 @_without_garbage_collection()

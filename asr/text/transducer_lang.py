@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
+from asr.errors import UserError
+from asr.integrity import DamagedFile
 from asr.text.lexicon import Lexicon
 from asr.text.units import Units
 
@@ -14,10 +17,12 @@ class Lang:
     units: Units
     lexicon: Lexicon | None  # with one, the CTC head learns phones; without, the tokenizer's tokens
 
+    FILES: ClassVar[tuple[str, ...]] = ("tokens.txt", "pieces.model", "lexicon.txt")  # it may lack the last two
+
     @classmethod
-    def load(cls, folder: Path, kind: str) -> "Lang":
-        lexicon = folder / "lexicon.txt"
-        return cls(Units.load(folder, kind), Lexicon.read(lexicon) if lexicon.exists() else None)
+    def load(cls, folder: Path, kind: str, with_phones: bool) -> "Lang":
+        """Read a saved lang. Raises `DamagedFile` if a file is missing, or shows signs of damage."""
+        return cls(Units.load(folder, kind), _read_lexicon(folder / "lexicon.txt") if with_phones else None)
 
     def save(self, folder: Path) -> None:
         self.units.save(folder)
@@ -31,3 +36,12 @@ class Lang:
     def encode_ctc(self, text: str) -> list[int]:
         """Return the targets of the CTC head for a text."""
         return (self.lexicon or self.units).encode(text)
+
+
+def _read_lexicon(path: Path) -> Lexicon:
+    if not path.exists():
+        raise DamagedFile(path, "is missing")
+    try:
+        return Lexicon.read(path)
+    except UserError:  # whose advice is for a lexicon that the user has written
+        raise DamagedFile(path, "is damaged: it is no lexicon") from None

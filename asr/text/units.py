@@ -8,7 +8,9 @@ from pathlib import Path
 import sentencepiece
 
 from asr.errors import UserError, check_choice, check_range
-from asr.files import write_text
+from asr.files import write_bytes
+from asr.integrity import DamagedFile
+from asr.text.symbols import read_symbols, write_symbols
 
 BLANK = 0
 UNKNOWN = 1
@@ -56,19 +58,26 @@ class Units:
             seen = {symbol for text in texts for symbol in _split(text, settings.kind)}
             return cls(settings.kind, _RESERVED + sorted(seen))
         model = _fit_sentencepiece(texts, settings)
-        pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
-        return cls(settings.kind, [pieces.id_to_piece(index) for index in range(len(pieces))], model)
+        return cls(settings.kind, _pieces_of(model), model)
 
     @classmethod
     def load(cls, folder: Path, kind: str) -> "Units":
-        lines = (folder / "tokens.txt").read_text(encoding="utf-8").split("\n")[:-1]
-        model = (folder / "pieces.model").read_bytes() if kind == "sentencepiece" else b""
-        return cls(kind, [line.rpartition(" ")[0] for line in lines], model)
+        """Read a saved tokenizer. Raises `DamagedFile` if a file is missing, or shows signs of damage."""
+        tokens = folder / "tokens.txt"
+        symbols = read_symbols(tokens)
+        if symbols[: len(_RESERVED)] != _RESERVED:
+            raise DamagedFile(tokens, f"is damaged: it does not start with {' and '.join(_RESERVED)}")
+        if kind != "sentencepiece":
+            return cls(kind, symbols)
+        model, pieces = _read_sentencepiece(folder / "pieces.model")
+        if pieces != symbols:
+            raise DamagedFile(tokens, "does not fit pieces.model beside it, so one of them is damaged")
+        return cls(kind, symbols, model)
 
     def save(self, folder: Path) -> None:
-        write_text(folder / "tokens.txt", "".join(f"{symbol} {index}\n" for index, symbol in enumerate(self.symbols)))
+        write_symbols(folder / "tokens.txt", self.symbols)
         if self._model:
-            (folder / "pieces.model").write_bytes(self._model)
+            write_bytes(folder / "pieces.model", self._model)
 
     def encode(self, text: str) -> list[int]:
         """Return the token ids of a text."""
@@ -84,6 +93,25 @@ class Units:
 def _split(text: str, kind: str) -> list[str]:
     words = [WORD_START + word for word in text.split()]
     return words if kind == "word" else list("".join(words))
+
+
+def _pieces_of(model: bytes) -> list[str]:
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    return [processor.id_to_piece(index) for index in range(len(processor))]
+
+
+def _read_sentencepiece(path: Path) -> tuple[bytes, list[str]]:
+    """Return a stored SentencePiece model and its pieces."""
+    try:
+        model = path.read_bytes()
+    except FileNotFoundError:
+        raise DamagedFile(path, "is missing") from None
+    if not model:
+        raise DamagedFile(path, "is empty")
+    try:
+        return model, _pieces_of(model)
+    except (RuntimeError, ValueError):
+        raise DamagedFile(path, "is damaged: it is no SentencePiece model") from None
 
 
 def _fit_sentencepiece(texts: Sequence[str], settings: UnitSettings) -> bytes:

@@ -86,7 +86,7 @@ def test_a_run_killed_in_every_stage_equals_an_unbroken_one(tmp_path, corpus_url
 
     assert run("unbroken")[0] == 0
     kills = [
-        ("download", ("asr.runs.cache.write_json", [1], jobs.die)),  # all unpacked, but not marked as done
+        ("download", ("asr.runs.cache_record.write_json", [1], jobs.die)),  # all unpacked, but not marked as done
         ("prepare", ("asr.stages.prepare.write_table", [2], jobs.die)),
         ("features", ("asr.stages.features.write_features", [2], jobs.die_after)),
         ("lang", ("asr.text.lexicon.Lexicon.write", [1], jobs.die)),
