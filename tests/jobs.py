@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from asr.cli import main
 from asr.compose import compose
+from asr.errors import UserError
 from asr.ops import use_kernels
 from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
 from asr.parallel import shards
@@ -134,6 +135,10 @@ def require_memory(proceed, *arguments):
 
 def interrupt(*_):
     raise KeyboardInterrupt
+
+
+def lose_the_audio(*_):
+    raise UserError("the audio is gone")
 
 
 def fill_the_disk(proceed, *_):

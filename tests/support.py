@@ -24,10 +24,11 @@ def clean_environment(**more):
     return {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | more
 
 
-def scalars(run_folder):
-    """tag -> [(step, value)], as TensorBoard's own reader sees them."""
+def scalars(run_folder, speed=False):
+    """tag -> [(step, value)], as TensorBoard's own reader sees them. The speed differs between any two runs."""
     events = EventAccumulator(str(run_folder / "tensorboard"), {"scalars": 0}).Reload()
-    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    tags = [tag for tag in events.Tags()["scalars"] if speed or not tag.startswith("speed/")]
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
 
 
 def write_tone_corpus(root, short_test_clips=()):

@@ -40,7 +40,7 @@ def load_in_workers(
     )
     warned = False
     for parcel in loader:
-        if isinstance(parcel, UserError):
+        if isinstance(parcel, Exception):
             raise parcel
         if parcel.lacked_shared_memory and not warned:
             warned = True
@@ -84,14 +84,14 @@ class _Parcel:
         return replace(batch, inputs=Padded(self.large_inputs, batch.inputs.lengths))
 
 
-class _Parcels(Dataset[_Parcel | UserError]):
+class _Parcels(Dataset[_Parcel | Exception]):
     def __init__(self, dataset: SpeechDataset) -> None:
         self._dataset = dataset
 
-    def __getitem__(self, indices: list[int]) -> _Parcel | UserError:
+    def __getitem__(self, indices: list[int]) -> _Parcel | Exception:
         try:
             return _Parcel.of(self._dataset[indices])
-        except UserError as error:
+        except (UserError, OSError) as error:
             return error  # if it were raised here, DataLoader would put a traceback into its message
 
 

@@ -51,6 +51,7 @@ class TrainingFrontEnd(nn.Module):
         self.augment = augment
         self.dither = dither
         self.frame_shift = features.frame_shift
+        self.sample_rate = features.sample_rate
         self.dimension = features.dimension
         self.from_audio = features.train_from == "audio"
         self.fbank = features.build()
@@ -60,6 +61,11 @@ class TrainingFrontEnd(nn.Module):
     def without_randomness(cls, features: FrontEndSettings) -> "TrainingFrontEnd":
         """Return a front end that neither augments nor dithers."""
         return cls(features, AugmentSettings(), dither=False)
+
+    def seconds(self, lengths: Tensor) -> float:
+        """Return the seconds of audio in inputs of these lengths, which count samples or cached frames."""
+        total = int(lengths.sum())
+        return total / self.sample_rate if self.from_audio else total * self.frame_shift
 
     def draw(self, lengths: Tensor, seed: int) -> Draws:
         """Draw the augmentation of a micro-batch whose inputs have these lengths, without touching the device."""

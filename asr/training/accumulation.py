@@ -33,6 +33,7 @@ class Accumulated:
     Attributes:
         ids: The ids of their utterances.
         frames: Their frames of the encoder's output.
+        audio_seconds: Their seconds of audio, without padding and before augmentation.
         losses: The summed loss and each of its terms, by TensorBoard tag, on the device.
         unalignable: For each micro-batch, whether a loss left out each of its utterances.
         divided_by: The number that the gradients have been divided by so far.
@@ -40,6 +41,7 @@ class Accumulated:
 
     ids: list[str] = field(default_factory=list)
     frames: int = 0
+    audio_seconds: float = 0.0
     losses: dict[str, Tensor] = field(default_factory=dict)
     unalignable: list[Tensor] = field(default_factory=list)
     divided_by: int = 1
@@ -97,6 +99,7 @@ class GradientAccumulator:
                 accumulated.add_nothing(loss)
             else:
                 accumulated.add(batch.ids, loss)
+                accumulated.audio_seconds += self.front_end.seconds(batch.inputs.lengths)
         return accumulated
 
     def forward(

@@ -52,7 +52,7 @@ class EventFile:
     """
 
     def __init__(self, folder: Path | None, first_step: int) -> None:
-        self._kept = folder is not None
+        self.folder = folder
         path = Path(os.devnull)
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ class EventFile:
     def sync(self) -> None:
         """Wait until all events are on the disk."""
         self.flush()
-        if self._kept:
+        if self.folder is not None:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:

@@ -1,11 +1,16 @@
 """Notices that a run has stopped learning."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from asr.errors import TrainingDiverged, UserError, some
 from asr.progress import warn
 from asr.training.step_log import Fetched
+
+# Batch norm and saturating activations keep a wrecked model's gradients finite, so that is no proof of health. Each of
+# these limits lies orders of magnitude beyond a healthy run.
+_ABSURD_RELATIVE_CHANGE = 100  # one step's change of the whole model, divided by the norm of its weights
+_ABSURD_WEIGHT_NORM = 1e12
+_ABSURD_LOSS_PER_FRAME = 1e4  # guessing costs the logarithm of the number of tokens
 
 ONLY_BLANKS = (
     "the model emits only blanks: no dev utterance got a word. Likely causes: too few steps so far (raise "
@@ -23,6 +28,8 @@ class Position:
         samples: The number of utterances that all ranks have trained on.
         seconds: The time spent training, up to the last checkpoint.
         skipped_in_a_row: How many of the latest steps were skipped for a gradient that was not finite.
+        absurd_losses_in_a_row: How many of the latest steps, skipped ones aside, had an absurd loss.
+        owes_validation: Whether the validation that is due at this step has yet to be done.
         reached_target: Whether a validation has reached `train.stop_wer`.
         unalignable: How often a loss has left out each utterance, by id.
     """
@@ -31,15 +38,17 @@ class Position:
     samples: int = 0
     seconds: float = 0.0
     skipped_in_a_row: int = 0
+    absurd_losses_in_a_row: int = 0
+    owes_validation: bool = False
     reached_target: bool = False
     unalignable: dict[str, int] = field(default_factory=dict)
 
 
 class Diverged(TrainingDiverged):
-    """The gradients of all steps from `first` to `last` were not finite."""
+    """Training cannot recover from what began at the step `first`."""
 
-    def __init__(self, first: int, last: int) -> None:
-        super().__init__(f"training diverged: the gradients of steps {first} to {last} were not finite")
+    def __init__(self, first: int, symptom: str) -> None:
+        super().__init__(f"training diverged: {symptom}")
         self.first = first
 
 
@@ -53,19 +62,60 @@ def check_unalignable(fetched: Fetched, position: Position, utterances: int, rea
         raise UserError(f"there is nothing to learn from: all training utterances {reason}.")
 
 
-def check_skipped(fetched: Fetched, position: Position, limit: int, ids_of: Callable[[int], list[str]]) -> None:
-    """Warn of skipped steps, and raise `Diverged` after `limit` in a row. `ids_of` gives a step's utterances."""
-    skipped_steps = []
-    for step, skipped in zip(fetched.steps, fetched.reports.skipped.tolist(), strict=True):
-        if not skipped:
-            position.skipped_in_a_row = 0
-            continue
-        position.skipped_in_a_row += 1
-        skipped_steps.append(step)
+def check_steps(fetched: Fetched, position: Position, limit: int) -> None:
+    """Warn of skipped steps, and raise `Diverged` at the first step that shows that training cannot recover.
+
+    That is a step that wrecks the weights, or the last of `limit` in a row that were skipped or had an absurd loss.
+    """
+    reports = fetched.reports
+    weight_norms = reports.layer_weight_norm.double().norm(dim=1)
+    changes = reports.change + reports.constraint_change
+    columns = fetched.steps, reports.skipped.tolist(), weight_norms.tolist(), changes.tolist()
+    for step, skipped, weight_norm, change, loss in zip(*columns, fetched.loss_per_frame.tolist(), strict=True):
+        position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
         if position.skipped_in_a_row >= limit:
-            raise Diverged(step + 1 - position.skipped_in_a_row, step)
-    if skipped_steps:
+            raise _gradients_not_finite(step, position)
+        if skipped:
+            continue
+        _check_weights(step, weight_norm, change)
+        position.absurd_losses_in_a_row = position.absurd_losses_in_a_row + 1 if _is_absurd(loss) else 0
+        if position.absurd_losses_in_a_row >= limit:
+            symptom = f"the loss has been absurd for {limit} steps, and is {loss:.3g} per frame at step {step}"
+            raise Diverged(step + 1 - limit, symptom)
+    rows = reports.skipped.nonzero().flatten().tolist()
+    if rows:
         warn(
-            f"skipped step {some(skipped_steps)}, for a gradient that was not finite. "
-            f"Step {skipped_steps[0]} had {some(ids_of(skipped_steps[0]), 10)}."
+            f"skipped step {some([fetched.steps[row] for row in rows])}, for a gradient that was not finite. "
+            f"Step {fetched.steps[rows[0]]} had {some(fetched.ids[rows[0]], 10)}."
         )
+
+
+def check_end(position: Position, dev_loss: float | None) -> None:
+    """Raise `TrainingDiverged` if the model that training ends with is useless. A short run can get that far.
+
+    `dev_loss` is per frame, and None if no dev utterance has one.
+    """
+    if position.skipped_in_a_row == position.step:
+        raise _gradients_not_finite(position.step, position)
+    if dev_loss is not None and _is_absurd(dev_loss):
+        raise TrainingDiverged(
+            f"training diverged: after step {position.step}, the model's outputs give a dev loss of {dev_loss:.3g} per "
+            "frame. Lower optim.lr, or set optim.max_grad_norm or optim.max_change."
+        )
+
+
+def _gradients_not_finite(last: int, position: Position) -> Diverged:
+    first = last + 1 - position.skipped_in_a_row
+    return Diverged(first, f"the gradients of steps {first} to {last} were not finite")
+
+
+def _check_weights(step: int, weight_norm: float, change: float) -> None:
+    # Both comparisons are false for NaN.
+    if not weight_norm <= _ABSURD_WEIGHT_NORM:
+        raise Diverged(step, f"the weights had a norm of {weight_norm:.3g} at step {step}")
+    if not change <= _ABSURD_RELATIVE_CHANGE * max(weight_norm, 1):  # all weights that are trained may start at 0
+        raise Diverged(step, f"step {step} moved the weights by {change:.3g}, and their norm was {weight_norm:.3g}")
+
+
+def _is_absurd(loss_per_frame: float) -> bool:
+    return not abs(loss_per_frame) <= _ABSURD_LOSS_PER_FRAME

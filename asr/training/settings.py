@@ -46,7 +46,8 @@ class TrainSettings:
         validate_epochs: The number of epochs between validations. The last step always has one.
         checkpoint_steps: The number of steps between checkpoints. The last step always has one.
         keep_checkpoints: The number of the newest checkpoints that are kept.
-        max_skipped_steps: The run stops once this many steps in a row were skipped for a gradient that is not finite.
+        max_skipped_steps: The run stops once this many steps in a row were skipped for a gradient that is not finite,
+            or had a loss that is not finite or above 10,000 per frame.
         rank_invariant: Whether to turn off augmentation, dropout and batch statistics, so that results do not depend
             on how a batch is split. It serves to check a parallel set-up.
         init_from: The folder of a trained run from which the initial weights are taken, for fine-tuning.
@@ -111,6 +112,9 @@ class LogSettings:
             only a fetch waits for the device.
         layer_steps: The number of steps between two entries of the curves for single layers.
         transcripts: The number of dev utterances whose transcripts are shown at each validation.
+        profile: Whether torch's profiler records some steps, after the first ten of this command. It writes a trace,
+            and a table of the slowest operators for TensorBoard.
+        profile_steps: The number of steps that the profiler records.
         mlperf: Whether to write MLPerf's log: `true`, `false`, or `auto` to write it if mlperf-logging is installed.
         mlperf_org: The submitting organisation that MLPerf's log names.
     """
@@ -120,9 +124,11 @@ class LogSettings:
     transcripts: int = 5
     mlperf: bool | str = False
     mlperf_org: str = "asr"
+    profile: bool = False
+    profile_steps: int = 5
 
     def __post_init__(self) -> None:
-        check_fields(self, "flush_steps layer_steps", 1)
+        check_fields(self, "flush_steps layer_steps profile_steps", 1)
         check_fields(self, "transcripts", 0)
         if self.mlperf not in (True, False, "auto"):
             raise SettingError("mlperf", self.mlperf, "true, false or auto")

@@ -27,6 +27,10 @@ class RunningStatistics:
         """Undo what the forward passes inside the context do to the statistics."""
         before = self.snapshot()
         yield
+        self.restore(before)
+
+    def restore(self, before: Tensor | None) -> None:
+        """Go back to the snapshot."""
         if before is not None:
             unflatten(before, self._buffers)
 

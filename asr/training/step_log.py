@@ -2,16 +2,20 @@
 
 import time
 from dataclasses import replace
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from asr.optim import StepReport
 from asr.parallel.ranks import Ranks
+from asr.training.accumulation import Accumulated
 from asr.training.events import EventFile, ScalarTemplate
 from asr.training.settings import LogSettings
+from asr.training.speed import Stopwatch, speed_by_tag
 
 __all__ = ["Fetched", "LogSettings", "StepLog"]
 
@@ -20,10 +24,20 @@ class _Entry(NamedTuple):
     step: int
     wall_time: float
     known: dict[str, float]
-    measured: dict[str, Tensor]
+    own: Accumulated
+    divisor: int
+    frames: int
     report: StepReport
-    ids: list[str]
-    unalignable: Tensor
+    stopwatch: Stopwatch
+
+
+class _RankPart(NamedTuple):
+    """One rank's figures of several steps, in a form that is quick to send to the others."""
+
+    sums: NDArray  # a row for each step, with the summed losses and the number of unalignable utterances
+    speeds: NDArray
+    ids: list[list[str]]
+    unalignable: list[str]
 
 
 class Fetched(NamedTuple):
@@ -31,7 +45,9 @@ class Fetched(NamedTuple):
 
     steps: list[int]
     measured: dict[str, Tensor]  # by tag, summed over the ranks
+    loss_per_frame: Tensor  # whatever `optim.loss_per` says
     reports: StepReport
+    ids: list[list[str]]  # of each step's utterances, on all ranks
     unalignable: list[str]  # the ids of the utterances that a loss left out
 
 
@@ -62,35 +78,32 @@ class StepLog:
         self,
         step: int,
         known: dict[str, float],
-        measured: dict[str, Tensor],
+        own: Accumulated,
+        divisor: int,
+        frames: int,
         report: StepReport,
-        ids: list[str],
-        unalignable: Tensor,
+        stopwatch: Stopwatch,
     ) -> None:
         """Queue a step, without waiting for the device.
 
-        `known` holds numbers that the host has, and `measured` this rank's parts of sums, on the device. Both are keyed
-        by tag. `unalignable` says for each of this rank's `ids` whether a loss left it out.
+        `known` holds numbers that the host has, by tag, and `own` this rank's part of the step. The losses are logged
+        divided by `divisor`. `frames` counts those of all ranks.
         """
-        self._queue.append(_Entry(step, time.time(), known, measured, report, ids, unalignable))
+        self._queue.append(_Entry(step, time.time(), known, own, divisor, frames, report, stopwatch))
 
     def flush(self) -> Fetched:
         """Fetch the queued steps from the device, write them, and return them. All ranks must call this together."""
         queue = self._queue
         self._queue = []
-        fetched = self._summed_over_ranks(_fetch(queue))
-        self._write(queue, fetched)
+        own_part, reports = _fetch(queue)
+        parts = self._ranks.gather(own_part)
+        fetched = _of_all_ranks(queue, parts, reports)
+        self._write(queue, fetched, speed_by_tag([part.speeds for part in parts]))
         return fetched
 
-    def _summed_over_ranks(self, own: Fetched) -> Fetched:
-        own_table = torch.stack(list(own.measured.values())).numpy()
-        tables, id_lists = zip(*self._ranks.gather((own_table, own.unalignable)), strict=True)
-        measured = dict(zip(own.measured, torch.as_tensor(sum(tables)), strict=True))
-        return own._replace(measured=measured, unalignable=[name for ids in id_lists for name in ids])
-
-    def _write(self, queue: list[_Entry], fetched: Fetched) -> None:
+    def _write(self, queue: list[_Entry], fetched: Fetched, speeds: dict[str, Tensor]) -> None:
         known = {tag: torch.tensor([float(entry.known[tag]) for entry in queue]) for tag in queue[0].known}
-        whole_model = known | fetched.measured | _whole_model(fetched.reports)
+        whole_model = known | fetched.measured | speeds | _whole_model(fetched.reports)
         by_layer = _by_layer(fetched.reports, self._trust_ratios)
         if self._templates is None:
             layer_tags = [f"{prefix}/{name}" for prefix, (names, _) in by_layer.items() for name in names]
@@ -105,23 +118,38 @@ class StepLog:
         self._events.flush()
 
 
-def _fetch(queue: list[_Entry]) -> Fetched:
+def _fetch(queue: list[_Entry]) -> tuple[_RankPart, StepReport]:
     """Bring this rank's figures to the host, in two copies."""
-    tags = list(queue[0].measured)
-    losses = torch.stack([value for entry in queue for value in entry.measured.values()]).view(len(queue), -1)
+    losses = torch.stack([value for entry in queue for value in entry.own.losses.values()]).view(len(queue), -1)
     report_values = torch.stack([entry.report.values for entry in queue])
     table = torch.cat([losses, report_values], 1).float().cpu()
-    left_out = torch.cat([entry.unalignable for entry in queue]).cpu()
+    left_out = torch.cat([flags for entry in queue for flags in entry.own.unalignable]).cpu()
 
-    measured = dict(zip(tags, table[:, : len(tags)].unbind(1), strict=True))
-    left_out_by_step = left_out.split([len(entry.ids) for entry in queue])
-    measured["train/unalignable"] = torch.stack([flags.sum() for flags in left_out_by_step]).float()
-    ids = [name for entry in queue for name in entry.ids]
+    losses, report_values = table.tensor_split([losses.shape[1]], 1)
+    ids = [entry.own.ids for entry in queue]
+    left_out_counts = torch.stack([flags.sum() for flags in left_out.split(list(map(len, ids)))]).float()
+    own_part = _RankPart(
+        sums=torch.column_stack([losses, left_out_counts]).numpy(),
+        # The copies have waited for the device, so it has finished these steps.
+        speeds=np.array([entry.stopwatch.read(entry.own.audio_seconds) for entry in queue]),
+        ids=ids,
+        unalignable=list(compress(chain.from_iterable(ids), left_out.tolist())),
+    )
+    return own_part, replace(queue[0].report, values=report_values)
+
+
+def _of_all_ranks(queue: list[_Entry], parts: list[_RankPart], reports: StepReport) -> Fetched:
+    *loss_columns, left_out_counts = torch.as_tensor(sum(part.sums for part in parts)).unbind(1)
+    losses = dict(zip(queue[0].own.losses, loss_columns, strict=True))
+    divisors = torch.tensor([entry.divisor for entry in queue])
+    frames = torch.tensor([entry.frames for entry in queue])
     return Fetched(
         steps=[entry.step for entry in queue],
-        measured=measured,
-        reports=replace(queue[0].report, values=table[:, len(tags) :]),
-        unalignable=list(compress(ids, left_out.tolist())),
+        measured={tag: total / divisors for tag, total in losses.items()} | {"train/unalignable": left_out_counts},
+        loss_per_frame=losses["train/loss"] / frames.clamp(min=1),
+        reports=reports,
+        ids=[[name for part in parts for name in part.ids[row]] for row in range(len(queue))],
+        unalignable=[name for part in parts for name in part.unalignable],
     )
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from asr.data.micro_batches import MicroBatchSplitter
 from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.devices import deterministic_algorithms
-from asr.errors import UserError, some
+from asr.errors import TrainingDiverged, UserError, some
 from asr.features.front_end import TrainingFrontEnd
 from asr.ops.kernels import Call, recording_calls, use_kernels
 from asr.optim import Lamb, Pipeline
@@ -28,7 +28,7 @@ from asr.parallel.model import ParallelModel
 from asr.processes import deferred_stop
 from asr.progress import bar, note, warn
 from asr.training import dashboard, health, memory
-from asr.training.accumulation import Accumulated, GradientAccumulator, loss_divisor
+from asr.training.accumulation import GradientAccumulator, loss_divisor
 from asr.training.average import MovingAverage
 from asr.training.block_wrappers import BlockWrappers
 from asr.training.bounds import BoundTally, describe_bounds
@@ -37,8 +37,12 @@ from asr.training.checkpoints import CheckpointFolder
 from asr.training.events import EventFile
 from asr.training.health import Position
 from asr.training.invariance import disable_randomness
+from asr.training.overview import Overview
 from asr.training.precision import precision_for_new_run, precision_for_resumed_run
+from asr.training.profiler import StepProfiler
+from asr.training.reading import GuardedReading, StepNotTaken
 from asr.training.settings import LogSettings, TrainSettings
+from asr.training.speed import Stopwatch
 from asr.training.statistics import RunningStatistics
 from asr.training.step_log import StepLog
 
@@ -51,6 +55,7 @@ class Validation(NamedTuple):
     figures: dict[str, float]  # by TensorBoard tag
     transcripts: Sequence[tuple[str, Sequence[str], Sequence[str]]]  # id, reference, hypothesis
     only_blanks: bool = False
+    has_loss: bool = False  # whether dev/loss covers any utterance
 
 
 @dataclass
@@ -85,6 +90,7 @@ class Trainer:
         self.best_wer = math.inf
         self.average = MovingAverage(self.model, settings.ema_decay, settings.ema_warmup, self.parallel.whole_copy)
         self.tally = BoundTally(self.optimizer, self.schedule.warmup_steps(self.horizon))
+        self._overview = Overview(self.optimizer)
         self._statistics = RunningStatistics(self.model)
         self._accumulator = GradientAccumulator(
             parallel=self.parallel,
@@ -102,6 +108,8 @@ class Trainer:
         self._warned_topics: set[str] = set()
         self._stop_requested: Callable[[], bool] = lambda: False  # of this rank, by a signal during `fit`
         self._stopping = False  # whether all ranks have agreed to stop
+        self._spare_filler: Batch | None = None  # read in advance, for a step whose own data cannot be read
+        self._clock_start = 0.0
         self.model.train()
         if settings.rank_invariant:
             disable_randomness(self.model)
@@ -143,19 +151,27 @@ class Trainer:
         """Take one optimizer step on the summed gradients of all ranks' micro-batches.
 
         The trainer itself never waits for a GPU here. Some ops' stock bodies and other people's optimizers do.
+        If any rank cannot read its micro-batches, all raise `StepNotTaken`.
         """
         if isinstance(micro_batches, Batch):
             micro_batches = [micro_batches]
+        stopwatch = Stopwatch(self.device)
+        reading = GuardedReading(stopwatch.timing_waits(micro_batches), self._fillers_after)
         self.position.step += 1
         self._set_learning_rates()
         self.optimizer.zero_grad()
         statistics_before = self._statistics.snapshot()
 
         with deterministic_algorithms(self.settings.deterministic):
-            own = self._accumulator.accumulate(micro_batches, self.position.step)
-            # A request to stop travels with the counts, so that all ranks stop after the same step.
-            own_stop_requests = 1 if self._stop_requested() else 0
-            frames, utterances, stop_requests = self.ranks.add_up(own.frames, len(own.ids), own_stop_requests)
+            own = self._accumulator.accumulate(reading, self.position.step)
+            # A request to stop and a failure to read travel with the counts, so that all ranks stop at the same step.
+            frames, utterances, stop_requests, failed_readings = self.ranks.add_up(
+                own.frames, len(own.ids), int(self._stop_requested()), int(reading.error is not None)
+            )
+            if failed_readings:
+                self.position.step -= 1
+                self._statistics.restore(statistics_before)
+                raise StepNotTaken(reading.error_of_any_rank(self.ranks))
             divisor = loss_divisor(self.loss_per, frames, utterances)
             self.parallel.finish_gradients(own.divided_by / divisor)
             self.optimizer.step()
@@ -168,24 +184,28 @@ class Trainer:
 
         self.position.samples += utterances
         self._stopping = stop_requests > 0
-        self._log_step(log, own, divisor)
+        stopwatch.stop()
+        known = {"train/lr": self.optimizer.param_groups[0]["lr"], "train/samples": self.position.samples}
+        log.add(self.position.step, known, own, divisor, frames, self.optimizer.report, stopwatch)
+
+    def _fillers_after(self, read: int) -> list[Batch]:
+        """Return what keeps this rank in step with the others, if it could read only that many micro-batches."""
+        if self._spare_filler is None:
+            return []
+        plan = self.loader.plan(self.loader.batch_at(self.position.step))
+        return [self._spare_filler] * (len(plan.micro_batches) + len(plan.fillers) - read)
 
     def _set_learning_rates(self) -> None:
         for group, peak in zip(self.optimizer.param_groups, self._peak_learning_rates, strict=True):
             group["lr"] = self.schedule.rate(peak, self.position.step, self.horizon)
 
-    def _log_step(self, log: StepLog, own: Accumulated, divisor: int) -> None:
-        known = {"train/lr": self.optimizer.param_groups[0]["lr"], "train/samples": self.position.samples}
-        measured = {tag: total / divisor for tag, total in own.losses.items()}
-        log.add(self.position.step, known, measured, self.optimizer.report, own.ids, torch.cat(own.unalignable))
-
     def fit(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks | None = None) -> None:
         """Train from `position` to the end. SIGTERM and Ctrl-C save after the step, then raise KeyboardInterrupt."""
         note("\n".join(describe_bounds(self.optimizer)))
-        if not self._finished():
+        if not self._finished() or self.position.owes_validation:
             with memory.out_of_memory_as(self._out_of_memory_message), deferred_stop() as stop_requested:
                 self._stop_requested = stop_requested
-                self._run_steps(events, checkpoints, callbacks or Callbacks())
+                self._train(events, checkpoints, callbacks or Callbacks())
             if self._stopping or any(self.ranks.gather(stop_requested())):
                 note(f"stopped on request, with a checkpoint after step {self.position.step}")
                 raise KeyboardInterrupt
@@ -195,28 +215,46 @@ class Trainer:
         for message in self.tally.warnings().values():
             warn(message)
 
-    def _run_steps(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks) -> None:
-        horizon = self.horizon
-        position = self.position
+    def _train(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks) -> None:
+        """Run the steps. Whatever ends them, the overview shows them all, and a failure to read loses none."""
+        first_step = self.position.step
+        self._clock_start = time.monotonic() - self.position.seconds
         log = StepLog(events, self.log_settings, isinstance(self.optimizer, Lamb), self.ranks)
-        started = time.monotonic() - position.seconds
-
-        def save() -> None:
-            position.seconds = time.monotonic() - started
-            events.sync()  # a checkpoint must not be ahead of the curves
-            self.ranks.on_rank_zero(partial(checkpoints.save, position.step, self.state_dict()))
-
         callbacks.run_started()
         self.check_largest_batches_fit()
+        if self.ranks.count > 1:
+            self._spare_filler = replace(self.dataset[self.loader.largest[0][:1]], is_filler=True)
+        try:
+            self._run_steps(log, events, checkpoints, callbacks)
+        except TrainingDiverged:
+            self._overview.write(events)
+            raise
+        except StepNotTaken as error:
+            if self.position.step == first_step:
+                raise error.cause from None
+            if len(log):
+                self._flush_and_check(log)
+            self._save_before_error(events, checkpoints)
+            raise error.cause from None
+
+    def _run_steps(self, log: StepLog, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks) -> None:
+        horizon = self.horizon
+        position = self.position
+        remaining = range(position.step + 1, horizon.total_steps + 1)
+        if position.owes_validation:
+            self._validate(events, checkpoints, callbacks)
+            self._end_step(events, checkpoints, callbacks, saving=True)
         with (
             bar("train", horizon.total_steps, "step", initial=position.step) as progress,
             closing(self.updates()) as updates,
+            closing(StepProfiler(events, self.log_settings, remaining, self.device)) as profiler,
         ):
             while not (self._finished() or self._stopping):
                 epoch = horizon.epoch(position.step + 1)
                 if position.step % horizon.steps_per_epoch == 0:
                     callbacks.epoch_started(epoch)
-                self.step(next(updates), log)
+                with profiler.around(position.step + 1):
+                    self.step(next(updates), log)
                 progress.update()
                 validating = self._due(self.settings.validate_epochs * horizon.steps_per_epoch)
                 saving = self._due(self.settings.checkpoint_steps) or self._stopping
@@ -226,17 +264,31 @@ class Trainer:
                 if self._due(horizon.steps_per_epoch):
                     callbacks.epoch_ended(epoch)
                 if validating:
-                    callbacks.validation_started(epoch)
-                    try:
-                        wer = self._validate(events, checkpoints)
-                    except UserError:
-                        save()  # so that mending the decoding settings costs no step
-                        raise
-                    callbacks.validation_ended(epoch, wer)
-                if self._finished():
-                    callbacks.run_ended(position.reached_target)
-                if saving or self._finished():
-                    save()
+                    self._validate(events, checkpoints, callbacks)
+                self._end_step(events, checkpoints, callbacks, saving)
+
+    def _end_step(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks, saving: bool) -> None:
+        """Write the overview and a checkpoint, as far as they are due. The last step has both."""
+        if self._finished():
+            callbacks.run_ended(self.position.reached_target)
+        if self._overview.is_due() or self._finished() or self._stopping:
+            self._overview.write(events)
+        if saving or self._finished():
+            self._save(events, checkpoints)
+
+    def _save(self, events: EventFile, checkpoints: CheckpointFolder) -> None:
+        self.position.seconds = time.monotonic() - self._clock_start
+        events.sync()  # a checkpoint must not be ahead of the curves
+        self.ranks.on_rank_zero(partial(checkpoints.save, self.position.step, self.state_dict()))
+
+    def _save_before_error(self, events: EventFile, checkpoints: CheckpointFolder) -> None:
+        """Save, so that mending the data or the decoding settings costs no step."""
+        self._overview.write(events)
+        self._save(events, checkpoints)
+        note(
+            f"stopped by the error below, with a checkpoint after step {self.position.step}. "
+            "Once its cause is mended, the same command goes on from there."
+        )
 
     def _finished(self) -> bool:
         return self.position.reached_target or self.position.step >= self.horizon.total_steps
@@ -248,19 +300,29 @@ class Trainer:
         """Write the queued steps to the log, stop a run that cannot learn, and return those steps' mean loss."""
         fetched = log.flush()
         self.tally.add(fetched.steps, fetched.reports)
+        self._overview.add(fetched)
         reason = getattr(self.criterion, "unalignable_reason", "were left out of a loss").rstrip(".")
         health.check_unalignable(fetched, self.position, len(self.dataset.utterances), reason)
-        health.check_skipped(fetched, self.position, self.settings.max_skipped_steps, self.ids_at)
+        health.check_steps(fetched, self.position, self.settings.max_skipped_steps)
         return float(fetched.measured["train/loss"].mean())
 
-    def ids_at(self, step: int) -> list[str]:
-        """Return the ids of the utterances in a step's global batch."""
-        return [self.dataset.utterances[index].id for index in self.loader.batch_at(step)]
+    def _validate(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks) -> None:
+        """Decode dev with the averaged weights. If that fails, save a checkpoint that still owes this validation."""
+        epoch = self.horizon.epoch(self.position.step)
+        callbacks.validation_started(epoch)
+        self.position.owes_validation = True
+        try:
+            result = self.validate(self.average.model)
+        except (UserError, OSError):
+            self._save_before_error(events, checkpoints)
+            raise
+        self.position.owes_validation = False
+        self._record_validation(result, events, checkpoints)
+        callbacks.validation_ended(epoch, result.figures["dev/wer"])
 
-    def _validate(self, events: EventFile, checkpoints: CheckpointFolder) -> float:
-        """Decode dev with the averaged weights, log the result, keep the best weights, and return the WER."""
+    def _record_validation(self, result: Validation, events: EventFile, checkpoints: CheckpointFolder) -> None:
+        """Log the result, and keep the weights if they are the best so far."""
         step = self.position.step
-        result = self.validate(self.average.model)
         events.add_summary(step, dashboard.scalars(result.figures))
         samples = result.transcripts[: self.log_settings.transcripts]
         if samples:
@@ -268,13 +330,14 @@ class Trainer:
         events.flush()
         figures = ", ".join(f"{tag} {value:.2f}" for tag, value in result.figures.items())
         note(f"epoch {self.horizon.epoch(step)}, step {step}: {figures}")
+        if step == self.horizon.total_steps:
+            health.check_end(self.position, result.figures["dev/loss"] if result.has_loss else None)
         self._warn_of_new_troubles(result)
         wer = result.figures["dev/wer"]
         if wer <= self.best_wer:
             self.best_wer = wer
             self.ranks.on_rank_zero(partial(checkpoints.save_best, self.weights() | {"step": step, "wer": wer}))
         self.position.reached_target = self.settings.stop_wer is not None and wer <= self.settings.stop_wer
-        return wer
 
     def _warn_of_new_troubles(self, result: Validation) -> None:
         progress = self.position.step / self.horizon.total_steps
@@ -332,6 +395,7 @@ class Trainer:
             "position": vars(self.position),
             "optimizer": shards.gathered(self.optimizer.state_dict()),
             "bounds": self.tally.state_dict(),
+            "overview": self._overview.state_dict(),
             "best_wer": self.best_wer,
             "precision": self.precision,
         }
@@ -346,3 +410,5 @@ class Trainer:
         self.average.load_state_dict(state["average"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.tally.load_state_dict(state["bounds"])
+        if "overview" in state:  # without it, the heat maps and the largest steps begin at this step
+            self._overview.load_state_dict(state["overview"])

@@ -14,6 +14,7 @@ from asr.inference.decoding import DecodedBatch, Decoder
 from asr.parallel.ranks import Ranks
 from asr.scoring import score
 from asr.training.memory import out_of_memory_as
+from asr.training.reading import portable
 from asr.training.trainer import Validation
 
 
@@ -68,19 +69,19 @@ class Validator:
                 self.report_unalignable(unalignable)
         stride = max(1, len(references) // max(1, self.shown_transcripts))
         shown = [(name, references[name], hypotheses[name]) for name in list(references)[::stride]]
-        return Validation(figures, shown, only_blanks=not any(hypotheses.values()))
+        return Validation(figures, shown, only_blanks=not any(hypotheses.values()), has_loss=frames > 0)
 
     def _batches_of_all_ranks(self, model: nn.Module) -> list[_ValidatedBatch]:
         """Gather every rank's results. One rank's error is raised on all, so that they save a checkpoint together."""
-        own: list[_ValidatedBatch] | UserError
+        own: list[_ValidatedBatch] | Exception
         try:
             with out_of_memory_as(lambda: "validation ran out of memory. Lower decode.batch_seconds."):
                 own = list(self._own_batches(model))
-        except UserError as error:
-            own = UserError(str(error))  # a subclass might not survive pickling
+        except (UserError, OSError) as error:
+            own = portable(error)
         batches = []
         for outcome in self.ranks.gather(own):
-            if isinstance(outcome, UserError):
+            if isinstance(outcome, Exception):
                 raise outcome
             batches += outcome
         return batches

@@ -77,6 +77,7 @@ _TORCH_CUDA = {
     "memory_allocated": lambda device=None: memory.Usage.now,
     "memory_reserved": lambda device=None: memory.Usage.now,
     "max_memory_allocated": lambda device=None: memory.Usage.peak,
+    "memory_stats_as_nested_dict": lambda device=None: {"allocated_bytes": {"all": {"peak": memory.Usage.peak}}},
     "max_memory_reserved": lambda device=None: memory.Usage.peak,
     "reset_peak_memory_stats": _reset_peak_memory_stats,
     "manual_seed": generators.manual_seed,
