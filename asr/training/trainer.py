@@ -156,7 +156,7 @@ class Trainer:
         if isinstance(micro_batches, Batch):
             micro_batches = [micro_batches]
         stopwatch = Stopwatch(self.device)
-        reading = GuardedReading(stopwatch.timing_waits(micro_batches), self._fillers_after)
+        reading = GuardedReading(stopwatch.timing_waits(micro_batches), self._fillers_after, self.parallel)
         self.position.step += 1
         self._set_learning_rates()
         self.optimizer.zero_grad()
@@ -171,7 +171,7 @@ class Trainer:
             if failed_readings:
                 self.position.step -= 1
                 self._statistics.restore(statistics_before)
-                raise StepNotTaken(reading.error_of_any_rank(self.ranks))
+                raise StepNotTaken(reading.error_of_any_rank())
             divisor = loss_divisor(self.loss_per, frames, utterances)
             self.parallel.finish_gradients(own.divided_by / divisor)
             self.optimizer.step()

@@ -95,15 +95,15 @@ def test_cached_features_that_vanish_under_a_worker(asr_command, monkeypatch, fo
 @pytest.mark.slow
 def test_one_ranks_unreadable_audio_saves_and_stops_all(folder, tmp_path):
     calls = []
-    # Rank 1 reads two micro-batches in a step, so one of these faults hits a step's first and one its last.
-    for layout, reading in ("ddp", 8), ("fsdp", 9):
+    # With half of a batch, rank 1 reads two micro-batches in a step, so a fault hits a step's first and one its last.
+    for layout, reading in ("ddp", 8), ("fsdp", 9), ("tp", 12):
         words, unbroken = (
             tone_recipe(folder, f"parallel={layout}", "train.max_steps=5", *MICRO_BATCHES, exp=tmp_path / name)
             for name in (layout, f"{layout}-unbroken")
         )
         calls += [(words, (READ, [reading], jobs.lose_the_audio, 1)), words, unbroken]
     statuses, err = on_ranks(2, jobs.commands, *calls)
-    assert statuses == [[2, 0, 0] * 2] * 2 and err.count("asr: error: the audio is gone") == 4, err
-    assert len(re.findall(r"with a checkpoint after step ([1-4])\..*?resuming after step \1", err, re.DOTALL)) == 2
-    for layout in "ddp", "fsdp":
+    assert statuses == [[2, 0, 0] * 3] * 2 and err.count("asr: error: the audio is gone") == 6, err
+    assert len(re.findall(r"with a checkpoint after step ([1-4])\..*?resuming after step \1", err, re.DOTALL)) == 3
+    for layout in "ddp", "fsdp", "tp":
         assert_same_run(tmp_path / layout, tmp_path / f"{layout}-unbroken")
