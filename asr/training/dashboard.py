@@ -69,7 +69,11 @@ def table(tag: str, rows: Sequence[Sequence[str]]) -> Summary:
         return "<tr>" + "".join(f"<{element}>{html.escape(cell)}</{element}>" for cell in cells) + "</tr>"
 
     body = "".join(row(cells, "td") for cells in rows[1:])
-    return summary.text(tag, f"<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>")
+    text = summary.text(tag, f"<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>")
+    # torch adds a suffix to the tag, and stores the text as an array, around which TensorBoard draws another table.
+    text.value[0].tag = tag
+    text.value[0].tensor.tensor_shape.Clear()
+    return text
 
 
 def picture(tag: str, png: bytes) -> Summary:

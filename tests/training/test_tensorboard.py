@@ -64,7 +64,7 @@ def test_each_column_holds_the_largest_value_of_its_steps(flush_sizes):
 
 
 def test_the_table_has_the_largest_steps_and_their_utterances(folder):
-    rows = rows_of(newest(folder / "run", "at_a_glance/largest_changes/text_summary").decode())
+    rows = rows_of(newest(folder / "run", "at_a_glance/largest_changes").decode())
     largest = sorted(scalars(folder / "run")["change/proposed"], key=lambda entry: -entry[1])[:10]
     assert [row[:2] for row in rows] == [[str(step), f"{change:.3g}"] for step, change in largest]
     trainer = tone_trainer(folder, "transducer", f"exp_dir={folder / 'other'}")
@@ -77,7 +77,7 @@ def test_a_resumed_run_shows_what_an_unbroken_one_does_and_can_be_profiled(folde
     words = tone_recipe(folder, *OVERRIDES, exp=tmp_path)
     assert jobs.command(words, ("asr.training.trainer.Trainer.step", [23], jobs.interrupt)) == 1
     assert jobs.command([*words, "log.profile=true", "log.profile_steps=2"]) == 0
-    for tag in "relative_change", "caps", "largest_changes/text_summary", "largest_gradient_jumps/text_summary":
+    for tag in "relative_change", "caps", "largest_changes", "largest_gradient_jumps":
         assert newest(tmp_path, f"at_a_glance/{tag}") == newest(folder / "run", f"at_a_glance/{tag}"), tag
     found, expected = (checkpoints.load(run / "checkpoints/final.pt") for run in (tmp_path, folder / "run"))
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
@@ -120,23 +120,27 @@ def test_the_command_refuses_wrong_folders_and_reads_just_the_named_ones(asr_com
     assert found == {name: tmp_path / name for name in ("a/lr=1,seed=2", "b")} and not links.exists()
 
 
+def report_of_a_step(optimizer, gradient):
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad = torch.full_like(param, gradient)
+    optimizer.step()
+    return optimizer.report
+
+
 def log_steps_with_a_spike(run, steps):
-    """Take steps of the real optimizer on made-up gradients, of which one is 30 times the others."""
+    """Log one step of the real optimizer over and over, and once a step whose gradient is 30 times as large."""
     params = {"lower": torch.ones(4, requires_grad=True), "upper": torch.ones(4, requires_grad=True)}
     optimizer = SgdMaxChange(params.items(), lr=0.01, momentum=0, max_change_per_layer=0.3, max_change=0.4)
+    usual, spike = report_of_a_step(optimizer, 1.0), report_of_a_step(optimizer, 30.0)
     overview = Overview(optimizer)
+    stopwatch = speed.Stopwatch(torch.device("cpu"))
+    stopwatch.stop()
     with closing(EventFile(run / "tensorboard", 1)) as events:
         log = StepLog(events, LogSettings(), trust_ratios=False)
         for step in range(1, steps + 1):
-            stopwatch = speed.Stopwatch(torch.device("cpu"))
-            for param in params.values():
-                param.data.fill_(1)
-                param.grad = torch.full((4,), 30.0 if step == SPIKE else 1.0)
-            optimizer.step()
-            stopwatch.stop()
             ids = [f"_utt_{step}_", f"<b>{step}"]
             own = Accumulated(ids, losses={"train/loss": torch.ones(())}, unalignable=[torch.zeros(2, dtype=bool)])
-            log.add(step, {"train/lr": 0.01}, own, 1, 1, optimizer.report, stopwatch)
+            log.add(step, {"train/lr": 0.01}, own, 1, 1, spike if step == SPIKE else usual, stopwatch)
             if step % 500 == 0:
                 overview.add(log.flush())
         overview.write(events)
@@ -164,13 +168,13 @@ def test_the_server_shows_a_one_step_spike_in_ten_thousand_and_names_its_utteran
             def get(route, **query):
                 return session.get(f"{address}data/plugin/{route}", params={"run": "lr=1,seed=2/tensorboard"} | query)
 
-            jumps = "at_a_glance/largest_gradient_jumps/text_summary"
+            jumps = "at_a_glance/largest_gradient_jumps"
             wait_until(lambda: jumps in get("text/tags").text)
             request = {"requests": json.dumps([{"plugin": "scalars", "tag": "change/proposed"}])}
             (curve,) = get("timeseries/timeSeries", **request).json()[0]["runToSeries"].values()
             assert [point["step"] for point in curve] == list(range(1, 10_001))
             assert [point["step"] for point in curve if point["value"] > 0.1] == [SPIKE]
-            for tag in jumps, "at_a_glance/largest_changes/text_summary":
+            for tag in jumps, "at_a_glance/largest_changes":
                 first = rows_of(get("text/text", tag=tag).json()[-1]["text"])[0]
                 assert first[0] == str(SPIKE) and first[-1] == f"_utt_{SPIKE}_, &lt;b&gt;{SPIKE}"
             for tag in "at_a_glance/relative_change", "at_a_glance/caps":
