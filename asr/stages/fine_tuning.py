@@ -20,6 +20,8 @@ def _locate_source(init_from: str) -> tuple[RunFolder, Path]:
     """Return the run and the checkpoint that `train.init_from` names. A run's folder stands for its final model."""
     path = Path(init_from).expanduser()
     if path.is_file():
+        if path.suffix != ".pt":
+            raise UserError(f"train.init_from: {path} is not a checkpoint. Name a .pt file of a run, or its exp_dir.")
         owner = RunFolder.holding(path)
         if owner is None:
             raise UserError(

@@ -1,11 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import assert_close, take_steps, weights
 
 from asr.optim import SgdMaxChange, semi_orthogonal
-from asr.optim.schedules import Cosine, EpochDecay, Horizon, WarmupHoldDecay
+from asr.optim.schedules import Cosine, EpochDecay, Horizon, WarmupHoldDecay, WarmupStableDecay
 
 HORIZON = Horizon(steps_per_epoch=10, total_steps=2000)
 
@@ -31,6 +32,16 @@ def test_cosine_matches_torch_after_a_linear_rise():
         optimizer.step()
         peer.step()
     assert schedule.rate(2.0, 1, Horizon(1, 1)) == 2
+
+
+def test_warmup_stable_decay_joins_its_corners_by_straight_lines():
+    schedule = WarmupStableDecay(warmup_epochs=2.5, decay_share=0.2, final=0.1)
+    steps = range(1, 2001)
+    expected = np.interp(steps, [0, 25, 1600, 2000], [0, 2, 2, 0.2])
+    assert [schedule.rate(2.0, step, HORIZON) for step in steps] == pytest.approx(expected)
+    longer = Horizon(steps_per_epoch=10, total_steps=3000)
+    assert all(schedule.rate(2.0, step, longer) == schedule.rate(2.0, step, HORIZON) for step in range(1, 1601))
+    assert WarmupStableDecay(warmup_epochs=0, decay_share=0).rate(2.0, 1, Horizon(1, 1)) == 2
 
 
 @pytest.mark.parametrize("shape", [(6, 40), (40, 6), (6, 10, 3)])
