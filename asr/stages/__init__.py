@@ -16,7 +16,7 @@ from asr.runs import RunFolder
 from asr.runs.claim import claim
 from asr.runs.log import logging_command
 from asr.settings import Settings, flatten, training_values
-from asr.stages import assembly, decode, download, features, lang, prepare, score, train
+from asr.stages import assembly, decode, download, features, lang, prepare, same_data, score, train
 from asr.stages.context import Context
 from asr.training.trainer import Trainer
 
@@ -102,5 +102,5 @@ def is_finished(settings: Settings) -> bool:
     context = Context(settings, RunFolder.of(settings), settings.cache_path, torch.device("cpu"))
     if not context.folder.results.exists():
         return False
-    train.check_same_data(context)
+    same_data.check_same_data(context)
     return decode.is_up_to_date(context)

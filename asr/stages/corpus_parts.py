@@ -13,7 +13,7 @@ from asr.runs import RunFolder
 from asr.settings import Settings
 from asr.stages import download, prepare
 from asr.stages.context import Context
-from asr.stages.train import check_same_data
+from asr.stages.same_data import check_same_data
 
 
 def read_part(

@@ -15,14 +15,15 @@ from asr.scoring import score
 from asr.stages import download, prepare
 from asr.stages.assembly import build_model, evaluation_set
 from asr.stages.context import Context, once
-from asr.stages.train import check_same_data, keep_for_transcribing
+from asr.stages.same_data import accept_data
+from asr.stages.train import keep_for_transcribing
 
 VERSION = 1
 DECODED_SETS = ("dev", "test")
 
 
 def run(context: Context) -> None:
-    check_same_data(context)
+    accept_data(context)
     _model_digest(context)  # which says so if there is no model yet
     lang = context.family.read_lang(context.folder.lang)
     decoder = None

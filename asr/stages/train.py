@@ -18,13 +18,11 @@ from asr.stages import extending, kernels, launch, prepare
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
-from asr.stages.same_data import accept_data, check_same_data
+from asr.stages.same_data import accept_data
 from asr.training import dashboard, mlperf_log
 from asr.training.events import EventFile
 from asr.training.health import Diverged
 from asr.training.trainer import Trainer
-
-__all__ = ["check_same_data", "keep_for_transcribing", "run"]
 
 
 def run(context: Context) -> None:

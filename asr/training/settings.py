@@ -15,9 +15,10 @@ class TrainSettings:
     """How long a model trains, on which batches, and how each step is computed.
 
     Attributes:
-        epochs: Training ends after this many epochs. An epoch goes through the training set once.
-        max_steps: If set, training ends after this many optimizer steps at the latest. The cosine schedule is fitted to
-            whichever end comes first.
+        epochs: Training ends after this many epochs. An epoch goes through the training set once. Raising this
+            or `max_steps` trains a run further.
+        max_steps: If set, training ends after this many optimizer steps at the latest. The schedules `cosine` and `wsd`
+            are fitted to whichever end comes first.
         stop_wer: If set, training ends at the first validation whose dev WER, in percent, is at or below this.
         global_batch: The number of utterances in one optimizer step, over all ranks. If it is unset, `batch_seconds`
             decides the size of a batch.
@@ -50,7 +51,8 @@ class TrainSettings:
             or had a loss that is not finite or above 10,000 per frame.
         rank_invariant: Whether to turn off augmentation, dropout and batch statistics, so that results do not depend
             on how a batch is split. It serves to check a parallel set-up.
-        init_from: The folder of a trained run from which the initial weights are taken, for fine-tuning.
+        init_from: The folder of a trained run, or a checkpoint file in it, from which the initial weights are taken,
+            for fine-tuning.
         freeze: Patterns of parameter names, such as `encoder.*`. These parameters keep their initial weights.
     """
 
