@@ -37,7 +37,9 @@ def select(folders: Sequence[Path], wanted_set: str | None, references: Referenc
     name = wanted_set or ("test" if trained else _most_suitable(counts))
     if wanted_set and wanted_set not in known:
         raise UserError(f"--set {name}: no folder has that set.{suggestion(name, known)} They have {some(known, 20)}.")
+    never_evaluated = []
     if name not in SETS:
+        never_evaluated = _without_evaluation(trained, evaluated)
         trained = []
 
     roles = {"dev": "dev"} if name == "dev" else {"dev": "dev", "test": name}
@@ -52,8 +54,9 @@ def select(folders: Sequence[Path], wanted_set: str | None, references: Referenc
         raise UserError(runs[0].reason)
     _name_evaluations([run for run in runs if run.path in evaluated and run.status != "unreadable"], bool(trained))
     warnings = []
-    if lacking:
-        warnings.append(f"These were not scored on {name}, and are left out: {some(lacking)}.")
+    left_out = never_evaluated + lacking
+    if left_out:
+        warnings.append(f"These were not scored on {name}, and are left out: {some(left_out)}.")
     other_sets = [each for each in counts if each not in roles.values()]
     if other_sets and not wanted_set:
         warnings.append(f"This compares on {name} alone. For {some(other_sets)}, add --set NAME.")
@@ -68,6 +71,15 @@ def _is_found_only_inside(evaluation: Path, trained: Sequence[Path], given: Sequ
             inner = [path for path in map(Path.resolve, given) if path != run and path.is_relative_to(run)]
             return not any(real.is_relative_to(path) for path in inner)
     return False
+
+
+def _without_evaluation(trained: Sequence[Path], evaluated: Sequence[Path]) -> list[Path]:
+    """Return the runs that no evaluation is of. One in a run's folder counts even if that folder has been moved."""
+    covered = {parent for path in evaluated for parent in path.resolve().parents}
+    for path in evaluated:
+        with suppress(UserError, OSError):
+            covered.add(Path(str(EvaluationFolder(path).read_record().get("run"))))
+    return [path for path in trained if path.resolve() not in covered]
 
 
 def _scored_sets(evaluation: Path) -> list[str]:

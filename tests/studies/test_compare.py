@@ -150,3 +150,20 @@ def test_a_restart_voids_later_steps_and_its_break_is_no_training_time(tmp_path,
     curves = read_curves(tmp_path, ["train/loss"])
     assert list(zip(*vars(curves["train/loss"]).values(), strict=True)) == scalars(tmp_path)["train/loss"]
     assert curves["train/loss"].values.tolist() == [9, 8, 5, 4, 3] and curves[SECONDS].values[-1] < 10
+
+
+def test_equal_error_rates_are_called_a_tie(compare, tmp_path):
+    for kind, wer in ("a", 10), ("b", 10), ("c", 30):
+        seeds(tmp_path, f"optim={kind}", wer=wer, optim__kind=kind)
+    report = compare()
+    assert [pair["wer"]["tie"] for pair in report["pairs"]] == [True, False, False]
+    assert report["pairs"][0]["verdict"] == "no detectable difference (a tie)"
+    assert "It is a tie: optim=a, optim=b share the lowest" in report["out"] and "has the lowest" not in report["out"]
+
+
+def test_learning_rates_that_tie_on_dev_are_named(compare, tmp_path):
+    for learning_rate, dev_wer in (0.1, 10), (0.2, 10), (0.4, 30):
+        made_run(tmp_path / str(learning_rate), dev_wer=dev_wer, optim__lr=learning_rate)
+    report = compare()
+    assert [group["rate_sweep"]["tied"] for group in report["groups"]] == [True, True, False]
+    assert warns(report, "ties with 0.2") and "chosen, in a tie" in report["out"]
