@@ -17,7 +17,7 @@ from asr.progress import note, warn
 from asr.runs.decoded import DecodedSet
 from asr.runs.migrations import Record, current_format, read_record, upgrade, upgrade_config, upgrade_training_state
 from asr.runs.own_code import refuse_own_code
-from asr.settings import ModelSettings, Settings, with_own_defaults
+from asr.settings import ModelSettings, Settings
 from asr.settings.keys import with_values
 from asr.training import checkpoints
 
@@ -136,15 +136,11 @@ class RunFolder:
         return ModelSettings.parse(self.read_config())
 
     def read_values(self) -> Record:
-        """Read the stored settings for a report. This imports no class from outside asr.
+        """Read the stored settings for a report. This imports no class, so the run may be anyone's.
 
-        In the sections of asr's own classes, keys that the run lacks are filled in with their defaults.
         A folder without config.yaml gives no settings.
         """
-        tree = self._read_config_unchecked() if self.config.exists() else {}
-        with contextlib.suppress(UserError):
-            return with_own_defaults(tree)
-        return tree
+        return self._read_config_unchecked() if self.config.exists() else {}
 
     def write_config(self, settings: Settings) -> None:
         self.write_values(settings.values)

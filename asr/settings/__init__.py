@@ -33,7 +33,6 @@ __all__ = [
     "flatten",
     "section_fields",
     "training_values",
-    "with_own_defaults",
 ]
 
 
@@ -142,21 +141,6 @@ class Settings(ModelSettings):
     def in_folder(self, exp_dir: Path | str) -> "Settings":
         """Return the same settings with another `exp_dir`."""
         return replace(self, exp_dir=str(exp_dir), values=self.values | {"exp_dir": str(exp_dir)})
-
-
-def with_own_defaults(tree: dict[str, Any]) -> dict[str, Any]:
-    """Return plain settings with the defaults filled in, but for the sections whose class is not one of asr's.
-
-    Those stay as they are, so that no such class is imported. Raises `UserError` for a wrong key or type.
-    """
-    values = checked("", tree, TOP_FIELDS | dict.fromkeys(SECTIONS, Field(Any, {})))
-    if not values["encoder"]:
-        del values["encoder"]
-    for name in values.keys() & SECTIONS:
-        target = values[name].get("_target_") if isinstance(values[name], dict) else None
-        if target is None or str(target).startswith("asr."):
-            values[name] = section_values(name, values[name])
-    return values
 
 
 def training_values(settings: Settings) -> dict[str, Any]:
