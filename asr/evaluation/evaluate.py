@@ -3,13 +3,18 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from asr.data.batch import SpeechDataset
+from asr.data.utterance import Utterance
 from asr.evaluation.destination import Destination
 from asr.evaluation.searches import Decoding, Search, by_checkpoint, plan_searches
 from asr.evaluation.sets import EvaluationSet, SetReader
 from asr.families.trained import LoadedModel, TrainedRun
+from asr.features.front_end import read_input
 from asr.features.store import FeatureStore, write_features
 from asr.features.whole_set import features_of
 from asr.inference.sets import decode_whole_set
@@ -91,10 +96,14 @@ class _Datasets:
         if wanted.name not in self._made:
             folder = self._scratch / f"features-{len(self._made)}"
             folder.mkdir()
-            write_features(folder, features_of(wanted.utterances, self._features, self._device, wanted.name))
+            read = partial(self._audio_at, wanted.utterances)
+            write_features(folder, features_of(wanted.utterances, read, self._features, self._device, wanted.name))
             store = FeatureStore(folder, self._features.dimension)
             self._made[wanted.name] = SpeechDataset(wanted.utterances, store.__getitem__, _no_tokens)
         return self._made[wanted.name]
+
+    def _audio_at(self, utterances: Sequence[Utterance], index: int) -> Tensor:
+        return read_input(utterances[index], self._features)
 
 
 def _no_tokens(text: str) -> list[int]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from asr.data.utterance import Utterance
 from asr.data.utterance_table import durations_of
 from asr.devices import full_precision
 from asr.features.base import FrontEndSettings
-from asr.features.front_end import read_input
 from asr.progress import bar
 
 _BATCH_SECONDS = 100
@@ -20,21 +18,21 @@ _BATCH_SECONDS = 100
 
 def features_of(
     utterances: Sequence[Utterance],
+    read: Callable[[int], Tensor],
     settings: FrontEndSettings,
     device: torch.device,
     label: str,
-    read: Callable[[Utterance], Tensor] | None = None,
 ) -> Iterator[Tensor]:
-    """Yield each utterance's features, of shape (frames, bins), on the CPU. `read` replaces `read_input`."""
+    """Yield each utterance's features, of shape (frames, bins), on the CPU. `read` gives the audio at an index."""
     front_end = settings.build().to(device)
-    read = read or partial(read_input, settings=settings)
     batch_size = max(1, int(_BATCH_SECONDS / max(0.1, durations_of(utterances).max())))
     with (
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         bar(f"features of {label}", len(utterances), "utt") as progress,
     ):
         for start in range(0, len(utterances), batch_size):
-            audio = Padded.of(list(pool.map(read, utterances[start : start + batch_size]))).to(device)
+            indices = range(start, min(start + batch_size, len(utterances)))
+            audio = Padded.of(list(pool.map(read, indices))).to(device)
             with torch.no_grad(), full_precision():
                 features, frames = front_end(audio.values, audio.lengths)
             yield from (matrix[:count] for matrix, count in zip(features.cpu(), frames.tolist(), strict=True))

@@ -1,29 +1,24 @@
 """Stage 2: compute and cache the features of dev and test, and those of train unless training computes its own."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from asr.data.batch import Padded
 from asr.data.utterance import SETS, Utterance
 from asr.data.watched_audio import WatchedAudio
-from asr.devices import full_precision
 from asr.errors import UserError
 from asr.features.front_end import read_input
 from asr.features.store import FRAMES, FeatureStore, add_checksums, write_features
+from asr.features.whole_set import features_of
 from asr.integrity import DamagedFile
-from asr.progress import bar
 from asr.runs.cache import Entry
 from asr.stages import prepare
 from asr.stages.context import Context
 
 VERSION = 1
-_BATCH_SECONDS = 100
 
 
 def run(context: Context) -> None:
@@ -69,24 +64,7 @@ def _features_at(cached: Entry, store: FeatureStore, utterances: Sequence[Uttera
 
 
 def _build(context: Context, name: str, folder: Path) -> dict[str, Any]:
-    with torch.no_grad(), full_precision():
-        write_features(folder, _compute(context, name))
-    return {}
-
-
-def _compute(context: Context, name: str) -> Iterator[Tensor]:
-    settings = context.settings.features
     utterances = prepare.utterances(context, name)
-    front_end = settings.build().to(context.device)
-    watched = _audio(context, utterances, compact=False)
-    batch_size = max(1, int(_BATCH_SECONDS / max(0.1, utterances.durations.max())))
-    with (
-        ThreadPoolExecutor(torch.get_num_threads()) as pool,
-        bar(f"features of {name}", len(utterances), "utt") as progress,
-    ):
-        for start in range(0, len(utterances), batch_size):
-            indices = range(start, min(start + batch_size, len(utterances)))
-            audio = Padded.of(list(pool.map(watched.__getitem__, indices))).to(context.device)
-            features, frames = front_end(audio.values, audio.lengths)
-            yield from (matrix[:count] for matrix, count in zip(features.cpu(), frames.tolist(), strict=True))
-            progress.update(len(frames))
+    audio = _audio(context, utterances, compact=False)
+    write_features(folder, features_of(utterances, audio.__getitem__, context.settings.features, context.device, name))
+    return {}

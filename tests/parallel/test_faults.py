@@ -141,7 +141,7 @@ def test_a_signal_to_one_rank_in_the_last_validation_stops_all_alike(recipe):
 
 @pytest.mark.slow
 def test_a_second_process_is_refused_the_folder_but_shares_the_cache(recipe, tmp_path):
-    first = Child(jobs.command, recipe(), ("asr.stages.features.Padded.of", [1], jobs.freeze_then_proceed))
+    first = Child(jobs.command, recipe(), ("asr.features.whole_set.Padded.of", [1], jobs.freeze_then_proceed))
     wait_until(lambda: list(tmp_path.glob("cache/features/*/frames.f32")))
     intruder, neighbour = Child(jobs.command, recipe()), Child(jobs.command, recipe(exp="other"))
     assert intruder.wait() == 2 and "another process is using" in intruder.err
