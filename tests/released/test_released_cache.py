@@ -38,6 +38,7 @@ def test_its_entries_are_reused_and_have_checksums_from_then_on(run):
     assert f"{frames} is damaged" in run()
 
 
+@pytest.mark.slow
 def test_its_entries_are_reused_when_they_are_read_only(run, asr_command):
     assert asr_command(*stored_cache.COMMANDS[0], "--stop-stage", "prepare")[0] == 0
     with read_only(Path("cache")):
@@ -45,6 +46,7 @@ def test_its_entries_are_reused_when_they_are_read_only(run, asr_command):
     assert {json.loads(path.read_text())["format"] for path in Path("cache").glob("features/*/done.json")} == {1}
 
 
+@pytest.mark.slow
 def test_zeros_in_its_entries_are_found_before_they_get_checksums(run):
     victims = [next(Path("cache").rglob(name)) for name in ("frames.f32", "tokens.txt", "lang.json", "HCLG.fst")]
     for path in victims:

@@ -55,6 +55,7 @@ def test_an_empty_tokens_txt_gives_one_message(copy_of, asr_command, arguments):
 
 
 @pytest.mark.parametrize("file", ["lm/HCLG.fst", "lm/words.txt"])
+@pytest.mark.slow
 def test_a_zeroed_graph_never_reaches_the_search(copy_of, asr_command, file):
     damage(path := copy_of("chain").lang / file, "zeroed")
     status, _, err = asr_command("transcribe", "run", "corpus/wav/test/an0-z-b.wav")
@@ -64,6 +65,7 @@ def test_a_zeroed_graph_never_reaches_the_search(copy_of, asr_command, file):
 @pytest.mark.parametrize(
     ("name", "files"), [("transducer", ["tokens.txt"]), ("chain", ["graphs.npz", "lm/HCLG.fst"])], ids=FILES
 )
+@pytest.mark.slow
 def test_the_runs_command_writes_it_again(copy_of, asr_command, name, files):
     folder = copy_of(name)
     for file in files:
@@ -75,6 +77,7 @@ def test_the_runs_command_writes_it_again(copy_of, asr_command, name, files):
 
 
 @pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.slow
 def test_it_is_not_replaced_by_another_lang(copy_of, asr_command, has_checksums):
     folder = copy_of("transducer")
     lexicon = folder.lang / "lexicon.txt"

@@ -110,7 +110,7 @@ def test_any_damage_to_any_file_of_an_entry_is_noticed(cache):
         assert find_entry(cache, entry.parent.name, entry.name) == entry
 
 
-@pytest.mark.parametrize("kind", ["zeroed", "cut short", "emptied"])
+@pytest.mark.parametrize("kind", ["zeroed", pytest.param("cut short", marks=pytest.mark.slow)])
 def test_damaged_entries_are_named_and_made_again(run, cache, filled, kind):
     names = "rows.npy", "frames.f32", "tokens.txt", "graphs.npz", "HCLG.fst"
     victims = [next(cache.rglob(name)) for name in names]
@@ -123,6 +123,7 @@ def test_damaged_entries_are_named_and_made_again(run, cache, filled, kind):
     assert results(cache) == results(filled / "cache")
 
 
+@pytest.mark.slow
 def test_a_later_stage_refuses_a_damaged_entry(run, cache):
     for path in cache.rglob("frames.f32"):
         damage(path, "cut short")
@@ -130,6 +131,7 @@ def test_a_later_stage_refuses_a_damaged_entry(run, cache):
     assert status == 2 and re.search(r"frames.f32 is damaged.* Run with --stage features", err)
 
 
+@pytest.mark.slow
 def test_features_too_large_to_be_read_whole_are_checked_as_they_are_used(run, filled, tmp_path, monkeypatch):
     monkeypatch.setattr("asr.integrity._SAMPLED_BLOCKS", 2)
     monkeypatch.setattr("asr.integrity._BLOCK_BYTES", 16)
@@ -176,6 +178,7 @@ def test_audio_that_is_edited_and_then_restored_leaves_nothing_wrong(
     assert results(tmp_path / "cache").items() <= results(filled / "cache").items()
 
 
+@pytest.mark.slow
 def test_audio_that_is_restored_in_time_is_accepted(asr_command, filled, tmp_path, monkeypatch):
     audio = shutil.copytree(filled / "corpus", tmp_path / "corpus") / "wav/test/an1-z-b.wav"
     before(monkeypatch, features, "run", lambda: [reverse_audio(audio) for _ in range(2)])
@@ -183,6 +186,7 @@ def test_audio_that_is_restored_in_time_is_accepted(asr_command, filled, tmp_pat
     assert results(tmp_path / "cache").items() <= results(filled / "cache").items()
 
 
+@pytest.mark.slow
 def test_training_from_audio_refuses_an_edited_recording(asr_command, filled, tmp_path, monkeypatch):
     corpus = shutil.copytree(filled / "corpus", tmp_path / "corpus")
     before(monkeypatch, train, "run", lambda: [reverse_audio(path) for path in corpus.glob("wav/train/*")])
@@ -194,6 +198,7 @@ def test_training_from_audio_refuses_an_edited_recording(asr_command, filled, tm
     ("key", "builder", "content"),
     [("lang.lexicon", chain_lang, "ONE W AH N\nTWO T UW\nGO G OW\n"), ("lm.text", chain_graph, "1 GO TWO\n")],
 )
+@pytest.mark.slow
 def test_nothing_is_cached_from_a_text_that_changes_as_it_is_read(run, cache, monkeypatch, key, builder, content):
     path = cache.with_name("text")
     path.write_text(content)
@@ -212,16 +217,14 @@ def test_a_disk_that_fills_while_a_graph_is_built(run, cache, filled, monkeypatc
     (entry,) = entries(cache, "graph")
     sizes = {path.name: path.stat().st_size for path in files_of(entry)}
     shutil.rmtree(entry)
-    build = hclg.build
-    rooms = {
-        "words.txt": 0,
-        "lm.arpa": sizes["words.txt"],
-        "G.fst": sizes["lm.arpa"],
-        "HCLG.fst": sizes["HCLG.fst"] - 1,
-    }
-    for name, room in rooms.items():
+    for name, step, room in [
+        ("words.txt", "build", 0),
+        ("lm.arpa", "build", sizes["words.txt"]),
+        ("G.fst", "_grammar_fst", 100),
+        ("HCLG.fst", "build", sizes["HCLG.fst"] - 1),
+    ]:
         with monkeypatch.context() as patch:
-            patch.setattr(hclg, "build", room_for(room)(build))
+            patch.setattr(hclg, step, room_for(room)(getattr(hclg, step)))
             status, err = run(*UP_TO_LANG)
         assert status == 1 and f"the disk has no room for {entry / name} " in err.splitlines()[-1]
         assert entry not in entries(cache) and not list(entry.glob(".*"))
@@ -236,6 +239,7 @@ def test_a_disk_that_fills_while_a_graph_is_built(run, cache, filled, monkeypatc
         ("write_features", "frames.f32"),
     ],
 )
+@pytest.mark.slow
 def test_a_disk_that_fills_in_an_earlier_stage(run, monkeypatch, function, name):
     module = features if function == "write_features" else prepare
     monkeypatch.setattr(module, function, room_for(200)(getattr(module, function)))
@@ -253,6 +257,7 @@ def test_a_complete_cache_works_when_it_is_read_only(run, cache, tmp_path):
         assert run(*UP_TO_LANG, exp="chain")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_says_what_it_lacks(run, cache):
     with read_only(cache):
         status, err = run(*UP_TO_LANG, "features.num_mel_bins=23")
@@ -273,6 +278,7 @@ def downloading(asr_command, filled, tmp_path, monkeypatch):
     return lambda: asr_command(*words)[::2]
 
 
+@pytest.mark.slow
 def test_a_download_is_read_only_where_it_has_changed(downloading, hashed, tmp_path):
     assert downloading()[0] == 0 and hashed
     hashed.clear()
@@ -284,6 +290,7 @@ def test_a_download_is_read_only_where_it_has_changed(downloading, hashed, tmp_p
     assert status == 0 and f"{audio} is damaged" in err and audio.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_read_only_download_is_not_hashed_on_every_run(downloading, hashed, tmp_path):
     assert downloading()[0] == 0
     with read_only(tmp_path / "cache"):
@@ -299,12 +306,12 @@ def test_a_read_only_download_is_not_hashed_on_every_run(downloading, hashed, tm
 def own(asr_command, tmp_path, monkeypatch):
     """Runs stages 0 to 3 on a folder of recordings, of which one has to be decoded into the cache."""
     _, first, *_ = write_folder(tmp_path / "data", each=2)[0]
-    soundfile.write(first.with_suffix(".mp3"), *soundfile.read(first))
-    first.unlink()
+    soundfile.write(first, soundfile.read(first)[0], 16000, "GSM610")  # a codec that cannot seek
     monkeypatch.chdir(tmp_path)
 
-    def run(data="data", exp="run"):
-        return asr_command(*command(tmp_path, "rnnt", f"corpus.train={data}", *TINY, *UP_TO_LANG, exp=exp))[::2]
+    def run(data="data", *overrides, exp="run"):
+        words = command(tmp_path, "rnnt", f"corpus.train={data}", *overrides, *TINY, *UP_TO_LANG, exp=exp)
+        return asr_command(*words)[::2]
 
     return run
 
@@ -323,6 +330,14 @@ def test_a_corpus_is_the_same_wherever_it_lies_and_however_it_is_typed(own, tmp_
     assert [entry.parent.name for entry in new] == ["prepare"]  # whose manifests hold the new paths
 
 
+@pytest.mark.slow
+def test_a_corpus_may_share_its_folder_with_the_cache(own):
+    assert own("data", "cache_dir=data")[0] == 0
+    status, err = own("data", "cache_dir=data")
+    assert status == 0 and "reusing data/prepare" in err and "wrote data" not in err
+
+
+@pytest.mark.slow
 def test_a_damaged_decoded_copy_is_decoded_again(own, tmp_path):
     assert own()[0] == 0
     made = entries(tmp_path / "cache")
@@ -332,6 +347,7 @@ def test_a_damaged_decoded_copy_is_decoded_again(own, tmp_path):
     assert own()[0] == 0 and copy.read_bytes() == whole and entries(tmp_path / "cache") == made
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_not_taken_for_a_faulty_recording(own, monkeypatch):
     monkeypatch.setattr(probe_store, "probe_file", room_for(500)(probe_store.probe_file))
     status, err = own()

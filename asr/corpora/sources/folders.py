@@ -12,6 +12,10 @@ _TEXT_SUFFIXES = ("txt", "lab")
 _NO_TRANSCRIPT = re.compile(
     r"(readme|licen[cs]e|copying).*|notice|notes|changelog|authors|credits|.*\.hyp", re.IGNORECASE
 )
+# The default cache_dir is `data`, where many users also keep their recordings.
+_IN_THE_CACHE = re.compile(
+    r"/(download|prepare|features|lang|graph)/(joined-)?[0-9a-f]{16}/|/audio/unusable_[0-9a-f]{20}\.txt$"
+)
 
 
 def pair_files(folder: Path) -> dict[str, tuple[str | None, str | None]]:
@@ -32,8 +36,9 @@ def _files_by_stem_and_suffix(folder: Path) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for file in files_under(folder):
         stem, _, suffix = file.rpartition(".")
-        is_hidden = f"{os.sep}." in file.removeprefix(str(folder))
-        if not is_hidden:
+        inner_path = file.removeprefix(str(folder))
+        is_hidden = f"{os.sep}." in inner_path
+        if not is_hidden and not _IN_THE_CACHE.search(inner_path):
             found[stem][suffix.lower()] = file
     # So far a.wav.txt is filed under "a.wav", and a.wav under "a".
     audio_names = [stem for stem, files in found.items() if has_audio_suffix(stem) and files.keys() & _TEXT_SUFFIXES]
