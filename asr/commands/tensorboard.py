@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote
 
 from asr.errors import UserError
 from asr.progress import note
@@ -19,12 +19,27 @@ _DEFAULT_FOLDER = "exp"
 # TensorBoard's help once gave 0 for "keep all", but with that its charts come back empty.
 _KEEP_ALL = dict.fromkeys(("scalars", "images", "text"), 10**9)
 _HEADLINES = "change/proposed", "change/total", "train/loss", "dev/wer"
-_FIRST_VIEW = urlencode(
-    {
-        "pinnedCards": json.dumps([{"plugin": "scalars", "tag": tag} for tag in _HEADLINES], separators=(",", ":")),
-        "smoothing": 0,  # which would flatten a spike
-    }
-)
+_PINS = json.dumps([{"plugin": "scalars", "tag": tag} for tag in _HEADLINES], separators=(",", ":"))
+# TensorBoard's defaults hide a spike twice over: they smooth it, and they cut it off as an outlier.
+_VIEW_SETTINGS = {
+    "scalarSmoothing": 0,
+    "ignoreOutliers": False,
+    "timeSeriesCardMinWidth": 560,  # pixels, in which a heat map's names can be read
+    "timeSeriesSettingsPaneOpened": False,
+}
+# TensorBoard takes these only from the browser's storage, where the user's own choices keep the upper hand.
+_FIRST_PAGE = f"""<!doctype html>
+<title>TensorBoard</title>
+<script>
+try {{
+  const chosen = JSON.parse(localStorage._tb_global_settings ?? "{{}}");
+  localStorage._tb_global_settings = JSON.stringify({{...{json.dumps(_VIEW_SETTINGS)}, ...chosen}});
+  localStorage._ignoreYOutliers ??= "false";
+}} finally {{
+  location.replace("?pinnedCards={quote(_PINS)}" + (location.hash || "#timeseries&_smoothingWeight=0"));
+}}
+</script>
+"""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,13 +94,13 @@ def _one_folder(names: Sequence[str]) -> Iterator[Path]:
 
 
 def _server(application: Any, flags: Namespace) -> Any:
-    """Return TensorBoard's usual server, except that its bare address leads to the headline charts."""
+    """Return TensorBoard's usual server, except that its bare address sets up the view and leads to the headlines."""
     from tensorboard import program
 
     def with_first_view(request: dict[str, Any], start_response: Any) -> Any:
         if request["PATH_INFO"] == f"{flags.path_prefix}/" and not request.get("QUERY_STRING"):
-            start_response("302 Found", [("Location", f"?{_FIRST_VIEW}"), ("Content-Length", "0")])
-            return []
+            start_response("200 OK", [("Content-Type", "text/html; charset=utf-8")])
+            return [_FIRST_PAGE.encode()]
         return application(request, start_response)
 
     return program.create_port_scanning_werkzeug_server(with_first_view, flags)

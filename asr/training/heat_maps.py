@@ -1,7 +1,9 @@
 """Heat maps of layer by step, in which a single step stays visible however long the run is."""
 
+import importlib
 import io
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +14,12 @@ from numpy.typing import NDArray
 _COLUMNS = 256  # few enough for each to keep a pixel when TensorBoard shrinks the picture
 _DPI = 100
 # These are in pixels.
-_PLOT_WIDTH = 3 * _COLUMNS
+_PLOT_WIDTH = 2 * _COLUMNS
 _PLOT_HEIGHT = 640  # which only a model with hundreds of layers exceeds
 _THINNEST_ROW = 3
 _LABEL_HEIGHT = 13
 _LETTER_WIDTH = 6.5
-_TOP, _RIGHT, _BOTTOM = 56, 90, 44
+_TOP, _RIGHT, _BOTTOM = 56, 80, 44
 
 
 class LayerHistory:
@@ -81,6 +83,16 @@ def _pooling(extreme: str, span: int) -> str:
     return f": the {extreme} in each {span} steps" if span > 1 else ""
 
 
+def _import_matplotlib() -> None:
+    """Import matplotlib, which takes a while and is left to the rank that draws."""
+    # A notebook passes its plotting back end to the commands that it runs. None is needed here, and matplotlib refuses
+    # to be imported if that one is not installed beside it.
+    back_end = os.environ.pop("MPLBACKEND", None)
+    importlib.import_module("matplotlib")
+    if back_end is not None:
+        os.environ["MPLBACKEND"] = back_end
+
+
 def _draw(
     values: NDArray,
     history: LayerHistory,
@@ -92,11 +104,11 @@ def _draw(
     high: float,
 ) -> bytes:
     """Draw `values` on a logarithmic scale from `low` to `high`, with white above it and grey for NaN."""
-    # These are imported late, since that takes a while and only rank 0 draws.
+    _import_matplotlib()
     from matplotlib import colormaps, style
     from matplotlib.colors import ListedColormap, LogNorm
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, NullLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
     row_height = min(max(_PLOT_HEIGHT // len(layers), _THINNEST_ROW), _LABEL_HEIGHT)
     plot_height = max(row_height * len(layers), 8 * _LABEL_HEIGHT)
@@ -115,7 +127,7 @@ def _draw(
         norm = LogNorm(low, high)
         image = axes.imshow(values.T, colour_map, norm, aspect="auto", interpolation="nearest", extent=extent)
         axes.spines[:].set_position(("outward", 2))  # or they would hide the first and the last column
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.ticklabel_format(axis="x", style="plain")
         axes.set_xlabel("step")
         axes.set_yticks([])
@@ -125,8 +137,9 @@ def _draw(
         above_columns = axes.get_xaxis_transform()
         for step in marked_steps:
             axes.text(step, 1, f"{step}\n▼", transform=above_columns, ha="center", va="bottom", size=9, color="red")
-        figure.text(left / width, 1 - 6 / height, title, va="top", size=12)
-        figure.colorbar(image, bar, format="{x:g}")
+        figure.text(0.5, 1 - 6 / height, title, ha="center", va="top", size=11)
+        ticks = LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
+        figure.colorbar(image, bar, ticks=ticks, format="{x:g}")
         bar.yaxis.set_minor_locator(NullLocator())
         picture = io.BytesIO()
         figure.savefig(picture, format="png")

@@ -180,19 +180,21 @@ def test_a_browser_runs_and_loads_nothing(hostile_report, tmp_path):
 
 
 @pytest.mark.slow
-def test_only_the_page_imports_matplotlib_and_a_notebooks_back_end_does_no_harm(tmp_path):
+def test_only_drawing_imports_matplotlib_and_a_notebooks_back_end_does_no_harm(tmp_path):
     write_tone_corpus(tmp_path / "corpus")
-    program = f"""
+    training = f"from asr.cli import main; assert main({tone_recipe(tmp_path)!r}) == 0"  # which draws a heat map
+    comparing = """
 import contextlib, sys
 from asr.cli import main
-for words in ["--help"], ["compare", "--help"], {tone_recipe(tmp_path)!r}, ["compare", "run"]:
+for words in ["--help"], ["compare", "--help"], ["compare", "run"]:
     with contextlib.suppress(SystemExit):
         assert main(words) == 0
     assert "matplotlib" not in sys.modules, words
 assert main(["compare", "run", "--out", "report"]) == 0 and "matplotlib" in sys.modules
 """
     environment = os.environ | {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+    for program in training, comparing:
+        subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
 
 
 @pytest.mark.slow

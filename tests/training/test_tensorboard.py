@@ -149,7 +149,7 @@ def log_steps_with_a_spike(run, steps):
 def unusual_places(png):
     """Return where a heat map's bottom row differs from its usual colour, as fractions of its width."""
     pixels = imread(io.BytesIO(png))
-    row = pixels[-50, -90 - 768 : -90]
+    row = pixels[-50, -80 - 512 : -80]
     return np.flatnonzero(np.abs(row - np.median(row, 0)).max(1) > 0.3) / len(row)
 
 
@@ -180,7 +180,7 @@ def test_the_server_shows_a_one_step_spike_in_ten_thousand_and_names_its_utteran
             for tag in "at_a_glance/relative_change", "at_a_glance/caps":
                 query = get("images/images", tag=tag).json()[-1]["query"]
                 places = unusual_places(session.get(f"{address}data/plugin/images/individualImage?{query}").content)
-                assert len(places) >= 3 and places * 10_000 == pytest.approx(SPIKE, abs=100)
+                assert len(places) >= 2 and places * 10_000 == pytest.approx(SPIKE, abs=100)
             assert "smoothing=0" in session.get(address).url
         finally:
             server.terminate()
