@@ -37,6 +37,7 @@ def main(scratch: Path, recipe: str = "demo", *overrides: str) -> None:
             middle = time.perf_counter()
             fetched = log.flush()
             trainer.tally.add(fetched.steps, fetched.reports)
+            trainer.overview.add(fetched)
             if epoch:  # the first round warms up
                 stepping += middle - start
                 logging += time.perf_counter() - middle

@@ -4,6 +4,7 @@ import io
 import os
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _blank_heat_maps():
+    """Spares hundreds of tiny runs the drawing, which takes longer than their steps. test_tensorboard.py has it."""
+    with mock.patch("asr.training.heat_maps._draw", return_value=bytes(24)):
+        yield
 
 
 @pytest.fixture(params=["numba", "triton", "torch"])

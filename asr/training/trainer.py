@@ -90,7 +90,7 @@ class Trainer:
         self.best_wer = math.inf
         self.average = MovingAverage(self.model, settings.ema_decay, settings.ema_warmup, self.parallel.whole_copy)
         self.tally = BoundTally(self.optimizer, self.schedule.warmup_steps(self.horizon))
-        self._overview = Overview(self.optimizer)
+        self.overview = Overview(self.optimizer)
         self._statistics = RunningStatistics(self.model)
         self._accumulator = GradientAccumulator(
             parallel=self.parallel,
@@ -227,7 +227,7 @@ class Trainer:
         try:
             self._run_steps(log, events, checkpoints, callbacks)
         except TrainingDiverged:
-            self._overview.write(events)
+            self.overview.write(events)
             raise
         except StepNotTaken as error:
             if self.position.step == first_step:
@@ -271,8 +271,8 @@ class Trainer:
         """Write the overview and a checkpoint, as far as they are due. The last step has both."""
         if self._finished():
             callbacks.run_ended(self.position.reached_target)
-        if self._overview.is_due() or self._finished() or self._stopping:
-            self._overview.write(events)
+        if self.overview.is_due() or self._finished() or self._stopping:
+            self.overview.write(events)
         if saving or self._finished():
             self._save(events, checkpoints)
 
@@ -283,7 +283,7 @@ class Trainer:
 
     def _save_before_error(self, events: EventFile, checkpoints: CheckpointFolder) -> None:
         """Save, so that mending the data or the decoding settings costs no step."""
-        self._overview.write(events)
+        self.overview.write(events)
         self._save(events, checkpoints)
         note(
             f"stopped by the error below, with a checkpoint after step {self.position.step}. "
@@ -300,7 +300,7 @@ class Trainer:
         """Write the queued steps to the log, stop a run that cannot learn, and return those steps' mean loss."""
         fetched = log.flush()
         self.tally.add(fetched.steps, fetched.reports)
-        self._overview.add(fetched)
+        self.overview.add(fetched)
         reason = getattr(self.criterion, "unalignable_reason", "were left out of a loss").rstrip(".")
         health.check_unalignable(fetched, self.position, len(self.dataset.utterances), reason)
         health.check_steps(fetched, self.position, self.settings.max_skipped_steps)
@@ -395,7 +395,7 @@ class Trainer:
             "position": vars(self.position),
             "optimizer": shards.gathered(self.optimizer.state_dict()),
             "bounds": self.tally.state_dict(),
-            "overview": self._overview.state_dict(),
+            "overview": self.overview.state_dict(),
             "best_wer": self.best_wer,
             "precision": self.precision,
         }
@@ -411,4 +411,4 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         self.tally.load_state_dict(state["bounds"])
         if "overview" in state:  # without it, the heat maps and the largest steps begin at this step
-            self._overview.load_state_dict(state["overview"])
+            self.overview.load_state_dict(state["overview"])

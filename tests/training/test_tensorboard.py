@@ -37,6 +37,11 @@ SPIKE = 7313
 OVERRIDES = "optim=max_change", "train.epochs=5", "train.checkpoint_steps=4", "--stop-stage", "train"
 
 
+@pytest.fixture
+def _blank_heat_maps():
+    """Replaces the fixture of conftest.py, so that the heat maps are drawn."""
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = write_tone_corpus(tmp_path_factory.mktemp("tensorboard") / "corpus").parent
@@ -73,17 +78,24 @@ def test_the_table_has_the_largest_steps_and_their_utterances(folder):
         assert row[-1].split(", ") == [trainer.dataset.utterances[index].id for index in batch]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_shows_what_an_unbroken_one_does_and_can_be_profiled(folder, tmp_path):
     words = tone_recipe(folder, *OVERRIDES, exp=tmp_path)
     assert jobs.command(words, ("asr.training.trainer.Trainer.step", [23], jobs.interrupt)) == 1
-    assert jobs.command([*words, "log.profile=true", "log.profile_steps=2"]) == 0
+    assert jobs.command([*words, "log.profile=true", "log.profile_steps=1"]) == 0
     for tag in "relative_change", "caps", "largest_changes", "largest_gradient_jumps":
         assert newest(tmp_path, f"at_a_glance/{tag}") == newest(folder / "run", f"at_a_glance/{tag}"), tag
     found, expected = (checkpoints.load(run / "checkpoints/final.pt") for run in (tmp_path, folder / "run"))
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert (tmp_path / "tensorboard/steps-25-25.pt.trace.json").exists()
 
-    trace = json.loads((tmp_path / "tensorboard/steps-24-25.pt.trace.json").read_text())
-    assert {"step 24", "step 25", "aten::addmm"} <= {event["name"] for event in trace["traceEvents"]}
+
+def test_the_profiler_writes_a_trace_and_a_table_only_when_asked(folder, tmp_path):
+    overrides = "train.max_steps=2", "log.profile=true", "log.profile_steps=1", "--stop-stage", "train"
+    assert jobs.command(tone_recipe(folder, *overrides, exp=tmp_path)) == 0
+    trace = json.loads((tmp_path / "tensorboard/steps-2-2.pt.trace.json").read_text())
+    names = {event["name"] for event in trace["traceEvents"]}
+    assert {"step 2", "aten::addmm"} <= names and "step 1" not in names
     assert b"Self CPU" in newest(tmp_path, "profile/text_summary")
     assert not list(folder.glob("run/tensorboard/*trace*"))
 
@@ -181,7 +193,9 @@ def test_the_server_shows_a_one_step_spike_in_ten_thousand_and_names_its_utteran
                 query = get("images/images", tag=tag).json()[-1]["query"]
                 places = unusual_places(session.get(f"{address}data/plugin/images/individualImage?{query}").content)
                 assert len(places) >= 2 and places * 10_000 == pytest.approx(SPIKE, abs=100)
-            assert "smoothing=0" in session.get(address).url
+            first_page = session.get(address).text
+            assert '"ignoreOutliers": false' in first_page and "?pinnedCards=" in first_page
+            assert "<tb-webapp" in session.get(f"{address}?pinnedCards=[]").text
         finally:
             server.terminate()
     assert server.returncode == 0
