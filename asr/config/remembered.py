@@ -8,9 +8,12 @@ from typing import Any
 from asr.config.hydra_keys import RUN_DIR, is_for_hydra
 from asr.errors import UserError
 from asr.runs import RunFolder
+from asr.runs.own_code import refuse_own_commands
 from asr.settings.keys import LR_SCALE, affects_training
 from asr.settings.overrides import key_of, parse_overrides
 from asr.settings.sections import SECTIONS
+
+_ALLOW_COMMANDS = "corpus.allow_commands"
 
 
 @dataclass(frozen=True)
@@ -63,5 +66,7 @@ def remembered_run(overrides: Sequence[str]) -> RememberedRun | None:
     recipe = values.get("recipe")
     if not isinstance(recipe, str):
         raise UserError(f"{folder.config} does not hold the settings of a run. Restore it, or set another exp_dir.")
+    if not any(key_of(word) == _ALLOW_COMMANDS for word in overrides):
+        refuse_own_commands(values, folder.path)
     recorded = [word for word in folder.read_overrides() if isinstance(word, str) and not is_for_hydra(word)]
     return RememberedRun(folder, recipe, values, recorded)

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from asr.config.command import Command, sort_overrides
 from asr.config.files import explaining_hydra_errors, hydra_resolver, merge_files
@@ -28,6 +28,7 @@ from asr.settings.sections import SECTIONS, family_name, takes_encoder
 Tree = dict[str, Any]
 
 _REPLACEABLE_CLASSES = ("optim", "loss", "model", "encoder", "features")
+_OWN_DATA = "asr.local.custom.Custom"
 _TAKEN_FROM_A_SOURCE_RUN = ("model", "encoder", "features")
 
 
@@ -59,6 +60,14 @@ class Merged:
         """Those of `typed`, and those that the first command of a remembered run spelled out."""
         run = self.command.remembered
         return [*self.typed, *map(key_of, run.overrides if run else ())]
+
+    @property
+    def missing(self) -> list[str]:
+        """The keys that must be given a value before the settings can be checked."""
+        values = flatten(self.tree)
+        keys = [key for key, value in values.items() if value == MISSING]
+        lacks_data = values.get("corpus._target_") == _OWN_DATA and not values.get("corpus.train")
+        return [*keys, "corpus.train"] if lacks_data else keys
 
     def check_key_names(self) -> None:
         """Refuse a mistyped key in the sections that the user has touched. This loads far less than a full check."""
@@ -270,14 +279,20 @@ def _resolve(config: DictConfig, command: Command) -> Tree:
     hydra = config.hydra
     if hydra.job.chdir or hydra.callbacks or not OmegaConf.is_missing(hydra.sweep, "subdir"):
         warn("hydra.job.chdir, hydra.sweep.subdir and hydra.callbacks have no effect, though a file sets one of them")
-    hydra.job.override_dirname = escaped(_override_dirname(command, hydra.job.config.override_dirname))
-    for folder in command.folders:
-        OmegaConf.update(config, folder.key, folder.value() or "???")
+    apply_folders(config, command)
     with hydra_resolver(config):
         tree = _job_values(config, resolve=True)
         if not OmegaConf.is_missing(hydra.run, "dir") and (command.names_run_dir or not tree.get("exp_dir")):
             tree["exp_dir"] = hydra.run.dir
     return tree
+
+
+def apply_folders(config: DictConfig, command: Command) -> None:
+    """Set hydra.run.dir and hydra.sweep.dir as the command says, and hydra.job.override_dirname, which they may use."""
+    job = config.hydra.job
+    job.override_dirname = escaped(_override_dirname(command, job.config.override_dirname))
+    for folder in command.folders:
+        OmegaConf.update(config, folder.key, folder.value() or MISSING)
 
 
 def _override_dirname(command: Command, style: DictConfig) -> str:

@@ -33,6 +33,23 @@ def refuse_own_code(config: dict, folder: Path) -> None:
                 )
 
 
+def refuse_own_commands(config: dict, folder: Path) -> None:
+    """Raise `UserError` if a run's settings allow the shell commands of manifests that lie in the run's folder."""
+    corpus = config.get("corpus")
+    if os.environ.get(TRUST) == "1" or not isinstance(corpus, dict) or not corpus.get("allow_commands"):
+        return
+    bases = Path(), Path(str(corpus.get("root") or "")).expanduser()
+    written = [str(corpus.get(name)) for name in ("train", "dev", "test")]
+    parts = [os.path.expanduser(part) for text in written for part in (text, *text.split("+"))]
+    manifests = [base / part for base in bases for part in parts]
+    for path in *manifests, Path(str(config.get("cache_dir"))).expanduser():
+        if path.exists() and _lies_in(path.absolute(), folder):
+            raise UserError(
+                f"the run's settings would run any shell commands in {path}, which is part of the run's folder. "
+                "If you trust them, add corpus.allow_commands=true."
+            )
+
+
 def _files_to_import(module: str) -> Iterator[Path]:
     """Yield the files that importing a module would run, those of its packages too. This runs none of them."""
     parts = module.split(".")

@@ -14,8 +14,19 @@ class Catalogue(ConfigFiles):
 
     def has_recipe(self, recipe: str) -> bool:
         """Return whether there is such a recipe. A user may keep whole recipes in a folder named experiment."""
-        is_own = any((folder / f"{recipe}.yaml").is_file() for folder in self.own_folders)
-        return recipe in self.recipes or (is_own and recipe.startswith(f"{EXPERIMENT}/"))
+        if recipe in self.recipes:
+            return True
+        group, _, name = recipe.partition("/")
+        return group == EXPERIMENT and name in self.experiments and self._stands_alone(recipe)
+
+    def _stands_alone(self, name: str) -> bool:
+        """Return whether a file brings a whole set of settings, and does not only change those of a recipe."""
+        try:
+            values = self.read(name)
+            included = [entry for entry in values.get("defaults", []) if entry != "_self_"]
+            return "_target_" in values.get("loss", {}) or any("override " not in str(entry) for entry in included)
+        except (yaml.YAMLError, AttributeError, TypeError):
+            return True  # Hydra will say what is wrong with the file
 
     def check_recipe(self, recipe: str) -> None:
         if self.has_recipe(recipe):

@@ -17,7 +17,7 @@ from asr.settings.overrides import MOST_SWEPT_VALUES, Override, key_of, swept_va
 
 def alternatives(override: str, config_dirs: Sequence[str] = ()) -> list[str]:
     """Return one override for each of the values that `override` lists."""
-    values = swept_values(Override.parse(override), lambda group: Catalogue(config_dirs).groups.get(group, []))
+    values = swept_values(Override.parse(override), lambda group: Catalogue(config_dirs).options(group))
     return [str(value) for value in values]
 
 
@@ -29,21 +29,32 @@ def plan(recipe: str, overrides: Sequence[str], config_dirs: Sequence[str] = ())
         raise UserError(f"this sweep has over {MOST_SWEPT_VALUES} runs. Sweep fewer values.")
     swept_keys = {key for key, axis in axes.items() if len(set(axis)) > 1}
     runs: dict[str, Settings] = {}
+    for settings in settings_of_runs(recipe, combinations, config_dirs, swept_keys):
+        runs.setdefault(naming.identity(str(settings.exp_dir)), settings)
+    return list(runs.values())
+
+
+def settings_of_runs(
+    recipe: str, combinations: Sequence[Sequence[str]], config_dirs: Sequence[str], swept_keys: Collection[str]
+) -> list[Settings]:
+    """Return the checked settings for each combination of overrides, in the folder that a sweep gives it."""
+    runs = []
     messages = io.StringIO()
     for words in bar("checking settings", len(combinations), "run", iterable=combinations, delay=3):
         try:
             with contextlib.redirect_stderr(messages):
-                settings = _settings_of_run(recipe, words, config_dirs, swept_keys)
+                runs.append(_settings_of_run(recipe, words, config_dirs, swept_keys))
         except UserError as error:
             own = " ".join(word for word in words if key_of(word) in swept_keys)
             raise UserError(f"{error} (In the run {own}; none was started.)" if own else str(error)) from None
-        runs.setdefault(naming.identity(str(settings.exp_dir)), settings)
     for line in dict.fromkeys(messages.getvalue().splitlines()):  # most are the same for every run
         note(line)
     not_training = sorted(key for key in swept_keys if not affects_training(key))
     if not_training:
         note(f"each value of {', '.join(not_training)} gets its own folder, and so its own training")
-    return list(runs.values())
+    if any(key.partition(".")[0] in ("decode", "lm") for key in not_training):
+        note("asr eval -m decodes one trained run with each value instead")
+    return runs
 
 
 def _settings_of_run(

@@ -13,6 +13,7 @@ from asr.runs import RunFolder
 from asr.settings import Settings
 from asr.stages import has_same_training, is_finished, run_stages
 from asr.stages.launch import flushing_subnormals
+from asr.sweep.messages import SharedMessages
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,13 @@ def earlier_outcome(settings: Settings) -> Outcome | None:
     return None
 
 
-def attempt(settings: Settings, first: str, last: str) -> Outcome:
-    """Run the stages, and return how they ended. An interrupt is no failure of the run, and stops the whole sweep."""
+def attempt(settings: Settings, first: str, last: str, messages: SharedMessages | None = None) -> Outcome:
+    """Run the stages, and return how they ended. An interrupt is no failure of the run, and stops the whole sweep.
+
+    `messages` holds what the earlier runs in this process have all said, which is not printed again.
+    """
     try:
-        with flushing_subnormals():
+        with flushing_subnormals(), (messages or SharedMessages()).left_out():
             run_stages(settings, first, last)
         outcome = Outcome("done")
     except TrainingDiverged as error:

@@ -1,102 +1,60 @@
 """Runs a whole sweep, from its command line to its closing table."""
 
-import contextlib
 import os
-import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
-from asr.devices import choose_device
-from asr.errors import UserError, some
-from asr.progress import note
-from asr.runs import RunFolder
-from asr.runs.claim import reserve
+from asr.config.hydra_keys import RUN_DIR, SWEEP_DIR, is_for_sweeps
+from asr.config.sweep_config import SweepConfig
+from asr.errors import UserError
+from asr.runs import RunFolder, naming
 from asr.settings import Settings
 from asr.settings.overrides import key_of
 from asr.stages import STAGES, stage_numbers
-from asr.studies.text_tables import Table, as_text
+from asr.sweep.batches import Batches
 from asr.sweep.grid import plan
-from asr.sweep.jobs import Outcome, attempt, earlier_outcome
-from asr.sweep.launcher import Launcher
-
-_LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.job.name", "hydra.job.env_set.")
+from asr.sweep.search import search
+from asr.sweep.table import report
 
 
-def sweep(recipe: str, overrides: Sequence[str], config_dirs: Sequence[str], first: str, last: str, show: bool) -> int:
-    """Do every run that has not ended yet, print a table of all, and return the exit status.
-
-    With `show`, only print the settings of each run.
-    """
-    only_scores = stage_numbers(first, last)[0] == STAGES.index("score")
-    runs = plan(recipe, _overrides_of_runs(overrides), config_dirs)
+def sweep(shared: SweepConfig, overrides: Sequence[str], config_dirs: Sequence[str], first: str, last: str) -> int:
+    """Do every run that has not ended yet, print a table of all, and return the exit status."""
+    is_scored = STAGES.index("score") in stage_numbers(first, last)
+    if not shared.has_basic_sweeper:
+        if not is_scored:
+            raise UserError("a sweeper needs the error rate of each run, so leave out --stop-stage")
+        words = _overrides_of_runs(shared, overrides)
+        root = _folder_above_runs(shared) or naming.recipe_folder(shared.command.recipe)
+        return search(shared, words, config_dirs, Batches(shared, Path(root).expanduser(), first, last))
+    runs = planned_runs(shared, overrides, config_dirs)
     root = Path(os.path.commonpath([RunFolder.of(settings).path.parent for settings in runs]))
-    launcher = Launcher([word for word in overrides if key_of(word).startswith(_LAUNCHER_KEYS)], config_dirs, root)
-    one_by_one = launcher.is_basic()
-    if show:
-        print(yaml.safe_dump_all([run.values for run in runs], sort_keys=False, allow_unicode=True), end="")
-        return 0
-    if RunFolder(root).info.exists():
-        raise UserError(f"{root} is one run's folder, and a sweep puts its runs under exp_dir. Set another exp_dir.")
-    outcomes = [None if only_scores else earlier_outcome(settings) for settings in runs]
-    pending = [number for number, outcome in enumerate(outcomes) if outcome is None]
-    note(f"{len(runs)} run(s) under {root}: {len(pending)} to do, {len(runs) - len(pending)} ended earlier")
-    if one_by_one:
-        for device in {runs[number].device for number in pending}:
-            choose_device(device)  # a missing GPU is refused once, and not by every run
-    for number in pending:
-        reserve(RunFolder.of(runs[number]), runs[number])
-    if one_by_one:
-        for number in pending:
-            note(f"==== run {number + 1} of {len(runs)}: {runs[number].exp_dir}")
-            with contextlib.redirect_stdout(sys.stderr):  # the closing table is the result
-                outcomes[number] = attempt(runs[number], first, last)
-    elif pending:
-        launched = launcher.launch([runs[number] for number in pending], first, last)
-        for number, outcome in zip(pending, launched, strict=True):
-            outcomes[number] = outcome
-    return _report(runs, [outcome for outcome in outcomes if outcome], root)
+    outcomes = Batches(shared, root, first, last).do(runs)
+    report(list(zip(runs, outcomes, strict=True)), root)
+    return 0 if all(outcome.is_good for outcome in outcomes) else 1
 
 
-def _overrides_of_runs(overrides: Sequence[str]) -> list[str]:
-    """Return the overrides that are not for Hydra's launcher."""
-    words = []
-    for word in overrides:
-        key = key_of(word)
-        if key == "hydra.sweep.dir":
-            words.append(f"exp_dir={word.partition('=')[2]}")
-        elif key == "hydra.searchpath" or not key.startswith(("hydra.", "hydra/")):
-            words.append(word)
-        elif not key.startswith(_LAUNCHER_KEYS):
-            raise UserError(f"{key} is not used. A sweep takes hydra/launcher and hydra.launcher.*, and exp_dir.")
-    return words
+def planned_runs(shared: SweepConfig, overrides: Sequence[str], config_dirs: Sequence[str]) -> list[Settings]:
+    """Return the settings of each run of a grid: that of the command line, and of hydra.sweeper.params."""
+    if not shared.has_basic_sweeper:
+        raise UserError("the sweeper chooses its runs as it goes, so they cannot be shown. --cfg hydra shows its keys.")
+    params = [f"{key}={values}" for key, values in shared.mapping("hydra.sweeper.params").items()]
+    return plan(shared.command.recipe, [*params, *_overrides_of_runs(shared, overrides)], config_dirs)
 
 
-def _report(runs: Sequence[Settings], outcomes: Sequence[Outcome], root: Path) -> int:
-    """Print the closing table and the failures, and return the exit status."""
-    if len(set(outcomes)) == 1 and outcomes[0].status == "refused":
-        raise UserError(outcomes[0].message)
-    rows = []
-    failures: dict[str, list[str]] = {}  # the names of the runs that ended with each message
-    any_is_scored = False
-    for settings, outcome in zip(runs, outcomes, strict=True):
-        folder = RunFolder.of(settings)
-        results = folder.read_results() if outcome.is_good else {}
-        any_is_scored |= "dev" in results
-        error_rates = [f"{results[name]['wer']:.2f}" if name in results else "" for name in ("dev", "test")]
-        rows.append([str(folder.path), outcome.status, *error_rates])
-        if not outcome.is_good:
-            failures.setdefault(outcome.message, []).append(folder.path.name)
-    print(as_text(Table(["Run", "Status", "Dev WER", "Test WER"], rows, text_columns=2)))
-    for message, names in failures.items():
-        note(f"{some(names, 3)}: {message}")
-    if failures:
-        count = sum(map(len, failures.values()))
-        note(f"{count} of {len(runs)} runs did not finish. The same command tries again.")
-    if any(outcome.status == "diverged" for outcome in outcomes):
-        note("A run that diverged is tried again only once its folder is removed.")
-    if any_is_scored:
-        note(f"compare them with: asr compare {shlex.quote(str(root))} --out report")
-    return 1 if failures else 0
+def _overrides_of_runs(shared: SweepConfig, overrides: Sequence[str]) -> list[str]:
+    """Return the overrides that are not for Hydra's plugins, with the sweep's folder as `exp_dir`."""
+    if shared.command.names_run_dir:
+        raise UserError(f"{RUN_DIR} names the folder of a single run. For a sweep, set {SWEEP_DIR} or exp_dir.")
+    words = [word for word in overrides if not is_for_sweeps(word)]
+    root = _folder_above_runs(shared)
+    if root:
+        words = [*(word for word in words if key_of(word) != "exp_dir"), f"exp_dir={root}"]
+    return [*words, f"{RUN_DIR}=null"]  # a file may set it for single runs
+
+
+def _folder_above_runs(shared: SweepConfig) -> str | None:
+    """Return the folder that the user has named. It is resolved once, so that ${now:...} is the same for all runs."""
+    is_typed = any(folder.key == SWEEP_DIR for folder in shared.command.folders)
+    if is_typed:
+        return shared.folder(SWEEP_DIR)
+    return shared.folder("exp_dir") or shared.folder(SWEEP_DIR)
