@@ -154,15 +154,20 @@ def test_a_kernel_gets_real_memory_from_a_split_layer_even_for_an_empty_transcri
     run_on(2, (words, ("asr.ops.joint_rnnt.cpu.loss", range(999), jobs.require_memory)))
 
 
-def test_ranks_resume_bit_for_bit(tmp_path):
+def test_ranks_resume_and_extend_a_run_bit_for_bit(tmp_path):
     write_tone_corpus(tmp_path / "corpus")
     calls = []
     for layout in "ddp", "fsdp", "tp":
         common = f"parallel={layout}", "train.checkpoint_steps=3", "train.max_steps=6", "--stop-stage", "train"
         broken = tone_recipe(tmp_path, *common, exp=layout)
         calls += [tone_recipe(tmp_path, *common, exp=f"{layout}-unbroken"), (broken, stopping_before(5)), broken]
+    constant = "parallel=fsdp", "schedule=constant", "loss.ramp=0", "--stop-stage", "train"
+    for steps, folder in (1, "extended"), (2, "extended"), (2, "extended-unbroken"):
+        calls.append(tone_recipe(tmp_path, f"train.max_steps={steps}", *constant, exp=folder))
     statuses, err = on_ranks(3, jobs.commands, *calls)
-    assert statuses == [[0, 1, 0] * 3] * 3 and err.count("resuming after step 3") == 3, err
+    assert statuses == [[0, 1, 0] * 3 + [0, 0, 0]] * 3 and err.count("resuming after step 3") == 3, err
+    assert err.count("extending the run from 1 to 2 steps") == 1
+    torch.testing.assert_close(final(tmp_path / "extended"), final(tmp_path / "extended-unbroken"), rtol=0, atol=0)
     for layout in "ddp", "fsdp", "tp":
         torch.testing.assert_close(final(tmp_path / layout), final(tmp_path / f"{layout}-unbroken"), rtol=0, atol=0)
         assert scalars(tmp_path / layout) == scalars(tmp_path / f"{layout}-unbroken")

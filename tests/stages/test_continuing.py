@@ -112,10 +112,10 @@ def test_60_steps_extended_to_80_equal_an_unbroken_80(asr_command, home, tmp_pat
         assert found[tag] == expected[tag]
 
 
-def test_an_extension_says_what_the_schedule_does_and_keeps_the_earlier_model(again, asr_command, home, run):
+def test_an_extension_says_what_the_schedule_does_and_keeps_the_earlier_model(again, asr_command, run):
     assert asr_command("average", run, "--last", 2)[0] == 0
     before = files(run)
-    status, _, err = again("train.max_steps=8")
+    status, _, err = asr_command("run", f"exp_dir={run}", "train.max_steps=8")
     assert status == 0, err
 
     rates = dict(scalars(run)["train/lr"])
@@ -189,15 +189,6 @@ def test_a_longer_command_without_exp_dir_names_the_run_that_it_could_extend(asr
     command = [word for word in tone_recipe(home, *FIRST, "train.max_steps=5") if not word.startswith("exp_dir=")]
     status, _, err = asr_command(*command, ONLY_TRAIN)
     assert status == 0 and "trains a new run" in err and f"add exp_dir={shorter}" in err, err
-
-
-@pytest.mark.slow
-def test_a_run_is_extended_on_several_ranks(again, run):
-    status, _, err = again("train.max_steps=6", "parallel=ddp", ONLY_TRAIN)
-    assert status == 0, err
-    assert "extending the run from 4 to 6 steps" in (run / "train.log").read_text()
-    assert load(run, "step-000000006")["position"]["step"] == 6 and names(run / "earlier") == ["step-4"]
-    assert yaml.safe_load((run / "config.yaml").read_text())["train"]["max_steps"] == 6
 
 
 # No weights are deleted unasked.
