@@ -40,9 +40,14 @@ def adopt(folder: RunFolder, changes: Mapping[str, Change]) -> None:
         info["first_places"] = first_places(folder)
     if "overrides" in info:
         unchanged = [override for override in info["overrides"] if key_of(override) not in changes]
-        info["overrides"] = [*unchanged, *(as_override(key, change.now) for key, change in changes.items())]
+        info["overrides"] = [*unchanged, *(_as_typed(key, change.now) for key, change in changes.items())]
     folder.write_info(**info)
     folder.update_config({key: change.now for key, change in changes.items()})
+
+
+def _as_typed(key: str, value: object) -> str:
+    """Return the override that sets a value. A command line takes paths as they are, without quotes."""
+    return f"{key}={value}" if key in PLACE_KEYS else as_override(key, value)
 
 
 def places(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def _describe(settings: Settings, trainer: Trainer, before: Horizon, peak: float
     ramps_before = _ramps(settings, step / before.total_steps)
     ramps_after = _ramps(settings, (step + 1) / after.total_steps)
     for name, value in ramps_before.items():
-        yield f"{name}: {value:.3g} at step {step}, then {ramps_after[name]:.3g} at step {step + 1}"
+        yield f"{name}: {value:.3f} at step {step}, then {ramps_after[name]:.3f} at step {step + 1}"
     if not _follows_the_same_course(settings, step, before, after, peak):
         yield f"the steps so far followed the shorter schedule, so an unbroken run of {after.total_steps} would differ"
 

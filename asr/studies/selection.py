@@ -12,6 +12,7 @@ from asr.runs import find_runs
 from asr.runs.evaluated import EvaluationFolder
 from asr.runs.migrations import upgrade_config
 from asr.studies.groups import System, sort_into_systems
+from asr.studies.places import unify_places
 from asr.studies.runs import SETS, Run, flat_settings, read_run
 from asr.studies.scored_sets import References
 
@@ -53,6 +54,7 @@ def select(folders: Sequence[Path], wanted_set: str | None, references: Referenc
     if runs and all(run.status == "unreadable" for run in runs):
         raise UserError(runs[0].reason)
     _name_evaluations([run for run in runs if run.path in evaluated and run.status != "unreadable"], bool(trained))
+    unify_places(runs)
     warnings = []
     left_out = never_evaluated + lacking
     if left_out:

@@ -121,7 +121,7 @@ def test_an_extension_says_what_the_schedule_does_and_keeps_the_earlier_model(ag
     rates = dict(scalars(run)["train/lr"])
     assert f"{rates[4]:.3g} at step 4, then {rates[5]:.3g} at step 5, and {rates[8]:.3g} at the end" in err
     assert rates[5] > 10 * rates[4] and "an unbroken run of 8 would differ" in err
-    assert "(loss.ramp): 1 at step 4, then 0.625 at step 5" in err
+    assert "(loss.ramp): 1.000 at step 4, then 0.625 at step 5" in err
 
     kept = files(run / "earlier/step-4")
     weights = [f"checkpoints/{name}.pt" for name in ("final", "best", "average", "step-000000004")]
@@ -189,6 +189,15 @@ def test_a_longer_command_without_exp_dir_names_the_run_that_it_could_extend(asr
     command = [word for word in tone_recipe(home, *FIRST, "train.max_steps=5") if not word.startswith("exp_dir=")]
     status, _, err = asr_command(*command, ONLY_TRAIN)
     assert status == 0 and "trains a new run" in err and f"add exp_dir={shorter}" in err, err
+
+
+@pytest.mark.slow
+def test_an_extension_tells_of_a_chain_models_dropout(asr_command, home, tmp_path):
+    dropout = "model.dropout=0.5", "model.dropout_start=0", "model.dropout_peak=0.5"
+    for steps in 1, 4:
+        overrides = *dropout, f"train.max_steps={steps}", ONLY_TRAIN
+        status, _, err = asr_command(*tone_chain_recipe(home, *overrides, exp=tmp_path / "run"))
+    assert status == 0 and "(model.dropout): 0.000 at step 1, then 0.500 at step 2" in err, err
 
 
 # No weights are deleted unasked.

@@ -10,7 +10,9 @@ from own_data import TINY, speak, write_folder
 
 from asr.cli import main
 from asr.compose import compose
-from asr.runs import naming
+from asr.runs import RunFolder, naming
+from asr.studies.scored_sets import References
+from asr.studies.selection import select
 
 pytestmark = pytest.mark.xdist_group("moved_corpus")
 REST = *TINY, "train.max_steps=2", "features.num_mel_bins=24", "decode=greedy"
@@ -89,3 +91,14 @@ def test_other_data_in_a_new_place_is_not_taken_for_a_move(asr_command, run, nam
     status, _, err = asr_command(*command(**places), f"exp_dir={run}")
     assert status == 2 and message in err and f"{name} there, other now" in err, err
     assert stored_corpus(run) == ("speech", "dev")
+
+
+def test_seeds_from_before_and_after_a_move_are_compared_as_one_system(run):
+    def systems():
+        return [len(system.runs) for system in select([RUNS], None, References()).systems]
+
+    other = RunFolder(shutil.copytree(run, RUNS / "other"))
+    other.update_config({"seed": 2, "corpus.train": "moved", "corpus.dev": "dev/"})
+    assert systems() == [2]
+    other.update_info(dev_data="other content")
+    assert systems() == [1, 1]
