@@ -124,7 +124,8 @@ class SetReader:
                 raise UserError(f"{word} is no file or folder, nor a part of the run's corpus: {error}") from None
             raise UserError(
                 f"the run's {part} set cannot be read: {error} Relative paths start from the folder in which the run "
-                "was started. If the corpus or the cache has moved, give corpus.root=DIR or cache_dir=DIR."
+                "was started. If the corpus or the cache has moved, give corpus.root=DIR or cache_dir=DIR, or give "
+                "the new paths to `asr run` once."
             ) from None
         source = {"data": f"the corpus's {self._stored.get(part, part) if part in SETS else part}"}
         return EvaluationSet(_name(word, []), source, utterances, set_aside)

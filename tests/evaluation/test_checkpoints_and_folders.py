@@ -58,7 +58,7 @@ def test_an_export_records_its_checkpoint_in_every_file(stored, asr_command, tmp
         assert recorded.items() >= expected.items()
 
 
-@pytest.mark.parametrize("has_earlier_export", [False, True])
+@pytest.mark.parametrize("has_earlier_export", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_sigterm_in_an_export_leaves_all_as_it_was(stored, asr_command, tmp_path, monkeypatch, has_earlier_export):
     run, out = stored("transducer"), tmp_path / "exports/new/mine"
     if has_earlier_export:

@@ -46,6 +46,7 @@ def test_the_decodings_of_one_run_are_compared_on_any_of_their_sets(stored, asr_
     assert group["runs"] == [str(run)]
 
 
+@pytest.mark.slow
 def test_the_seeds_of_a_study_stay_one_system_on_a_new_set(stored, asr_command, compare, tmp_path):
     calls = shutil.copytree(TEST, tmp_path / "calls")
     for name, family in ("model=a", "transducer"), ("model=b", "chain"):
@@ -59,6 +60,7 @@ def test_the_seeds_of_a_study_stay_one_system_on_a_new_set(stored, asr_command, 
     assert [group["finished"] for group in new["groups"]] == [2, 2] and error_rates(new) == error_rates(own)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_not_scored_on_the_set_is_named(stored, asr_command, compare, tmp_path):
     calls = shutil.copytree(TEST, tmp_path / "calls")
     scored, forgotten = stored("transducer", to="study/a"), stored("lstm", to="study/b")
@@ -67,6 +69,7 @@ def test_a_run_that_was_not_scored_on_the_set_is_named(stored, asr_command, comp
     assert str(forgotten) in warning and str(scored) not in warning
 
 
+@pytest.mark.slow
 def test_results_are_compared_and_drawn_after_their_runs_are_gone(stored, asr_command, tmp_path):
     calls = shutil.copytree(TEST, tmp_path / "<i>calls")
     for name in "transducer", "lstm":
@@ -81,6 +84,7 @@ def test_results_are_compared_and_drawn_after_their_runs_are_gone(stored, asr_co
         assert "&lt;i&gt;calls" in text and "<i>calls" not in text
 
 
+@pytest.mark.slow
 def test_convergence_passes_over_evaluations(stored, asr_command, tmp_path):
     run = stored("transducer")
     assert asr_command("eval", run, TEST)[0] == 0

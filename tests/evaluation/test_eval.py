@@ -89,6 +89,7 @@ def test_own_files_need_neither_the_corpus_nor_the_cache(stored, evaluate, tmp_p
     assert contents(run) == before and not Path("cache").exists()
 
 
+@pytest.mark.slow
 def test_a_custom_run_normalises_as_it_was_trained_unless_told_otherwise(stored, evaluate, tmp_path):
     run = stored("custom")
     config = yaml.safe_load((run / "config.yaml").read_text())
@@ -147,6 +148,7 @@ def test_a_transducers_lm_weights_are_swept_and_a_single_best_row_is_named(store
     assert "Lowest WER on test: decode.fusion_weight=0." in out
 
 
+@pytest.mark.slow
 def test_no_results_replace_those_of_other_weights_or_of_another_set(stored, evaluate, tmp_path):
     run = stored("transducer")
     first, second = (write_table(tmp_path / folder / "calls.csv", ["two", folder]) for folder in ("one", "go"))
@@ -230,6 +232,7 @@ def test_any_part_of_librispeech_is_read_without_the_training_set(stored, evalua
     assert results(run / "eval/default")["test-other"]["wer_counts"] == results(run)["test"]["wer_counts"]
 
 
+@pytest.mark.slow
 def test_a_set_that_is_held_out_of_changed_data_is_refused(stored, evaluate, tmp_path, monkeypatch):
     run = stored("custom")
     shutil.copytree("corpus", tmp_path / "corpus")
@@ -261,9 +264,23 @@ def test_wrong_arguments_get_their_cure_and_nothing_is_written(stored, evaluate,
     assert cure in err and not out and not (run / "eval").exists()
 
 
+@pytest.mark.slow
 def test_results_of_a_newer_format_are_not_written_over(stored, evaluate):
     run = stored("transducer")
     evaluate(run, TEST)
     record = run / "eval/default/eval.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
     assert "Upgrade asr" in evaluate(run, TEST, status=2)[1]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_trained_further_and_averaged_keeps_each_evaluation(stored, evaluate, asr_command):
+    run = stored("transducer", "stopped")
+    for steps in 120, 124:
+        status, _, err = asr_command("run", f"exp_dir={run}", f"train.max_steps={steps}")
+        assert status == 0, err
+        assert f"final.pt (step {steps}," in evaluate(run, "test")[0]
+    assert hypotheses(run / "eval/default,try=2") == hypotheses(run)
+    assert asr_command("average", run, "--last", 2)[0] == 0
+    assert "average.pt (steps 120, 124," in evaluate(run, "test", "decode.checkpoint=average")[0]
+    assert "Groups: 3" in asr_command("compare", run / "eval")[1]

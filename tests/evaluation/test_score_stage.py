@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import pytest
 from released import stored_runs
 
 
+@pytest.mark.slow
 def test_lm_weights_that_tie_on_dev_are_called_a_tie(stored, asr_command):
     run = stored("chain")
     assert len({path.read_text() for path in run.glob("decode/dev/sweep/*.txt")}) == 1
