@@ -127,7 +127,10 @@ class SetReader:
                 "was started. If the corpus or the cache has moved, give corpus.root=DIR or cache_dir=DIR, or give "
                 "the new paths to `asr run` once."
             ) from None
-        source = {"data": f"the corpus's {self._stored.get(part, part) if part in SETS else part}"}
+        source = {
+            "data": f"the corpus's {self._stored.get(part, part) if part in SETS else part}",
+            "synthetic": bool(self._run.folder.read_info().get("synthetic")),
+        }
         return EvaluationSet(_name(word, []), source, utterances, set_aside)
 
     def _read_files(self, word: str, paths: list[Path], lang: Lang, store: Path) -> EvaluationSet:

@@ -20,6 +20,8 @@ def for_terminal(evaluation: Evaluation) -> str:
     remarks += dict.fromkeys(f"Checkpoint: {row.checkpoint}." for row in evaluation.rows)
     remarks += dict.fromkeys(row.decoding.remark for row in evaluation.rows if row.decoding.remark)
     for each in evaluation.sets:
+        if each.source.get("synthetic"):
+            remarks.append(f"{each.name} is synthetic speech.")
         if each.set_aside:
             remarks.append(f"{len(each.set_aside)} utterance(s) of {each.name} are not scored: see its set_aside.txt.")
     sizes = {len(each.utterances) for each in evaluation.sets}

@@ -104,6 +104,8 @@ def _read_evaluation(path: Path, references: References, roles: dict[str, str]) 
         run = Run(path, flat_settings(upgrade_config(record["settings"])), record["info"])
         for role, set_name in roles.items():
             if set_name in scored:
+                # A model of synthetic speech may have been scored on real speech. The last role is the compared set.
+                run.info["synthetic"] = record["sets"].get(set_name, {}).get("synthetic", False)
                 decoded = folder.decoded(set_name)
                 run.sets[role] = references.score(decoded.references, decoded.hypotheses, decoded.speakers)
     except (UserError, OSError) as error:

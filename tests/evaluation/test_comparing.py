@@ -99,3 +99,12 @@ def test_compare_and_convergence_import_no_class_that_a_run_names(stored, asr_co
     monkeypatch.setattr("asr.settings.sections.import_class", lambda _, target: pytest.fail(f"imported {target}"))
     assert asr_command("compare", run, run / "eval")[0] == 0
     assert "has 1" in asr_command("convergence", "record", run, "--target-wer", 99, "--out", tmp_path / "r.json")[2]
+
+
+def test_only_the_sets_of_a_synthetic_corpus_are_called_synthetic(stored, asr_command, compare, tmp_path):
+    run = stored("chain")
+    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"synthetic": True}))
+    out = asr_command("eval", run, "test", shutil.copytree(TEST, tmp_path / "calls"))[1]
+    assert "test is synthetic speech" in out and "calls is synthetic" not in out
+    assert "is synthetic" in compare(run / "eval")["out"]
+    assert "is synthetic" not in compare(run / "eval", "--set", "calls")["out"]
