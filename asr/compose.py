@@ -10,7 +10,8 @@ import torch
 
 from asr.config.command import DEFAULT_RECIPE, Command, added_files
 from asr.config.quiet import without_messages
-from asr.config.tree import Merged, Tree, merge
+from asr.config.tree import Merged, merge
+from asr.config.values import Tree
 from asr.errors import UserError
 from asr.families import family_of
 from asr.optim import Pipeline

@@ -12,7 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from asr.config.command import Command
 from asr.config.files import explaining_hydra_errors, hydra_request, hydra_resolver
-from asr.config.tree import Merged, Tree
+from asr.config.tree import Merged
+from asr.config.values import Tree
 from asr.errors import UserError, suggestion
 from asr.settings import flatten
 

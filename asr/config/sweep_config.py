@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from asr.config.command import Command
 from asr.config.files import explaining_hydra_errors, hydra_resolver, merge_files
 from asr.config.hydra_keys import is_for_hydra
-from asr.config.tree import apply_change, apply_folders
+from asr.config.values import apply_change, apply_folders
 from asr.settings.overrides import Override, is_swept
 
 

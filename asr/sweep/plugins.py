@@ -10,7 +10,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
 from asr.config.sweep_config import SweepConfig
-from asr.config.tree import escaped
+from asr.config.values import escaped
 
 
 class _Loader(ConfigLoaderImpl):

@@ -63,6 +63,7 @@ def test_an_experiment_gives_what_it_gives_in_a_plain_hydra_program(conf):
     assert theirs["train"].items() <= ours["train"].items() and ours["optim"]["_target_"] == theirs["optim"]["_target_"]
 
 
+@pytest.mark.slow
 def test_experiments_are_combined_and_swept(conf):
     both = compose("demo", ["+experiment=[mine,smoke]"], [conf])
     assert (both.seed, both.train.max_steps, both.exp_dir) == (9, 10, "exp/demo/experiment=mine+smoke")
@@ -75,6 +76,7 @@ def test_a_whole_recipe_in_the_folder_experiment_is_still_a_recipe(conf):
     assert compose("experiment/whole", [], [conf]).seed == 8
 
 
+@pytest.mark.slow
 def test_a_recipe_in_a_folder_keeps_its_own_choices_under_an_experiment():
     plain = compose("librispeech/rnnt", ["optim=lamb", "train.max_steps=10"])
     added = compose("librispeech/rnnt", ["optim=lamb", "+experiment=smoke"])
@@ -120,6 +122,7 @@ def test_cfg_shows_a_recipe_that_still_needs_its_data(printed):
     assert yaml.safe_load(printed("custom/rnnt", "--cfg", "job"))["train"]["epochs"] == "auto"
 
 
+@pytest.mark.slow
 def test_info_names_the_files_and_shows_the_overrides(printed, conf):
     out = printed("an4/rnnt", "-cd", conf, "+experiment=mine", "train.epochs=123", "--info")
     for part in "BasicSweeper", f"file://{conf}", "| optim/lamb ", "| experiment/mine ", "epochs: 123":
@@ -137,6 +140,7 @@ def test_hydra_run_dir_is_the_runs_folder(conf):
     assert compose("demo", ["+experiment=placed", "exp_dir=typed"], [conf]).exp_dir == "typed"
 
 
+@pytest.mark.slow
 def test_a_file_can_describe_a_whole_sweep(printed, conf):
     settings = {
         "mode": "MULTIRUN",

@@ -67,6 +67,7 @@ def test_retyped_overrides_change_nothing(home, run):
     assert compose(None, retyped, [home / "conf"]).values == compose(None, [f"exp_dir={run}"]).values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "key"),
     [
@@ -82,12 +83,14 @@ def test_another_training_setting_is_refused(asr_command, home, run, override, k
     assert status == 2 and f"\n  {key}: " in err and (run / "config.yaml").read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", [[], ["+experiment=many"]])
 def test_the_recipe_with_another_experiment_is_not_the_same_run(asr_command, home, experiment):
     status, _, err = asr_command(*first_command(home, *experiment, "--stage", "decode"))
     assert status == 2 and "augment.time_masks: 1 there" in err
 
 
+@pytest.mark.slow
 def test_a_run_that_has_not_trained_yet_remembers_too(asr_command, home):
     assert asr_command(*tone_recipe(home, "seed=7", "--stop-stage", "0", exp="early"))[0] == 0
     assert asr_command("run", f"hydra.run.dir={home / 'early'}", "--stop-stage", "0")[0] == 0
@@ -95,6 +98,7 @@ def test_a_run_that_has_not_trained_yet_remembers_too(asr_command, home):
     assert stored(home / "early")["seed"] == 7 and info["recipe"] == "an4/rnnt" and "seed=7" in info["overrides"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chain", "custom", "transducer"])
 def test_the_runs_of_the_first_release_remember(name):
     folder = ROOT / "tests/released/22267bf" / name / "stopped"

@@ -37,6 +37,7 @@ def runs_under(root):
     ]
 
 
+@pytest.mark.slow
 def test_optuna_minimises_the_dev_wer(asr_command, folder, optuna):
     trials = "hydra.sweeper.n_trials=3", "optim.lr=tag(log,interval(0.001,1))"
     words = tone_recipe(folder, *SHORT, *OPTUNA, *trials, exp="optuna")
@@ -59,6 +60,7 @@ def fail_training(monkeypatch, error):
     monkeypatch.setattr(train, "run", run)
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_is_the_worst_and_the_search_goes_on(asr_command, folder, optuna, monkeypatch, tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/search.yaml").write_text(
@@ -75,6 +77,7 @@ def test_a_diverged_trial_is_the_worst_and_the_search_goes_on(asr_command, folde
     assert best["best_value"] == math.inf and list(best["best_params"]) == ["optim.lr"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "expected"), [(OSError("no luck"), 1), (UserError("no luck"), 2)])
 def test_a_failed_trial_stops_the_search(asr_command, folder, optuna, monkeypatch, error, expected):
     fail_training(monkeypatch, error)
@@ -99,6 +102,7 @@ def test_a_wrong_search_starts_no_run(asr_command, optuna, tmp_path, words, mess
     assert status == 2 and message in err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_sweep_prints_what_its_runs_share_once_and_calls_a_tie_a_tie(asr_command, folder):
     status, _, err = asr_command(*tone_recipe(folder, *SHORT, "-m", "train.checkpoint_steps=5,6", exp="same"))
     assert status == 0 and "a tie: all 2 scored runs have the same dev WER" in err
