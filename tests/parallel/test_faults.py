@@ -95,7 +95,7 @@ def test_a_run_killed_in_every_stage_equals_an_unbroken_one(tmp_path, corpus_url
         ("train", (SAVE, [2], jobs.die_in_writing)),
         ("train", ("asr.stages.train._finish", [1], jobs.die)),
         ("decode", ("asr.runs.decoded.write_transcripts", [2], jobs.die)),
-        ("score", ("asr.stages.score.write_details", [2], jobs.die)),
+        ("score", ("asr.runs.scored.write_details", [2], jobs.die)),
     ]
     for stage, fault in kills:
         status, err = run("broken", fault)
