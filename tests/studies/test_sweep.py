@@ -182,15 +182,14 @@ def test_a_finished_run_is_not_skipped_once_its_decoding_or_its_data_change(asr_
     assert "done" in asr_command(*words, "decode.blank_penalty=1")[1].split()
 
 
-@pytest.mark.parametrize(("steps", "found_in"), [(1, "outputs"), pytest.param(12, "gradients", marks=pytest.mark.slow)])
-def test_a_diverged_run_is_shown_as_such_and_not_trained_again(asr_command, folder, steps, found_in):
-    overrides = "optim=sgd", "optim.lr=1e38", "schedule=constant", f"train.max_steps={steps}", "train.epochs=12"
-    words = tone_chain_recipe(folder, "-m", *overrides, "train.validate_epochs=12", exp=found_in)
+def test_a_diverged_run_is_shown_as_such_and_not_trained_again(asr_command, folder):
+    overrides = "optim=sgd", "optim.lr=1e38", "schedule=constant", "train.max_steps=1"
+    words = tone_chain_recipe(folder, "-m", *overrides, exp="diverged")
     status, out, err = asr_command(*words)
-    assert status == 1 and out.split()[-1] == "diverged" and found_in in err
+    assert status == 1 and out.split()[-1] == "diverged" and "moved the weights by" in err
     status, out, err = asr_command(*words)
     assert status == 1 and out.split()[-1] == "diverged" and "== stage" not in err
-    assert "1 diverged" in asr_command("compare", folder / found_in)[1]
+    assert "1 diverged" in asr_command("compare", folder / "diverged")[1]
 
 
 def test_what_is_wrong_with_every_run_is_wrong_input(asr_command, tmp_path):

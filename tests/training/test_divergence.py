@@ -25,10 +25,10 @@ def folder(tmp_path_factory):
     [
         (tone_recipe, "optim.lr=1e30"),
         (tone_recipe, "optim=lamb optim.lr=1e30 train.max_steps=1"),
-        pytest.param(tone_recipe, "optim=sgd optim.lr=1e30", marks=pytest.mark.slow),
+        pytest.param(tone_recipe, f"optim=max_change {NO_CAPS} optim.lr=1e30", marks=pytest.mark.slow),
         pytest.param(tone_recipe, "optim=adam optim.lr=1e5 kernels=torch", marks=pytest.mark.slow),
         pytest.param(tone_chain_recipe, "optim=adam optim.lr=1e30", marks=pytest.mark.slow),
-        pytest.param(tone_chain_recipe, f"optim=max_change {NO_CAPS} optim.lr=1e30", marks=pytest.mark.slow),
+        pytest.param(tone_chain_recipe, "optim=sgd optim.lr=1e30", marks=pytest.mark.slow),
     ],
 )
 def test_a_huge_learning_rate_ends_as_diverged_and_leaves_no_weights(asr_command, folder, tmp_path, recipe, overrides):

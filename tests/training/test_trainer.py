@@ -233,13 +233,6 @@ def test_transcripts_too_long_for_their_frames_are_counted_and_stay_finite(run, 
     assert all(map(math.isfinite, values(scalars(tmp_path / "run"), "train/loss")))
 
 
-def test_divergence_stops_the_run(run):
-    status, _, err = run(
-        "optim=max_change", "optim.max_change=inf", "optim.max_change_per_layer=inf", "optim.lr=1e30", "train.epochs=30"
-    )
-    assert status == 2 and "training diverged" in err
-
-
 def test_tensorboard_gets_a_layout_settings_and_transcripts(run, tmp_path):
     run()
     events = EventAccumulator(str(tmp_path / "run/tensorboard"))
