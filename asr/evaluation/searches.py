@@ -85,7 +85,9 @@ class Search:
             if key not in _NOT_COMPARED and f"decode.{key}" not in idle
         }
         identity = decode | {"checkpoint": checkpoint.sha256[:16], "lm": self._lm_fingerprint()}
-        return [self._decoding(weights, identity) for weights in sorted(decoder.swept_weights) or [None]]
+        if not decoder.swept_weights:
+            return [self._decoding(None, identity)]
+        return [self._decoding(weights, identity) for weights in sorted(decoder.swept_weights)]
 
     def _decoding(self, weights: Weights | None, identity: dict[str, Any]) -> Decoding:
         values = self.run.settings.values

@@ -23,7 +23,7 @@ def read_part(
 
     `part` is "train", "dev" or "test", or any value that `corpus.test` takes for this corpus.
     """
-    tree = folder.read_config() | {"cache_dir": cache_dir}
+    tree: dict[str, Any] = folder.read_config() | {"cache_dir": cache_dir}
     corpus = (tree.get("corpus") or {}) | dict(corpus_changes)
     own_sets = [part] if part in SETS else [name for name in SETS if corpus.get(name) == part]
     if own_sets:

@@ -101,6 +101,7 @@ def test_compare_and_convergence_import_no_class_that_a_run_names(stored, asr_co
     assert "has 1" in asr_command("convergence", "record", run, "--target-wer", 99, "--out", tmp_path / "r.json")[2]
 
 
+@pytest.mark.slow
 def test_only_the_sets_of_a_synthetic_corpus_are_called_synthetic(stored, asr_command, compare, tmp_path):
     run = stored("chain")
     (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"synthetic": True}))

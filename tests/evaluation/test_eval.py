@@ -137,6 +137,7 @@ def test_lm_weights_give_a_row_each_and_a_tie_is_called_a_tie(stored, evaluate, 
     assert "insertion penalty 0.0, chosen on the run's dev set" in out
 
 
+@pytest.mark.slow
 def test_a_transducers_lm_weights_are_swept_and_a_single_best_row_is_named(stored, evaluate, tmp_path):
     run = stored("transducer")
     (tmp_path / "go.arpa").write_text(ONLY_GO)
@@ -171,6 +172,7 @@ def test_no_results_replace_those_of_other_weights_or_of_another_set(stored, eva
     assert contents(run / "eval/default") | contents(tmp_path / "out") == kept
 
 
+@pytest.mark.slow
 def test_each_swept_checkpoint_is_the_one_that_is_named(stored, evaluate):
     run = stored("transducer")
     state = torch.load(run / "checkpoints/best.pt")
@@ -203,6 +205,7 @@ def test_an_unusable_utterance_stops_the_call_or_is_counted(stored, evaluate, tm
     assert (run / "eval/default/decode/clips/set_aside.txt").read_text().startswith("an2-z-b ")
 
 
+@pytest.mark.slow
 def test_a_manifests_commands_run_only_if_this_call_allows_them(stored, evaluate, tmp_path):
     run = stored("custom")
     config = yaml.safe_load((run / "config.yaml").read_text())

@@ -18,6 +18,7 @@ def test_lm_weights_that_tie_on_dev_are_called_a_tie(stored, asr_command):
     assert "decoding dev with" in err and "final.pt (step 120" in err
 
 
+@pytest.mark.slow
 def test_a_test_set_of_one_utterance_gets_no_interval(stored, asr_command, tmp_path):
     run = stored("custom")
     (tmp_path / "single.csv").write_text("path,text\ncorpus/wav/test/an0-z-b.wav,go go go go\n")

@@ -142,7 +142,7 @@ def test_a_signal_to_one_rank_in_the_last_validation_stops_all_alike(recipe):
 @pytest.mark.slow
 def test_a_second_process_is_refused_the_folder_but_shares_the_cache(recipe, tmp_path):
     first = Child(jobs.command, recipe(), ("asr.features.whole_set.Padded.of", [1], jobs.freeze_then_proceed))
-    wait_until(lambda: list(tmp_path.glob("cache/features/*/frames.f32")))
+    wait_until(lambda: list(tmp_path.glob("cache/features/*/*frames.f32*")))  # still under its scratch name
     intruder, neighbour = Child(jobs.command, recipe()), Child(jobs.command, recipe(exp="other"))
     assert intruder.wait() == 2 and "another process is using" in intruder.err
     wait_until(lambda: "waiting for another run" in neighbour.err)
