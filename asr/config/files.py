@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from asr.config.command import Command, added_files
 from asr.config.hydra_keys import SEARCH_PATH
 from asr.errors import UserError
+from asr.settings.overrides import Override
 
 _RECIPE_WITH_ADDITIONS = "recipe_with_additions"
 # asr names a run's folder and writes its log by itself. Without hydra/output, the two folders stay unset.
@@ -88,7 +89,21 @@ def explaining_hydra_errors(command: Command) -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         reason = " ".join(str(error).split("\n\n")[0].split()) or " ".join(str(error.__cause__).split())
         reason = _missing_plugin(reason) or reason
+        for addition in command.additions:
+            if f"@{addition.key}." in reason:  # Hydra has looked for the file's groups under the file's own package
+                raise missing_header(addition) from None
         raise UserError(f"the settings of '{command.recipe}' cannot be put together: {reason}") from None
+    except UnicodeDecodeError as error:
+        folders = ", ".join(map(str, command.catalogue.own_folders))
+        raise UserError(f"a YAML file in {folders} cannot be read ({error}). Save it as UTF-8.") from None
+
+
+def missing_header(addition: Override) -> UserError:
+    """Return the error for an added file that does not say that its keys belong at the top of the settings."""
+    return UserError(
+        f"+{addition} puts its keys under '{addition.key}', which is no section of the settings. "
+        "Make '# @package _global_' the first line of its file, and save it as UTF-8 without a byte order mark."
+    )
 
 
 def _missing_plugin(reason: str) -> str | None:

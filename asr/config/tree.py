@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from asr.config.command import Command
-from asr.config.files import explaining_hydra_errors, merge_files
+from asr.config.files import explaining_hydra_errors, merge_files, missing_header
 from asr.config.stored import stored_config
 from asr.config.values import Tree, apply_change, job_values, resolved_values, scale_learning_rates
-from asr.errors import UserError
 from asr.families import family_class
 from asr.progress import note
 from asr.settings import flatten, section_fields
@@ -109,10 +108,7 @@ def _changed_by_additions(config: DictConfig, command: Command) -> list[str]:
         return []
     for addition in command.additions:
         if addition.key in config and addition.key not in SECTIONS:
-            raise UserError(
-                f"+{addition} puts its keys under '{addition.key}', which is no section of the settings. "
-                "Make '# @package _global_' the first line of its file."
-            )
+            raise missing_header(addition)
     plain = merge_files(replace(command, additions=[], hydra_overrides=[]))
     chosen = config.hydra.runtime.choices
     groups = [

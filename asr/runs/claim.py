@@ -15,6 +15,7 @@ from asr.runs.folder import RunFolder
 from asr.runs.provenance import provenance
 from asr.settings import Settings, flatten, training_values
 from asr.settings.keys import INIT_FROM, LENGTH_KEYS, with_values
+from asr.settings.overrides import key_of
 
 _UNSET = "(unset)"
 
@@ -111,6 +112,8 @@ def _allowed_changes(folder: RunFolder, settings: Settings, after_training: bool
     cure = "Set another exp_dir, or restore these:"
     if refused.keys() <= set(LENGTH_KEYS):
         cure = f"{_advice_on_length(folder, extends)} {cure}"
+    elif set(map(key_of, folder.read_overrides())) - set(map(key_of, settings.overrides)):
+        cure = f"To go on with it as it is, leave out the recipe and give only exp_dir. {cure}"
     listed = "".join(f"\n  {key}: {before} there, {now} now" for key, (before, now) in refused.items())
     raise UserError(f"{folder.path} holds a run with other training settings. {cure}{listed}")
 

@@ -24,6 +24,8 @@ from asr.sweep.messages import SharedMessages
 from asr.sweep.plugins import plugin_setup
 from asr.sweep.table import Ended, dev_error_rate, report
 
+_STORAGE_PACKAGES = "'sqlalchemy<2' 'alembic<1.14'"
+
 
 class _TrialFailed(Exception):
     """A run that the sweeper asked for has ended with an error."""
@@ -96,7 +98,10 @@ def search(shared: SweepConfig, overrides: Sequence[str], config_dirs: Sequence[
     except (UserError, OSError):
         raise
     except Exception as error:
-        raise UserError(f"the sweeper has stopped: {' '.join(str(error).split())} ({type(error).__name__})") from None
+        reason = " ".join(str(error).split()) or type(error).__name__
+        if OmegaConf.select(config, "hydra.sweeper.storage") and not trials.ended:
+            reason += f". For hydra.sweeper.storage, Optuna 2 needs: pip install {_STORAGE_PACKAGES}"
+        raise UserError(f"the sweeper has stopped: {reason}") from None
     finally:
         if trials.ended:
             report(list(trials.ended.values()), batches.root)

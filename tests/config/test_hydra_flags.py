@@ -89,6 +89,8 @@ def test_a_recipe_in_a_folder_keeps_its_own_choices_under_an_experiment():
         ("", ["+experiment=mien"], "Did you mean 'mine'"),
         ("", ["experiment/mine"], "Write RECIPE +experiment=mine"),
         ("", ["+experiment=mine,smoke"], "add -m"),
+        ("defaults: [{override /optim: lamb}]\n", ["+experiment=bad"], "'# @package _global_'"),
+        ("# café\n", ["+experiment=bad"], "Save it as UTF-8"),
         ("seed: 2\n", ["+experiment=bad"], "'# @package _global_'"),
         ("# @package _global_\ntrain: {epocs: 2}\n", ["+experiment=bad"], "Did you mean 'train.epochs'"),
         ("# @package _global_\ntrain: [\n", ["+experiment=bad"], "bad.yaml"),
@@ -103,7 +105,7 @@ def test_a_recipe_in_a_folder_keeps_its_own_choices_under_an_experiment():
     ],
 )
 def test_a_mistake_gets_one_message(asr_command, conf, content, words, message):
-    (conf / "experiment/bad.yaml").write_text(content)
+    (conf / "experiment/bad.yaml").write_text(content, encoding="latin-1")
     status, _, err = asr_command("run", "--config-dir", conf, *words)
     assert status == 2 and message in err and list(conf.parent.iterdir()) == [conf]
 

@@ -88,6 +88,7 @@ def test_another_training_setting_is_refused(asr_command, home, run, override, k
 def test_the_recipe_with_another_experiment_is_not_the_same_run(asr_command, home, experiment):
     status, _, err = asr_command(*first_command(home, *experiment, "--stage", "decode"))
     assert status == 2 and "augment.time_masks: 1 there" in err
+    assert ("leave out the recipe" in err) == (not experiment)
 
 
 @pytest.mark.slow
