@@ -21,12 +21,7 @@ _KEEP_ALL = dict.fromkeys(("scalars", "images", "text"), 10**9)
 _HEADLINES = "change/proposed", "change/total", "train/loss", "dev/wer"
 _PINS = json.dumps([{"plugin": "scalars", "tag": tag} for tag in _HEADLINES], separators=(",", ":"))
 # TensorBoard's defaults hide a spike twice over: they smooth it, and they cut it off as an outlier.
-_VIEW_SETTINGS = {
-    "scalarSmoothing": 0,
-    "ignoreOutliers": False,
-    "timeSeriesCardMinWidth": 560,  # pixels, in which a heat map's names can be read
-    "timeSeriesSettingsPaneOpened": False,
-}
+_VIEW_SETTINGS = {"scalarSmoothing": 0, "ignoreOutliers": False, "timeSeriesSettingsPaneOpened": False}
 # TensorBoard takes these only from the browser's storage, where the user's own choices keep the upper hand.
 _FIRST_PAGE = f"""<!doctype html>
 <title>TensorBoard</title>

@@ -19,7 +19,7 @@ _PLOT_HEIGHT = 640  # which only a model with hundreds of layers exceeds
 _THINNEST_ROW = 3
 _LABEL_HEIGHT = 13
 _LETTER_WIDTH = 6.5
-_TOP, _RIGHT, _BOTTOM = 56, 80, 44
+_TOP, _RIGHT, _BOTTOM = 56, 92, 48
 
 
 class LayerHistory:

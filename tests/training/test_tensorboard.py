@@ -161,7 +161,7 @@ def log_steps_with_a_spike(run, steps):
 def unusual_places(png):
     """Return where a heat map's bottom row differs from its usual colour, as fractions of its width."""
     pixels = imread(io.BytesIO(png))
-    row = pixels[-50, -80 - 512 : -80]
+    row = pixels[-54, -92 - 512 : -92]
     return np.flatnonzero(np.abs(row - np.median(row, 0)).max(1) > 0.3) / len(row)
 
 
