@@ -45,6 +45,8 @@ class Entry:
     inputs: dict[str, Any]
     sampled: tuple[str, ...] = field(default=(), kw_only=True)
     is_bulky: bool = field(default=False, kw_only=True)
+    # Checking a corpus takes seconds, so a bulky entry keeps the result that `fill` has vouched for.
+    _vouched_result: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def key(self) -> str:
@@ -62,6 +64,8 @@ class Entry:
 
     def result(self) -> dict[str, Any]:
         """Return what the stage returned when it filled the folder. Raises `UserError` if it is not filled."""
+        if self.is_bulky and self._vouched_result:
+            return dict(self._vouched_result)
         try:
             record = self._verified_record()
         except DamagedFile as damage:
@@ -104,6 +108,7 @@ class Entry:
                 result = build(self.folder)
                 check_untouched(sources or {})
                 self._write_record(result)
+        self._vouched_result.update(result)
         note(f"wrote {self.folder}")
 
     def discard(self) -> None:
@@ -138,6 +143,7 @@ class Entry:
         if record.format < FORMAT and os.access(self.folder, os.W_OK):
             with unless_read_only(), contextlib.nullcontext() if is_locked else self._locked():
                 self._upgrade(record, adopt)
+        self._vouched_result.update(record.result)
         note(f"reusing {self.folder}")
         return True
 

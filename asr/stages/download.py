@@ -23,6 +23,7 @@ VERSION = 1
 _ARCHIVE = "archive.part"
 
 
+@once
 def _downloads(context: Context) -> list[Entry]:
     """Return a cache entry for each archive, so that another choice of parts fetches only what is new."""
     corpus = context.settings.corpus
