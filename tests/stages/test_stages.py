@@ -114,6 +114,9 @@ def test_a_run_stored_before_there_was_a_blank_prior_goes_on_without_one(run, tm
     stored, weights = yaml.safe_load(config.read_text()), final.read_bytes()
     del stored["model"]["blank_prior"]
     config.write_text(yaml.safe_dump(stored))
+    info = json.loads((tmp_path / "run/run.json").read_text())
+    info["overrides"].remove("model.blank_prior=null")  # such a run cannot have named the key
+    (tmp_path / "run/run.json").write_text(json.dumps(info))
     for _ in "without the key", "with the null that the first call stores":
         status, _, err = run("model=tdnnf_tiny")
         assert status == 0 and "keeping model.blank_prior=null" in err and final.read_bytes() == weights
