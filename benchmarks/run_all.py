@@ -19,6 +19,7 @@ NAMES = (
     "optimizers",
     "logging_cost",
     "startup",
+    "cache_checks",
     "graphs",
     "long_audio",
 )

@@ -118,10 +118,10 @@ def probe_all(store: Path, source: Path, audio: Iterable[Audio]) -> dict[Audio, 
             each: probe for each, stamp in stamps.items() if (probe := index.find(each, stamp))
         }
         new = [each for each in stamps if each not in probes]
-        for each, (probe, state_of_copy) in zip(new, _probe_each(store, source, new), strict=True):
-            probes[each] = probe
-            if isinstance(probe, Probe):
-                index.add(each, stamps[each], probe, state_of_copy)
+        for each, (found, state_of_copy) in zip(new, _probe_each(store, source, new), strict=True):
+            probes[each] = found
+            if isinstance(found, Probe):
+                index.add(each, stamps[each], found, state_of_copy)
         if index.has_changed:
             index.store([each.name for each, probe in probes.items() if isinstance(probe, Probe)])
     return probes

@@ -316,6 +316,7 @@ def own(asr_command, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_corpus_is_the_same_wherever_it_lies_and_however_it_is_typed(own, tmp_path):
     assert own()[0] == 0
     made = entries(tmp_path / "cache")
