@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
     ("recipe", "overrides"),
     [
         (tone_recipe, "optim.lr=1e30"),
-        (tone_recipe, "optim=lamb optim.lr=1e30 train.max_steps=1"),
+        pytest.param(tone_recipe, "optim=lamb optim.lr=1e30 train.max_steps=1", marks=pytest.mark.slow),
         pytest.param(tone_recipe, f"optim=max_change {NO_CAPS} optim.lr=1e30", marks=pytest.mark.slow),
         pytest.param(tone_recipe, "optim=adam optim.lr=1e5 kernels=torch", marks=pytest.mark.slow),
         pytest.param(tone_chain_recipe, "optim=adam optim.lr=1e30", marks=pytest.mark.slow),

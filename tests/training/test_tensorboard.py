@@ -100,7 +100,7 @@ def test_the_profiler_writes_a_trace_and_a_table_only_when_asked(folder, tmp_pat
     assert not list(folder.glob("run/tensorboard/*trace*"))
 
 
-@pytest.mark.parametrize("source", ["audio", "cache"])
+@pytest.mark.parametrize("source", ["audio", pytest.param("cache", marks=pytest.mark.slow)])
 def test_speed_is_logged_at_every_step(folder, tmp_path, monkeypatch, source):
     # Each look at this clock takes a second. A step looks at its start and end, and around each wait for data.
     monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=map(float, count()).__next__))

@@ -71,6 +71,7 @@ def test_audio_that_vanishes_in_the_middle_of_a_step(asr_command, monkeypatch, f
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_validation_that_cannot_read_dev_is_made_up_for(asr_command, monkeypatch, folder, unbroken, tmp_path):
     words = tone_recipe(folder, *MICRO_BATCHES, exp=tmp_path)
     status, _, err = run_with_files_away(
