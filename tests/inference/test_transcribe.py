@@ -227,7 +227,7 @@ def test_unfinished_and_damaged_folders(home, copy, asr_command):
     assert "final.pt is damaged" in said(2)
     for removed, used in ("final", "best.pt"), ("best", "step-000000240.pt"):
         (run / f"checkpoints/{removed}.pt").unlink()
-        assert f"has not finished in {run}, so its checkpoint {used}" in said(0)
+        assert f"final.pt is missing, so its checkpoint {used}" in said(0)
     (run / "lang/tokens.txt").write_text("<blk> 0\n<unk> 1\n")
     assert "does not fit" in said(2)
     (run / "lang/tokens.txt").unlink()
