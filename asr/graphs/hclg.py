@@ -97,8 +97,8 @@ class DecodingGraph:
         """Return whether all indices are in range, which the compiled search takes for granted."""
         ends = self.states["first"].astype(np.int64) + self.states["arcs"]
         arcs_follow_each_other = np.array_equal(ends, np.append(self.states["first"][1:], len(self.arcs)))
-        # No arc is all zeros: it would lead back to the first state for nothing.
-        has_zeroed_arc = not (self.arcs["input"] | self.arcs["target"] | self.arcs["word"]).all()
+        # A sound arc may be all zeros too, but a zeroed one is an epsilon arc that its state has not counted.
+        has_zeroed_arc = np.count_nonzero(self.arcs["input"] == 0) != self.states["epsilons"].sum()
         return bool(
             arcs_follow_each_other
             and not has_zeroed_arc

@@ -137,6 +137,19 @@ def test_words_that_cannot_be_said_stay_out(system, tmp_path):
         hclg.build(lang, LangSettings(), estimate([["nice"]], 2), tmp_path)
 
 
+def test_an_arc_back_to_the_start_is_told_from_a_zeroed_one(tmp_path):
+    # With a unigram and one probability of silence, the end of a word leads to the graph's first state.
+    settings = LangSettings(context="monophone", silence_at_edges=0.5, silence_between=0.5)
+    lang = small_lang(context="monophone")
+    hclg.build(lang, settings, estimate(map(str.split, SENTENCES), 1, lang.pronouncer.words), tmp_path)
+    arcs = hclg.DecodingGraph.load(tmp_path).arcs.copy()
+    assert any(arc == (0, 0, 0, 0) for arc in arcs.tolist()) and arcs["input"][-1]
+    path = tmp_path / "HCLG.fst"
+    path.write_bytes(path.read_bytes()[: -arcs.itemsize] + bytes(arcs.itemsize))
+    with pytest.raises(UserError, match=r"HCLG\.fst is damaged"):
+        hclg.DecodingGraph.load(tmp_path)
+
+
 def test_two_threads_that_silence_standard_error_give_it_back(capfd):
     second_is_inside = threading.Event()
     first_has_left = threading.Event()
