@@ -14,6 +14,7 @@ from asr.settings import Settings, flatten
 from asr.settings.keys import CORPUS_PLACE_KEYS, LENGTH_KEYS, PLACE_KEYS, as_override
 from asr.settings.overrides import key_of
 
+KEEP_CHECKPOINTS = "train.keep_checkpoints"
 _NAMES_OF_NO_FILE = ("held-out", "auto", "letters", "words")
 
 

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from asr.errors import TrainingDiverged, UserError
 from asr.files import make_folder, read_json, write_text
 from asr.runs import changes
-from asr.runs.changes import Change
+from asr.runs.changes import KEEP_CHECKPOINTS, Change
 from asr.runs.folder import RunFolder
 from asr.runs.provenance import provenance
 from asr.settings import Settings, flatten, training_values
@@ -38,13 +38,14 @@ def claim(folder: RunFolder, settings: Settings, device: torch.device, after_tra
         _check_is_ours(folder)
         # Until training starts, other settings may take the folder: they may follow from data that is being mended.
         pending = {}
+        earlier_config = None
         if folder.has_started():
             pending = _allowed_changes(folder, settings, after_training)
+            earlier_config = folder.config.read_text(encoding="utf-8")
         else:
             facts = {"recipe": settings.recipe, "overrides": settings.overrides, "synthetic": settings.corpus.synthetic}
             folder.write_info(**facts, parameters=None, ranks=1, sharded_share=0.0, **provenance(device))
             folder.update_info(first_places=changes.places(settings.values))
-        earlier_config = folder.config.read_text(encoding="utf-8") if folder.config.exists() else None
         folder.write_values(with_values(settings.values, {key: change.before for key, change in pending.items()}))
         try:
             yield
@@ -61,10 +62,14 @@ def claim(folder: RunFolder, settings: Settings, device: torch.device, after_tra
 
 def _restore_config(folder: RunFolder, earlier_config: str, pending: Mapping[str, Change]) -> None:
     """Undo what a refused call has stored, but for the changes that a stage has checked and acted on."""
-    stored = flatten(folder.read_config()) if pending else {}
+    earlier = yaml.safe_load(earlier_config)
+    stored = flatten(folder.read_config())
     adopted = {key: change.now for key, change in pending.items() if stored[key] == change.now}
+    # With the earlier limit, the next command would delete the checkpoints that this one was asked to keep.
+    if flatten(earlier).get(KEEP_CHECKPOINTS, 0) < min(stored[KEEP_CHECKPOINTS], len(folder.step_checkpoints())):
+        adopted[KEEP_CHECKPOINTS] = stored[KEEP_CHECKPOINTS]
     if adopted:
-        folder.write_values(with_values(yaml.safe_load(earlier_config), adopted))
+        folder.write_values(with_values(earlier, adopted))
     else:
         write_text(folder.config, earlier_config)
 

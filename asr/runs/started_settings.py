@@ -10,13 +10,12 @@ from dataclasses import dataclass
 
 from asr.errors import UserError
 from asr.progress import warn
+from asr.runs.changes import KEEP_CHECKPOINTS
 from asr.runs.folder import RunFolder
 from asr.runs.resuming import Tree, started_config, with_started_values
 from asr.settings import Settings, affects_training, flatten, training_values
 from asr.settings.keys import LR_SCALE, PLACE_KEYS, as_override, is_under, with_values
 from asr.settings.overrides import key_of
-
-_KEEP_CHECKPOINTS = "train.keep_checkpoints"
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,10 @@ def keep_started_settings(
 
 def _checkpoints_to_keep(command: TypedCommand, settings: Settings, started: Tree) -> dict[str, int]:
     """Return the run's own number of kept checkpoints, if the command would lower it without saying so."""
-    stored = flatten(started).get(_KEEP_CHECKPOINTS)
-    if _KEEP_CHECKPOINTS in command.keys or not isinstance(stored, int) or stored <= settings.train.keep_checkpoints:
+    stored = flatten(started).get(KEEP_CHECKPOINTS)
+    if KEEP_CHECKPOINTS in command.keys or not isinstance(stored, int) or stored <= settings.train.keep_checkpoints:
         return {}
-    return {_KEEP_CHECKPOINTS: stored}
+    return {KEEP_CHECKPOINTS: stored}
 
 
 def _dropped(command: TypedCommand, folder: RunFolder) -> set[str]:

@@ -14,9 +14,11 @@ from support import TINY, scalars, tone_chain_recipe, tone_recipe, write_tone_co
 from asr import Recognizer
 from asr.cli import main
 from asr.compose import compose
+from asr.errors import UserError
 from asr.runs import RunFolder, earlier
 from asr.runs.folder import find_runs
 from asr.stages import prepared_trainer
+from asr.training.trainer import Trainer
 
 pytestmark = pytest.mark.xdist_group("continuing")
 QUICK = "device=cpu", "decode=greedy", "decode.max_symbols=1", "train.validate_epochs=100", "log.layer_steps=1000"
@@ -251,6 +253,35 @@ def test_leaving_out_keep_checkpoints_does_not_lower_it(asr_command, home, run):
     command.remove("train.keep_checkpoints=3")
     assert asr_command(*command)[0] == 0
     assert [path.stem[-1] for path in RunFolder(run).step_checkpoints()] == ["3", "4", "5"]
+
+
+def stopped_by_an_error(asr_command, command, step):
+    """Run a command whose training ends with an error in the user's input, just before a step."""
+    take_step = Trainer.step
+
+    def take_step_or_fail(trainer, *arguments):
+        if trainer.position.step + 1 == step:
+            raise UserError("the audio is gone")
+        take_step(trainer, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", take_step_or_fail)
+        status, _, err = asr_command(*command)
+    assert status == 2 and "the audio is gone" in err, err
+
+
+def test_an_error_does_not_lower_keep_checkpoints(asr_command, home, run):
+    command = tone_recipe(home, *FIRST, "train.max_steps=6", "train.keep_checkpoints=9", exp=run)
+    stopped_by_an_error(asr_command, command, step=6)
+    assert asr_command("run", f"exp_dir={run}", ONLY_TRAIN)[0] == 0
+    assert [path.stem[-1] for path in RunFolder(run).step_checkpoints()] == ["2", "3", "4", "5", "6"]
+
+
+def test_an_error_does_not_bring_back_settings_that_never_trained(asr_command, home, tmp_path):
+    command = tone_recipe(home, *FIRST, exp=tmp_path)
+    assert asr_command(*command, "optim.lr=0.5", "--stop-stage=prepare")[0] == 0
+    stopped_by_an_error(asr_command, [*command, "optim.lr=0.001"], step=2)
+    assert RunFolder(tmp_path).read_config()["optim"]["lr"] == 0.001
 
 
 # Averaging.
