@@ -115,8 +115,14 @@ class RunFolder:
         Raises `UserError` if building the settings would run code from the run's own folder.
         """
         tree = self._read_config_unchecked()
-        refuse_own_code(tree, self.path)
+        refuse_own_code(tree, self._whole_run())
         return tree
+
+    def _whole_run(self) -> Path:
+        """Return this folder or, for a model that a run keeps in earlier/, the folder of that run."""
+        above = self.path.resolve().parent
+        owner = RunFolder(above.parent)
+        return owner.path if above == owner.earlier and owner.config.exists() else self.path
 
     def _read_config_unchecked(self) -> Record:
         try:

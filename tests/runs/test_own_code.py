@@ -9,6 +9,7 @@ from support import ROOT
 
 from asr import Recognizer
 from asr.errors import UserError
+from asr.runs import RunFolder, earlier
 
 MODULE = """
 from pathlib import Path
@@ -59,6 +60,14 @@ def test_no_command_runs_a_module_of_the_runs_folder(asr_command, run_with_class
     with pytest.raises(UserError, match="ASR_TRUST_RUN_CODE=1"):
         Recognizer(run)
     assert asr_command("compare", run)[0] == 0
+    assert not mark.exists()
+
+
+def test_an_earlier_model_does_not_run_a_module_of_the_run_that_keeps_it(run_with_class, tmp_path):
+    mark = run_with_class("theirs/their_model.py", "their_model", "theirs")
+    kept = earlier.keep_finished_model(RunFolder(tmp_path / "theirs"))
+    with pytest.raises(UserError, match="ASR_TRUST_RUN_CODE=1"):
+        Recognizer(kept)
     assert not mark.exists()
 
 
