@@ -22,6 +22,7 @@ from asr.parallel.settings import ParallelSettings
 from asr.stages import prepared_trainer
 from asr.training import precision
 from asr.training.settings import TrainSettings
+from asr.training.validation import Validator
 
 CAPS = dict(max_grad_value=1.5, max_grad_norm=2.0, max_change_per_layer=0.12, max_change=0.2)
 RULES = {
@@ -60,6 +61,20 @@ def precision_where_only_rank_zero_gains():
     with mock.patch.multiple(precision, has_bf16_instructions=lambda _: True, bf16_speedup=speedup):
         model = torch.nn.Linear(1024, 1024, device="meta")
         return precision.precision_for_new_run(TrainSettings(), model, torch.device("cpu"), ranks), speedup.call_count
+
+
+def validation_that_cannot_list_an_utterance():
+    """The message of the error that this rank gets, if any."""
+    ranks = join(ParallelSettings("ddp"), "cpu")
+    dev = [mock.Mock(id="a", text="GO")]
+    batch = mock.Mock(words={"a": []}, loss=0.0, frames=0, unalignable=["a"])
+    report = mock.Mock(side_effect=OSError("the disk is full"))
+    validate = Validator(dev, None, None, None, 1.0, 1, report, ranks, torch.device("cpu"))
+    with mock.patch.object(Validator, "_batches_of_all_ranks", return_value=[batch]):
+        try:
+            validate(None)
+        except OSError as error:
+            return str(error)
 
 
 def _patch(name, calls, action):

@@ -169,7 +169,7 @@ def _announce(context: Context, trainer: Trainer) -> None:
 
 
 def _explain_divergence(context: Context, trainer: Trainer, error: Diverged, weights: dict[str, Any]) -> NoReturn:
-    """Save the first batch whose gradients were not finite, with the weights at the stop, and raise the error anew."""
+    """Save the batch at which the divergence began, with the weights at the stop, and raise the error anew."""
     members = trainer.loader.batch_at(error.first)
     utterances = [trainer.dataset.utterances[index] for index in members]
     inputs = [trainer.dataset.read(index) for index in members]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -65,8 +66,7 @@ class Validator:
         unalignable = sorted(name for batch in batches for name in batch.unalignable)
         if unalignable:
             figures["dev/unalignable"] = len(unalignable)
-            if self.ranks.is_rank_zero:
-                self.report_unalignable(unalignable)
+            self.ranks.on_rank_zero(partial(self.report_unalignable, unalignable))
         stride = max(1, len(references) // max(1, self.shown_transcripts))
         shown = [(name, references[name], hypotheses[name]) for name in list(references)[::stride]]
         return Validation(figures, shown, only_blanks=not any(hypotheses.values()), has_loss=frames > 0)

@@ -108,3 +108,10 @@ def test_one_ranks_unreadable_audio_saves_and_stops_all(folder, tmp_path):
     assert len(re.findall(r"with a checkpoint after step ([1-4])\..*?resuming after step \1", err, re.DOTALL)) == 3
     for layout in "ddp", "fsdp", "tp":
         assert_same_run(tmp_path / layout, tmp_path / f"{layout}-unbroken")
+
+
+@pytest.mark.slow
+def test_a_listing_that_rank_zero_cannot_write_stops_the_validation_of_all():
+    # Rank 0 saves a checkpoint after such an error, and would wait there for the ranks that have gone on.
+    messages, _ = on_ranks(2, jobs.validation_that_cannot_list_an_utterance)
+    assert messages == ["the disk is full"] * 2
