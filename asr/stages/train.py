@@ -27,6 +27,7 @@ from asr.training.trainer import Trainer
 
 def run(context: Context) -> None:
     context.ranks.on_rank_zero(partial(accept_data, context), takes_long=True)
+    _check_ranks_see_the_same(context, None)  # before a rank reads a file that it may lack
     is_trained = not extending.is_asked(context) and _reuses_finished_model(context)
     _check_ranks_see_the_same(context, is_trained)
     if is_trained:
