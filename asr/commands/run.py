@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # `asr.stages` has the same names, but importing it takes seconds.
 STAGES = ("download", "prepare", "features", "lang", "train", "decode", "score")
+_STAGES_AFTER_TRAINING = ("5", "decode", "6", "score")
 _TOPICS_OF_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _HELP_WIDTH = 100
 
@@ -154,6 +155,8 @@ def _run_once(recipe: str | None, overrides: list[str], options: Namespace) -> i
     for word in overrides:
         if is_for_sweeps(word) and not (_prints_hydra(options) or options.info):
             raise UserError(f"{key_of(word)} is for the runs of a sweep: add -m")
+    if recipe is None and options.stage in _STAGES_AFTER_TRAINING:
+        _check_folder_exists(overrides)
     with holding_messages():
         try:
             merged = merge(Command.parse(recipe, overrides, options.config_dir))
@@ -167,6 +170,15 @@ def _run_once(recipe: str | None, overrides: list[str], options: Namespace) -> i
         else:
             _run_stages(merged, options)
     return 0
+
+
+def _check_folder_exists(overrides: list[str]) -> None:
+    """Refuse a mistyped exp_dir, which would be made for the demo and then be said to need training."""
+    from asr.config.remembered import named_folder
+
+    folder = named_folder(overrides)
+    if folder and "${" not in str(folder.path) and not folder.path.exists():
+        raise UserError(f"{folder.path} does not exist, so there is no run to go on with. Check the folder's name.")
 
 
 def _print_settings(merged: "Merged", options: Namespace) -> None:

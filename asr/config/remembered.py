@@ -1,5 +1,6 @@
 """Finds the run that a command without a recipe goes on with."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,12 @@ from asr.config.hydra_keys import RUN_DIR, is_for_hydra
 from asr.errors import UserError
 from asr.runs import RunFolder
 from asr.runs.own_code import refuse_own_commands
-from asr.settings.keys import LR_SCALE, affects_training
+from asr.settings.keys import LR_SCALE, affects_training, flatten
 from asr.settings.overrides import key_of, parse_overrides
 from asr.settings.sections import SECTIONS
 
 _ALLOW_COMMANDS = "corpus.allow_commands"
+_LEARNING_RATE = re.compile(r"optim(\.groups\.\w+)?\.lr|optim\.groups(\.\w+)?")  # or a section that holds one
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,22 @@ class RememberedRun:
     overrides: list[str]
 
     def news_among(self, overrides: Sequence[str]) -> list[str]:
-        """Leave out the files and the factor that the run started with. Its values hold their effect already."""
-        last_for_key = map(str, parse_overrides(overrides))
+        """Leave out the overrides whose effect the run's values hold already, and which must not act twice."""
+        words = list(map(str, parse_overrides(overrides)))
         recorded = {word.lstrip("+") for word in self.overrides}
         added = {key_of(word) for word in self.overrides if word.startswith("+")}
 
-        def is_applied(word: str) -> bool:
-            key = key_of(word)
-            is_applied_once = key in added or key == LR_SCALE or (key in SECTIONS and affects_training(key))
-            return is_applied_once and word in recorded
+        def is_training_file(key: str) -> bool:
+            return key in added or (key in SECTIONS and affects_training(key))
 
-        return [word for word in last_for_key if not is_applied(word)]
+        applied = {word for word in words if word in recorded and is_training_file(key_of(word))}
+        # A run that already has this search keeps its own keys for it, as in `asr eval`.
+        applied.add(f"decode={flatten(self.values).get('decode.method')}")
+        # Only the products of the factor and the learning rates are stored, so they are left out only together.
+        factors = {word for word in words if key_of(word) == LR_SCALE or _LEARNING_RATE.fullmatch(key_of(word))}
+        if LR_SCALE in map(key_of, words) and factors <= recorded:
+            applied |= factors
+        return [word for word in words if word not in applied]
 
 
 def named_folder(overrides: Sequence[str]) -> RunFolder | None:

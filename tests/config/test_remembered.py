@@ -67,6 +67,19 @@ def test_retyped_overrides_change_nothing(home, run):
     assert compose(None, retyped, [home / "conf"]).values == compose(None, [f"exp_dir={run}"]).values
 
 
+def test_the_same_command_without_a_recipe_scales_its_learning_rate_each_time(asr_command, tmp_path):
+    words = [f"exp_dir={tmp_path / 'run'}", f"cache_dir={tmp_path}", "optim.lr=0.01", "optim.lr_scale=0.5"]
+    assert asr_command("run", *words, "decode=beam", "decode.beam=9", "--stop-stage", "0")[0] == 0
+    again = compose(None, [*words, "decode=beam"])
+    assert (again.values["optim"]["lr"], again.decode.beam) == (0.005, 9)
+    assert compose(None, [*words, "optim.lr=0.04"]).values["optim"]["lr"] == 0.02
+
+
+def test_a_mistyped_folder_is_not_made_for_decoding(asr_command, tmp_path):
+    status, _, err = asr_command("run", f"exp_dir={tmp_path / 'typo'}", "--stage", "decode")
+    assert status == 2 and "typo does not exist" in err and not list(tmp_path.iterdir())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "key"),
