@@ -1,17 +1,18 @@
 """Reads Hydra's own settings for a sweep: its launcher, its sweeper and its folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from asr.config.command import Command
 from asr.config.files import explaining_hydra_errors, hydra_resolver, merge_files
 from asr.config.hydra_keys import is_for_hydra
-from asr.config.values import apply_change, apply_folders
-from asr.settings.overrides import Override, is_swept
+from asr.config.values import apply_change, apply_folders, job_values
+from asr.settings.overrides import Override, is_swept, swept_values
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class SweepConfig:
     def read(cls, recipe: str, overrides: Sequence[str], config_dirs: Sequence[str | Path]) -> "SweepConfig":
         command = Command.parse(recipe, [word for word in overrides if not varies(word)], config_dirs)
         with explaining_hydra_errors(command):
-            config = merge_files(command)
+            config = merge_files(replace(command, choices=[*command.choices, *_first_choices(command, overrides)]))
             with open_dict(config):
                 for change in command.changes:
                     if change.text is not None:  # a key that is to be removed may come with a swept file
@@ -60,11 +61,28 @@ class SweepConfig:
             value = OmegaConf.select(self.config, key)
         return str(value) if value else None
 
+    def folder_for_each_run(self) -> str | None:
+        """Return `exp_dir` as a quoted value if it refers to other keys, which may differ between the runs."""
+        text = str(job_values(self.config, resolve=False).get("exp_dir"))
+        if "${" not in text or "${now:" in text:
+            return None
+        return QuotedString(text, Quote.single).with_quotes()
+
     def mapping(self, key: str) -> dict[str, str]:
         """Return the resolved entries of a key such as hydra.sweeper.params."""
         with explaining_hydra_errors(self.command), hydra_resolver(self.config):
             entries = OmegaConf.select(self.config, key) or {}
             return {str(name): str(value) for name, value in entries.items()}
+
+
+def _first_choices(command: Command, overrides: Sequence[str]) -> list[Override]:
+    """Return the first file of each swept group. A recipe that leaves a group open cannot be merged without one."""
+    catalogue = command.catalogue
+    swept = [Override.parse(word) for word in overrides if varies(word)]
+    choices = [swept_values(each, catalogue.options)[0] for each in swept if each.key in catalogue.groups]
+    for choice in choices:
+        catalogue.check_choice(choice)
+    return choices
 
 
 def varies(override: str) -> bool:

@@ -23,8 +23,9 @@ def sweep(shared: SweepConfig, overrides: Sequence[str], config_dirs: Sequence[s
     if not shared.has_basic_sweeper:
         if not is_scored:
             raise UserError("a sweeper needs the error rate of each run, so leave out --stop-stage")
-        words = _overrides_of_runs(shared, overrides)
-        root = _folder_above_runs(shared) or naming.recipe_folder(shared.command.recipe)
+        named = _folder_above_runs(shared)
+        words = _overrides_of_runs(shared, overrides, named)
+        root = named or naming.recipe_folder(shared.command.recipe)
         return search(shared, words, config_dirs, Batches(shared, Path(root).expanduser(), first, last))
     runs = planned_runs(shared, overrides, config_dirs)
     root = Path(os.path.commonpath([RunFolder.of(settings).path.parent for settings in runs]))
@@ -38,15 +39,15 @@ def planned_runs(shared: SweepConfig, overrides: Sequence[str], config_dirs: Seq
     if not shared.has_basic_sweeper:
         raise UserError("the sweeper chooses its runs as it goes, so they cannot be shown. --cfg hydra shows its keys.")
     params = [f"{key}={values}" for key, values in shared.mapping("hydra.sweeper.params").items()]
-    return plan(shared.command.recipe, [*params, *_overrides_of_runs(shared, overrides)], config_dirs)
+    root = (None if _types_sweep_dir(shared) else shared.folder_for_each_run()) or _folder_above_runs(shared)
+    return plan(shared.command.recipe, [*params, *_overrides_of_runs(shared, overrides, root)], config_dirs)
 
 
-def _overrides_of_runs(shared: SweepConfig, overrides: Sequence[str]) -> list[str]:
-    """Return the overrides that are not for Hydra's plugins, with the sweep's folder as `exp_dir`."""
+def _overrides_of_runs(shared: SweepConfig, overrides: Sequence[str], root: str | None) -> list[str]:
+    """Return the overrides that are not for Hydra's plugins, with `root` as `exp_dir`."""
     if shared.command.names_run_dir:
         raise UserError(f"{RUN_DIR} names the folder of a single run. For a sweep, set {SWEEP_DIR} or exp_dir.")
     words = [word for word in overrides if not is_for_sweeps(word)]
-    root = _folder_above_runs(shared)
     if root:
         words = [*(word for word in words if key_of(word) != "exp_dir"), f"exp_dir={root}"]
     return [*words, f"{RUN_DIR}=null"]  # a file may set it for single runs
@@ -54,7 +55,10 @@ def _overrides_of_runs(shared: SweepConfig, overrides: Sequence[str]) -> list[st
 
 def _folder_above_runs(shared: SweepConfig) -> str | None:
     """Return the folder that the user has named. It is resolved once, so that ${now:...} is the same for all runs."""
-    is_typed = any(folder.key == SWEEP_DIR for folder in shared.command.folders)
-    if is_typed:
+    if _types_sweep_dir(shared):
         return shared.folder(SWEEP_DIR)
     return shared.folder("exp_dir") or shared.folder(SWEEP_DIR)
+
+
+def _types_sweep_dir(shared: SweepConfig) -> bool:
+    return any(folder.key == SWEEP_DIR for folder in shared.command.folders)

@@ -157,6 +157,14 @@ def test_a_file_can_describe_a_whole_sweep(printed, conf):
     assert re.fullmatch(r"out/\d{6}", root)
 
 
+def test_a_swept_recipe_may_leave_a_group_open_and_name_its_folder_after_a_swept_key(printed, conf):
+    defaults = "defaults:\n  - /demo\n  - override /optim: ???\n  - _self_\n"
+    (conf / "open.yaml").write_text(f"# @package _global_\n{defaults}exp_dir: out/${{optim.lr}}\n")
+    runs = yaml.safe_load_all(printed("open", "-cd", conf, "-m", "optim=adam,lamb", "--show"))
+    assert [run["exp_dir"] for run in runs] == ["out/0.006/optim=adam", "out/0.01/optim=lamb"]
+    assert yaml.safe_load(printed("-m", "exp_dir=a/${seed}'s", "--show"))["exp_dir"] == "a/${seed}'s/default"
+
+
 def imported_by(*words):
     """Run `asr run` in a new process, and give its output and the top-level modules that it has imported."""
     command = [sys.executable, "-X", "importtime", "-m", "asr", "run", *map(str, words)]
