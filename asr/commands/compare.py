@@ -78,9 +78,10 @@ def _selection(options: Namespace) -> "Selection":
     if len(files) == len(paths) and options.set:
         raise UserError("--set chooses among the sets in folders. Hypothesis files are compared on --ref.")
     selection = select([path for path in paths if path not in files], options.set, references)
+    role = "dev" if selection.set_name == "dev" else "test"
     for path in files:
         speakers = Path(options.utt2spk).expanduser() if options.utt2spk else None
-        run = Run(path, sets={"test": references.score(Path(options.ref).expanduser(), path, speakers)})
+        run = Run(path, sets={role: references.score(Path(options.ref).expanduser(), path, speakers)})
         name = path.name if len({file.name for file in files}) == len(set(files)) else str(path)
         selection.systems.append(System({"folder": name}, [run], groups=[Group([run])]))
     label_systems(selection.systems)

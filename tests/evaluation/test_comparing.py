@@ -109,3 +109,10 @@ def test_only_the_sets_of_a_synthetic_corpus_are_called_synthetic(stored, asr_co
     assert "test is synthetic speech" in out and "calls is synthetic" not in out
     assert "is synthetic" in compare(run / "eval")["out"]
     assert "is synthetic" not in compare(run / "eval", "--set", "calls")["out"]
+
+
+def test_a_hypothesis_file_is_compared_with_a_run_on_dev(stored, compare):
+    dev = stored("transducer") / "decode/dev"
+    report = compare(dev.parents[1], dev / "hyp.txt", "--ref", dev / "ref.txt", "--set", "dev")
+    [pair] = report["pairs"]
+    assert report["set"] == "dev" and pair["wer"]["tie"]
