@@ -74,6 +74,6 @@ def remembered_run(overrides: Sequence[str]) -> RememberedRun | None:
     if not isinstance(recipe, str):
         raise UserError(f"{folder.config} does not hold the settings of a run. Restore it, or set another exp_dir.")
     if not any(key_of(word) == _ALLOW_COMMANDS for word in overrides):
-        refuse_own_commands(values, folder.path)
+        refuse_own_commands(values, folder.whole_run())
     recorded = [word for word in folder.read_overrides() if isinstance(word, str) and not is_for_hydra(word)]
     return RememberedRun(folder, recipe, values, recorded)

@@ -1,5 +1,6 @@
 """Opens the trained model in a run's folder. That needs no corpus, cache or training setting, and writes nothing."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,6 +55,7 @@ class TrainedRun:
         """Read the lang, and the weights that `decode.checkpoint` and `decode.averaged` choose."""
         folder = self.folder
         checkpoint = self.find_checkpoint()
+        file_before = checkpoint.stat()
         try:
             lang = self.family.read_lang(folder.lang)
         except FileNotFoundError as error:
@@ -70,6 +72,9 @@ class TrainedRun:
                 "Take all three from the same run."
             ) from None
         used = UsedCheckpoint.of(folder, checkpoint, self.settings.decode.averaged)
+        if not os.path.samestat(file_before, checkpoint.stat()):
+            # Training has replaced the file meanwhile, so `used` may describe other weights than those that were read.
+            return self.load()
         return LoadedModel(lang, model.to(self.device).eval().requires_grad_(False), used)
 
     def decoder(self, lang: Lang) -> Decoder:

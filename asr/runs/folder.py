@@ -62,7 +62,7 @@ class RunFolder:
     @classmethod
     def holding(cls, checkpoint: Path) -> "RunFolder | None":
         """Return the run that a checkpoint file belongs to, if it lies in one or is a link into one."""
-        above = (folder for path in (checkpoint, checkpoint.resolve()) for folder in path.parents[:2])
+        above = (folder for path in (checkpoint.resolve(), checkpoint) for folder in path.parents[:2])
         return next((run for run in map(cls, above) if run.config.is_file() and run.lang.is_dir()), None)
 
     def neighbours(self) -> list["RunFolder"]:
@@ -115,10 +115,10 @@ class RunFolder:
         Raises `UserError` if building the settings would run code from the run's own folder.
         """
         tree = self._read_config_unchecked()
-        refuse_own_code(tree, self._whole_run())
+        refuse_own_code(tree, self.whole_run())
         return tree
 
-    def _whole_run(self) -> Path:
+    def whole_run(self) -> Path:
         """Return this folder or, for a model that a run keeps in earlier/, the folder of that run."""
         above = self.path.resolve().parent
         owner = RunFolder(above.parent)

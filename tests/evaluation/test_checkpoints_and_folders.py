@@ -11,6 +11,8 @@ import torch
 
 from asr import Recognizer
 from asr.export import sherpa
+from asr.families.trained import TrainedRun
+from asr.runs import RunFolder
 from asr.scoring import read_transcripts
 
 TEST = "corpus/wav/test"
@@ -40,6 +42,25 @@ def test_transcribe_and_the_recognizer_name_their_checkpoint(stored, asr_command
     expected = path, sha256(path), not overrides
     path.unlink()  # as training does with an old checkpoint
     assert (checkpoint.path, checkpoint.sha256, checkpoint.averaged) == expected
+
+
+def test_a_checkpoint_that_is_replaced_while_it_is_read_is_read_again(stored, monkeypatch):
+    final = stored("transducer") / "checkpoints/final.pt"
+    newer = torch.load(final, weights_only=True)
+    newer["average"]["joint.output.bias"] += 1
+    torch.save(newer, final.with_name("newer"))
+    read_weights = RunFolder.read_weights
+
+    def read_and_replace(*arguments):
+        weights = read_weights(*arguments)
+        monkeypatch.setattr(RunFolder, "read_weights", read_weights)
+        final.with_name("newer").replace(final)
+        return weights
+
+    monkeypatch.setattr(RunFolder, "read_weights", read_and_replace)
+    _, model, used = TrainedRun(final.parents[1], []).load()
+    assert used.sha256 == sha256(final)
+    assert torch.equal(model.joint.output.bias, newer["average"]["joint.output.bias"])
 
 
 def test_an_export_records_its_checkpoint_in_every_file(stored, asr_command, tmp_path):

@@ -336,6 +336,14 @@ def test_a_run_starts_from_a_checkpoint_of_an_unfinished_run(home, run, tmp_path
     assert not torch.equal(found["joint.output.weight"], final["joint.output.weight"])
 
 
+def test_a_link_to_a_checkpoint_belongs_to_the_run_that_wrote_it(tmp_path):
+    for name in "writer", "linker":
+        shutil.copytree(ROOT / "tests/released/22267bf/custom/finished", tmp_path / name)
+    link = tmp_path / "linker/checkpoints/start.pt"
+    link.symlink_to(tmp_path / "writer/checkpoints/final.pt")
+    assert RunFolder.holding(link).path == tmp_path / "writer"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "message"),
