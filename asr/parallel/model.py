@@ -83,7 +83,10 @@ class ParallelModel:
             plan = plans.split_layers(self.model)
             parallelize_module(self.model, mesh["tensor"], plan)
             for name in plan:
-                self.model.get_submodule(name).register_forward_hook(plans.wait_for_collective)
+                layer = self.model.get_submodule(name)
+                layer.register_forward_hook(plans.wait_for_collective)
+                # torch 2.14 can recurse without end as it compiles the product of DTensors whose shapes vary.
+                vars(layer)["forward"] = torch.compiler.disable(layer.forward)
         # Found by name, since FSDP replaces the parameters.
         replicated = {
             name for name, param in self.model.named_parameters() if shards.pieces(param) < self._tensor_parallel_size
