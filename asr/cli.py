@@ -9,23 +9,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from asr import __version__
+from asr.commands import COMMANDS
 from asr.errors import UserError, explaining_full_disk, suggestion
 from asr.processes import interruptible
 from asr.progress import discard_output
 
-# Each is a module of asr.commands. It imports torch only inside `main`, since that takes seconds and --help should not.
-_COMMANDS = {
-    "run": "Take a recipe through its stages.",
-    "eval": "Score a trained run on any number of sets, side by side.",
-    "average": "Average the last checkpoints of a run.",
-    "score": "Print the WER of two Kaldi text files, as compute-wer does.",
-    "compare": "Compare runs, with intervals that cover seed and test-set noise.",
-    "convergence": "Record the samples that runs need to reach a WER, or check runs against a record.",
-    "transcribe": "Transcribe audio files with a trained run.",
-    "export": "Write a trained transducer for sherpa-onnx.",
-    "tensorboard": "Start TensorBoard, keeping every step.",
-    "doctor": "Show versions, devices and back ends, and check each kernel against its reference.",
-}
 _HOW_TO_RESUME = " The same command goes on from the last finished stage or checkpoint."
 
 
@@ -44,14 +32,14 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return 0
     if name in ("-h", "--help"):
         print("usage: asr COMMAND [--help] ...\n")
-        print("\n".join(f"  {command:13}{description}" for command, description in _COMMANDS.items()))
+        print("\n".join(f"  {command:13}{description}" for command, description in COMMANDS.items()))
         return 0
-    if name not in _COMMANDS:
+    if name not in COMMANDS:
         raise UserError(
-            f"there is no command '{name}'.{suggestion(name, _COMMANDS)} The commands are {', '.join(_COMMANDS)}."
+            f"there is no command '{name}'.{suggestion(name, COMMANDS)} The commands are {', '.join(COMMANDS)}."
         )
     command = importlib.import_module(f"asr.commands.{name}")
-    parser = _Parser(f"asr {name}", description=_COMMANDS[name], allow_abbrev=False)
+    parser = _Parser(f"asr {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     if name == "tensorboard":
         options, options_of_tensorboard = parser.parse_known_args(arguments[1:])

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from asr import completion
+from asr.commands import COMMANDS
 from asr.config_files import EXPERIMENT, ConfigFiles
 from asr.errors import UserError
 
@@ -94,6 +95,8 @@ def _recipe(words: list[str], config_name: str | None) -> str | None:
     """Return the recipe that the words without a '=' name, or that --config-name does."""
     if config_name is not None:
         words = [config_name.removesuffix(".yaml"), *words]
+    if len(words) > 1 and words[0] in COMMANDS:
+        raise UserError(f"'{words[0]}' is a command, not a recipe. Start it as `asr {words[0]} ...`.")
     if len(words) > 1:
         raise UserError(
             f"'{words[1]}' is not KEY=VALUE, and the recipe is already '{words[0]}'. Quote values with spaces."

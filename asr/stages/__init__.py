@@ -28,8 +28,15 @@ _OWN_TO_A_MACHINE = {"exp_dir", "cache_dir", "train.workers", "parallel.processe
 
 
 def stage_numbers(first: int | str, last: int | str) -> range:
-    """Return the numbers of the stages from `first` to `last`, which are given by number or by name."""
-    numbers = range(_number(first), _number(last) + 1)
+    """Return the numbers of the stages from `first` to `last`, which are given by number or by name.
+
+    As in Kaldi's recipes, a negative `first` means from the start, and a `last` such as 100 means to the end.
+    """
+    before_all = str(first).startswith("-") and str(first)[1:].isdecimal()
+    after_all = str(last).isdecimal() and int(last) >= len(STAGES)
+    start = 0 if before_all else _number(first)
+    stop = len(STAGES) if after_all else _number(last) + 1
+    numbers = range(start, stop)
     if not numbers:
         raise UserError(f"--stage {first} comes after --stop-stage {last}, so nothing would run")
     return numbers

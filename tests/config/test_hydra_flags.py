@@ -14,6 +14,7 @@ from asr import stages
 from asr.commands import run as run_command
 from asr.compose import compose
 from asr.config_files import ConfigFiles
+from asr.errors import UserError
 from asr.sweep.grid import plan
 
 EXPERIMENT = """\
@@ -187,3 +188,15 @@ def test_a_mistyped_key_is_reported_before_the_stages_are_imported():
     done, modules = imported_by("an4/rnnt", "optim.lrr=0.1")
     assert done.returncode == 2 and "Did you mean 'optim.lr'" in done.stderr
     assert "torch" in modules and not modules & {"asr.stages", "lhotse", "tensorboard", "scipy.ndimage"}
+
+
+def test_stage_numbers_may_lie_outside_the_stages_as_in_kaldi():
+    assert list(stages.stage_numbers("-1", "100")) == [0, 1, 2, 3, 4, 5, 6]
+    assert list(stages.stage_numbers("decode", 7)) == [5, 6]
+    with pytest.raises(UserError, match="no stage '7'"):
+        stages.stage_numbers("7", "100")
+
+
+def test_another_command_that_is_given_to_run_sh_is_named_as_one(asr_command):
+    status, _, err = asr_command("run", "eval", "exp/mine", "calls.csv")
+    assert status == 2 and "`asr eval ...`" in err

@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from filelock import FileLock
-from support import TINY, scalars, tone_chain_recipe, tone_recipe, write_tone_corpus
+from support import ROOT, TINY, scalars, tone_chain_recipe, tone_recipe, write_tone_corpus
 
 from asr import Recognizer
 from asr.cli import main
