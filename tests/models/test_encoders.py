@@ -93,7 +93,7 @@ def test_a_subclass_of_transducer_settings_may_give_any_module():
             return PlainModule(bins, self.width)
 
     described, before = Own(24, 3), torch.get_rng_state()
-    assert (described.width, described.context, described.subsampling) == (24, 3, 5)
+    assert (described.width, described.context, subsampling_of(described, 9)) == (24, 3, 5)
     assert torch.equal(torch.get_rng_state(), before)
     model = described.build(9, 5, 0)
     assert blocks_of(model) == model.semi_orthogonal_weights() == []
