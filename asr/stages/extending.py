@@ -114,7 +114,11 @@ def point_out_shorter_run(context: Context) -> None:
         return
     if not changes.spells_out(context.settings, LENGTH_KEYS):
         return
-    own = training_values(context.settings)
+    # A stored config.yaml has lists where the settings have tuples.
+    own = {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in training_values(context.settings).items()
+    }
     shorter = {}
     for other in context.folder.neighbours():
         try:
