@@ -1,10 +1,12 @@
 """The folder of one run: where each of its files lies, and how the settings, records and weights are read."""
 
 import contextlib
+import copy
 import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -22,6 +24,12 @@ from asr.settings.keys import with_values
 from asr.training import checkpoints
 
 _RECORDED_AT_THE_END = ("steps", "samples", "train_seconds")  # these entries of run.json
+
+
+@lru_cache(maxsize=8)
+def _parsed_yaml(content: bytes) -> Any:
+    """Parse a config.yaml. One command reads it a dozen times, and parsing is far slower than reading."""
+    return yaml.safe_load(content)
 
 
 class ScoredFiles(NamedTuple):
@@ -126,7 +134,7 @@ class RunFolder:
 
     def _read_config_unchecked(self) -> Record:
         try:
-            tree = yaml.safe_load(self.config.read_bytes())
+            tree = copy.deepcopy(_parsed_yaml(self.config.read_bytes()))
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"{self.config} cannot be read ({' '.join(str(error).split())}). Restore it.") from None
         if not isinstance(tree, dict | None):

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import subprocess
+from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,11 @@ import asr
 from asr.devices import device_name
 
 
+@cache
 def package_versions() -> dict[str, str]:
-    """Return the version of every installed package, by its name."""
-    return dict(sorted({package.name: package.version for package in metadata.distributions() if package.name}.items()))
+    """Return the version of every installed package, by its name. A process keeps the packages that it began with."""
+    described = (package.metadata for package in metadata.distributions())
+    return dict(sorted({each["Name"]: each["Version"] for each in described if "Name" in each}.items()))
 
 
 def code_version() -> dict[str, Any]:
