@@ -1,3 +1,4 @@
+import copy
 import importlib
 import importlib.util
 import io
@@ -26,10 +27,29 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _blank_heat_maps():
     """Spares hundreds of tiny runs the drawing, which takes longer than their steps. test_tensorboard.py has it."""
     with mock.patch("asr.training.heat_maps._draw", return_value=bytes(24)):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shipped_files_merged_once():
+    """Hydra takes longer to merge a recipe's files than a tiny run takes to train. The shipped ones never change."""
+    from asr.config.files import merge_files
+
+    merged = {}
+
+    def merge_once(command):
+        if command.catalogue.own_folders or command.additions or command.hydra_overrides or command.remembered:
+            return merge_files(command)
+        key = command.recipe, *map(str, command.choices), Path.cwd()
+        if key not in merged:
+            merged[key] = merge_files(command)
+        return copy.deepcopy(merged[key])
+
+    with mock.patch("asr.config.tree.merge_files", merge_once):
         yield
 
 

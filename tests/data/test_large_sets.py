@@ -88,7 +88,7 @@ def test_micro_batches_are_even_and_the_largest_are_found():
     assert splitter.largest([[0, 1, 2], [3, 4], [5, 6, 7], [9]]) == [[5, 6, 7], [3, 4]]
 
 
-@pytest.mark.parametrize("settings", [UnitSettings("char"), UnitSettings("sentencepiece", 14)])
+@pytest.mark.parametrize("settings", [UnitSettings("char"), UnitSettings("sentencepiece", 13)])
 def test_labels_are_counted_as_they_are_encoded(settings):
     texts = ["the cat  sat", "", "a cat and the hat"] * 3
     units, utterances = Units.fit(texts, settings), [Utterance("", text, "", "", 0, 1) for text in texts]

@@ -315,6 +315,7 @@ def test_importing_the_package_or_asking_for_help_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_transcribing_loads_no_stage_trainer_lhotse_or_tensorboard(home):
     code = (
         "import sys, asr.recognizer\n"

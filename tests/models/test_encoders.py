@@ -14,7 +14,7 @@ from asr.models.encoders import EncoderSettings
 from asr.models.encoders.lstm import LstmEncoderSettings
 from asr.models.encoders.tdnnf import TdnnfEncoderSettings
 from asr.models.lstm import LstmTransducer
-from asr.models.transducer import TdnnfTransducer, TransducerHead, TransducerSettings
+from asr.models.transducer import TdnnfTransducer, TransducerHead, TransducerSettings, subsampling_of
 
 TDNNF = dict(width=12, channels=2, bottleneck=4, dilations=(1, 2))
 ENCODERS = {

@@ -166,6 +166,7 @@ def test_16_bits_under_autocast(device, dtype):
         assert (ours - exact).norm() < 0.03 * exact.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 @pytest.mark.parametrize("has_tma", [False, True])
 def test_the_shipped_tiles_in_bf16_with_and_without_tma(device, monkeypatch, has_tma):

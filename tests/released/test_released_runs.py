@@ -53,6 +53,7 @@ def test_a_stopped_run_resumes_by_its_old_command(stored, asr_command):
     assert stored_runs.cache_keys(Path("cache")) == expected["cache_keys"]
 
 
+@pytest.mark.slow
 @each_stored_run
 def test_a_finished_run_is_left_as_it_is(stored, asr_command):
     shutil.copytree(stored / "finished", "run")
@@ -63,6 +64,7 @@ def test_a_finished_run_is_left_as_it_is(stored, asr_command):
     assert (now["dev"]["wer"], now["test"]["cer"]) == (then["dev"]["wer"], then["test"]["cer"])
 
 
+@pytest.mark.slow
 @each_stored_run
 def test_the_old_command_still_takes_the_same_first_steps(stored, asr_command):
     with stored_runs.stop_after(3):

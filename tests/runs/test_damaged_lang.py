@@ -40,7 +40,7 @@ def test_each_damaged_file_is_named(tmp_path, name, has_checksums):
 
 
 def test_word_pieces_without_checksums_must_fit_their_tokens(tmp_path):
-    Units.fit(["the cat sat", "a cat and the hat"] * 3, UnitSettings("sentencepiece", 14)).save(tmp_path)
+    Units.fit(["the cat sat", "a cat and the hat"] * 3, UnitSettings("sentencepiece", 13)).save(tmp_path)
     for name in "tokens.txt", "pieces.model":
         for kind in *GROSS_DAMAGES, "cut short":
             with damaged(tmp_path / name, kind), pytest.raises(UserError, match=name):

@@ -9,6 +9,7 @@ from simulated_gpu import Settings, call_on_simulated_gpu, pytest_on_simulated_g
 FOLDER = "tests/simulated_gpu"
 
 
+@pytest.mark.slow
 def test_it_sees_the_seeded_faults():
     pytest_on_simulated_gpu(f"{FOLDER}/checks_faults.py")
 

@@ -43,6 +43,7 @@ def test_three_formats_give_identical_manifests(asr_command, tmp_path):
         lhotse.validate(lhotse.load_manifest(paths[0]), read_data=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["rnnt", "tdnn"])
 def test_single_words_at_8_khz_with_more_letters_than_frames_are_learnt(asr_command, tmp_path, family):
     write_folder(tmp_path / "data", ("one", "seventeen"), each=10, length=1, rate=8000, word_seconds=0.07)

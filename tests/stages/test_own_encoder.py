@@ -36,7 +36,7 @@ def losses(run):
     return [value for _, value in scalars(run)["train/loss"]]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["custom/rnnt", pytest.param("custom/tdnn", marks=pytest.mark.slow)])
 def test_it_learns_transcribes_and_can_be_fine_tuned(command, asr_command, tmp_path, recipe):
     short = "encoder.width=24", "train.max_steps=120", "train.validate_epochs=100", "augment=none", "optim.lr=0.01"
     status, _, err = asr_command(*command(recipe, *short, "train.batch_seconds=6"))

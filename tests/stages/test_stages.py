@@ -108,6 +108,7 @@ def test_a_folder_is_refused_other_training_settings_and_takes_the_rest(run, tmp
     )
 
 
+@pytest.mark.slow
 def test_a_run_stored_before_there_was_a_blank_prior_goes_on_without_one(run, tmp_path):
     run("model=tdnnf_tiny", "model.blank_prior=null")
     config, final = tmp_path / "run/config.yaml", tmp_path / "run/checkpoints/final.pt"

@@ -172,6 +172,7 @@ def test_a_sweep_goes_on_past_a_failure_but_not_past_an_interrupt(asr_command, f
     assert "RuntimeError: out of luck" in err and "1 of 2 runs did not finish" in err
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_skipped_once_its_decoding_or_its_data_change(asr_command, folder, tmp_path):
     shutil.copytree(folder / "corpus", tmp_path / "corpus")
     words = tone_recipe(tmp_path, "-m")

@@ -37,7 +37,7 @@ SPIKE = 7313
 OVERRIDES = "optim=max_change", "train.epochs=5", "train.checkpoint_steps=4", "--stop-stage", "train"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def _blank_heat_maps():
     """Replaces the fixture of conftest.py, so that the heat maps are drawn."""
 
