@@ -103,6 +103,7 @@ if [[ ${1:-} == test ]]; then
     "$venv/bin/python" -m ruff format --check .
     "$venv/bin/python" -m mypy
   fi
+  unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles the source again
   # The tests' tensors are small, so a process for each core is faster than threads.
   OMP_NUM_THREADS=1 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup \
     -m "$markers" ${pytest_args[@]+"${pytest_args[@]}"}

@@ -16,6 +16,7 @@ CHOICES = [choice for choice in CHOICES if not choice.endswith(("custom", "auto"
 RECIPES = [recipe for recipe in RECIPES if not recipe.startswith(("librispeech/", "custom/"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_builds_and_survives_being_stored(choice):
     needs = {"model=transducer": ["encoder=tdnnf"], "model=chain": ["encoder=lstm"]}.get(choice, [])
@@ -25,6 +26,7 @@ def test_every_choice_composes_builds_and_survives_being_stored(choice):
     assert Settings.parse(yaml.safe_load(yaml.safe_dump(settings.values))) == settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_has_a_learning_rate_for_three_optimizers_and_defaults_to_adam(recipe):
     base, own = (yaml.safe_load((ROOT / f"{name}.yaml").read_text()) for name in ("conf/base", f"recipes/{recipe}"))

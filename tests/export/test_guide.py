@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import soundfile
 from scipy.signal import resample_poly
 from support import ROOT
 from tone_support import LEARN, TRANSDUCER, tone_sentences, tones
 
 
+@pytest.mark.slow
 def test_the_guide_leads_from_recordings_to_sherpa_onnx(asr_command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for number, (words, samples) in enumerate(tone_sentences(160)):  # as from a telephone

@@ -253,6 +253,7 @@ def test_fusion_in_the_decode_stage_is_kept_for_transcribing(home, copy, rerun, 
     assert hyp.read_text() == plain == asr_command(*call)[1]
 
 
+@pytest.mark.slow
 def test_a_chain_runs_graph_follows_the_last_decode(home, copy, rerun, tmp_path):
     run, arpa = copy("chain"), tmp_path / "lm.arpa"
     arpa.write_text(ONLY_GO)

@@ -84,6 +84,7 @@ def test_matches_the_reference_in_any_chunks(device, monkeypatch, sizes, width, 
     )
 
 
+@pytest.mark.slow
 def test_layers_wider_than_a_tile(device):
     (enc, pred, weight, bias), integers = problem([3, 2], [1, 2], width=1030, classes=1100)
     case = [enc, pred, weight / 30, bias], integers

@@ -84,6 +84,7 @@ def test_a_few_states_with_far_more_arcs_than_the_rest(device):
     check(lambda *args: denominator(*args, graph, 0.1), outputs, frames, device, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leak", [0.0, 0.1])
 def test_many_frames_of_extreme_outputs_stay_finite(device, leak, request):
     interpreted = device.type == "cpu" and request.node.callspec.params["device"] == "triton"

@@ -8,6 +8,7 @@ import torch
 from processes import on_ranks
 
 
+@pytest.mark.slow
 def test_two_ranks_that_hold_squares_of_5_and_4_report_3():
     for norms, refusal in on_ranks(2, jobs.norm_of_five_and_four)[0]:
         assert norms == [3, 3, 3]

@@ -96,6 +96,7 @@ def test_what_a_command_spells_out_is_refused_and_never_ignored(home, run, tmp_p
     assert status == 2 and named in err, err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dropped", "named"),
     [

@@ -111,6 +111,7 @@ def test_an_outside_text_without_ids_or_in_another_case_is_refused(run, tmp_path
     assert cure in run(f"lm.text={tmp_path / 'text'}", status=2)
 
 
+@pytest.mark.slow
 def test_words_without_a_pronunciation_are_reported_with_counts(run, tmp_path):
     (lexicon := tmp_path / "lexicon").write_text("ONE w ah n\nTWO t uw\nZOO z uw\n")
     err = run(f"lang.lexicon={lexicon}")

@@ -73,6 +73,7 @@ def test_a_chain_model_keeps_the_pdfs_of_shared_phones(sources, tmp_path):
     assert torch.equal(found["layers.0.affine.weight"], saved["layers.0.affine.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "frozen"), [("rnnt", ("encoder",)), ("tdnn", ("input", "input_norm", "layers.0"))])
 def test_frozen_layers_stay_and_a_resumed_run_needs_no_source(asr_command, sources, tmp_path, family, frozen):
     write_folder(tmp_path / "data", ["one", "go"])

@@ -152,6 +152,7 @@ def test_a_killed_sweep_repeats_no_finished_run(asr_command, folder):
     assert same_weights(by_seed(root)[2], folder / "alone")
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_past_a_failure_but_not_past_an_interrupt(asr_command, folder, monkeypatch):
     words, real = tone_recipe(folder, "-m", "seed=1,2", exp="failing"), decode.run
 
@@ -183,6 +184,7 @@ def test_a_finished_run_is_not_skipped_once_its_decoding_or_its_data_change(asr_
     assert "done" in asr_command(*words, "decode.blank_penalty=1")[1].split()
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_shown_as_such_and_not_trained_again(asr_command, folder):
     overrides = "optim=sgd", "optim.lr=1e38", "schedule=constant", "train.max_steps=1"
     words = tone_chain_recipe(folder, "-m", *overrides, exp="diverged")
