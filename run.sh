@@ -101,12 +101,17 @@ if [[ ${1:-} == test ]]; then
   if $lint; then
     "$venv/bin/python" -m ruff check .
     "$venv/bin/python" -m ruff format --check .
-    "$venv/bin/python" -m mypy
+    "$venv/bin/python" -m mypy & # it uses only one core, so the tests start beside it
+    type_check=$!
   fi
   unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles the source again
   # The tests' tensors are small, so a process for each core is faster than threads.
-  OMP_NUM_THREADS=1 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup \
+  OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup \
     -m "$markers" ${pytest_args[@]+"${pytest_args[@]}"}
+  if $lint; then
+    wait "$type_check" || fail "mypy found errors; see above." 1
+  fi
+  exit
 fi
 if [[ ${1:-} == benchmark ]]; then
   shift

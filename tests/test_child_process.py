@@ -8,6 +8,7 @@ import pytest
 from asr.child_process import ChildFailed, ChildProcess, ChildTimedOut
 
 
+@pytest.mark.slow
 def test_a_child_serves_call_after_call_and_is_killed_when_one_hangs():
     with closing(ChildProcess()) as child:
         process = child.call(os.getpid, seconds=60)

@@ -91,7 +91,7 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
     ]
     assert run_sh("an4/rnnt", "seed=2") == ["-P -m asr run an4/rnnt seed=2"]
     assert "-m pip install --editable .[dev]" in run_sh("test")
-    *checks, tests = run_sh("test", "-x")
+    *checks, tests = sorted(run_sh("test", "-x"), key=lambda line: "pytest" in line)  # mypy runs beside the tests
     assert checks == ["-m ruff check .", "-m ruff format --check .", "-m mypy"]
     assert tests.startswith("-m pytest ") and tests.endswith(" -m not slow -x")
     (all_tests,) = run_sh("test", "--all", "--no-lint")
@@ -101,6 +101,10 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
     assert run_sh("tensorboard", "exp/an4") == ["-P -m asr tensorboard exp/an4"]
     (home / "pyproject.toml").write_text("changed")
     assert "-m pip install --editable ." in run_sh()
+    for tool in "mypy", "pytest":
+        (home / ".venv/bin/python").write_text(f'#!/bin/sh\n[ "$2" != {tool} ]\n')
+        environment = {"PATH": clean_environment()["PATH"]}
+        assert subprocess.run([home / "run.sh", "test"], env=environment, capture_output=True).returncode == 1
 
 
 def test_run_sh_leaves_an_environment_that_it_did_not_make(tmp_path):

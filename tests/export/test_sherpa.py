@@ -98,6 +98,7 @@ def test_the_demos_test_set_as_one_recording_and_its_confidences_in_noise(demo_r
     assert min(len(right), len(wrong)) >= 10 and np.greater.outer(right, wrong).mean() > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "rate"),
     [

@@ -299,6 +299,7 @@ def test_the_decode_stage_takes_the_checkpoint_that_is_named(copy, rerun):
     assert json.loads((run / "results.json").read_text())["test"]["wer"] == 100
 
 
+@pytest.mark.slow
 def test_an_lstm_transducer_with_trimmed_silence_keeps_the_recordings_times(home, tmp_path, asr_command):
     model = "model=mlperf", "model.width=8", "model.predictor_width=8", "model.joint_width=8", "features=mlperf"
     places = tone_recipe(home, exp=tmp_path / "run")[:5]

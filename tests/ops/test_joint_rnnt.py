@@ -67,6 +67,7 @@ def test_matches_torchaudio_at_a_realistic_size():
     assert_same(outcome(joint_rnnt_loss, *case), outcome(torchaudio_loss, *case), 5e-3)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     sizes=st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=1, max_size=3),
@@ -125,6 +126,7 @@ def test_surplus_cells_change_nothing(device, monkeypatch):
     assert_same(outcome(joint_rnnt_loss, *case, device), outcome(torchaudio_loss, *case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 @pytest.mark.parametrize("monotonic", [False, True])
 def test_leaving_out_unvisited_cells_changes_no_more_than_rounding(device, monkeypatch, monotonic):

@@ -58,6 +58,7 @@ def test_a_transducer_keeps_the_rows_of_shared_units_in_a_new_language(sources, 
             assert torch.equal(tensor, saved[name])
 
 
+@pytest.mark.slow
 def test_a_chain_model_keeps_the_pdfs_of_shared_phones(sources, tmp_path):
     found, saved = start(sources, tmp_path, "tdnn", ["два", "go", "two"], *LETTERS["tdnn"]), weights(sources / "tdnn")
     old, new = (ChainLang.load(path) for path in (sources / "tdnn/lang", *tmp_path.glob("cache/lang/*/")))

@@ -127,6 +127,7 @@ def test_mini_librispeech_holds_out_speakers_and_says_so(prepare, libri):
     assert len(said(prepare("mini_librispeech", f"corpus.root={libri}", "corpus.dev=dev-clean")[2], "train")) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "removed", "message"),
     [

@@ -201,6 +201,7 @@ def test_settings_that_failed_before_training_can_be_corrected_in_place(run):
     assert run("units=sentencepiece", "units.pieces=9", "loss.ctc_units=tokens")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
@@ -226,6 +227,7 @@ def test_utterances_set_aside_are_listed(run, tmp_path):
     assert scalars(tmp_path / "run")["train/samples"][-1][1] == 20 - len(aside)
 
 
+@pytest.mark.slow
 def test_features_from_audio_are_the_cached_ones(run, tmp_path):
     run("features.train_from=audio", "augment=none", exp="audio")
     assert entries(tmp_path)[1] == 2

@@ -167,6 +167,7 @@ def test_mlperfs_checker_misses_only_the_dev_set_and_the_accuracy(mlperf, tmp_pa
     assert last["run_stop"]["metadata"]["status"] == "aborted"
 
 
+@pytest.mark.slow
 def test_reaching_the_target_ends_training_for_good(mlperf, tmp_path):
     pytest.importorskip("mlperf_logging")
     assert "at or below train.stop_wer=10000" in mlperf("train.stop_wer=1e4")[1]

@@ -99,6 +99,7 @@ def test_the_precision_of_a_resumed_run(monkeypatch, capsys, saved, device, has_
     assert ("warning" in capsys.readouterr().err) == warns
 
 
+@pytest.mark.slow
 def test_a_run_that_began_in_bf16_stays_so_where_a_new_one_would_not(asr_command, tmp_path, monkeypatch):
     write_tone_corpus(tmp_path / "corpus")
     common = "device=cpu", "train.max_steps=3", "train.checkpoint_steps=2", "--stop-stage", "train"
