@@ -235,6 +235,7 @@ def test_unfinished_and_damaged_folders(home, copy, asr_command):
     assert f"Did you mean {run}" in asr_command("transcribe", run.parent, home / "said.wav")[2]
 
 
+@pytest.mark.slow
 def test_fusion_in_the_decode_stage_is_kept_for_transcribing(home, copy, rerun, tmp_path, asr_command):
     run, arpa = copy("transducer"), tmp_path / "lm (é).gz"
     arpa.write_bytes(gzip.compress(ONLY_GO.encode()))

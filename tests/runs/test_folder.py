@@ -53,6 +53,7 @@ def run(home, tmp_path):
     return shutil.copytree(home / "run", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_as_it_began_after_its_recipe_has_changed(home, run, tmp_path, asr_command):
     for name in "final.pt", "step-000000010.pt":
         (run / "checkpoints" / name).unlink()
@@ -82,6 +83,7 @@ def test_a_key_that_a_run_lacks_gets_the_value_that_it_behaved_as_having(home, r
     assert composed(home, tmp_path, exp=run).train.ema_decay == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "named"),
     [

@@ -213,6 +213,7 @@ def test_nothing_is_cached_from_a_text_that_changes_as_it_is_read(run, cache, mo
 # A full disk
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_while_a_graph_is_built(run, cache, filled, monkeypatch):
     (entry,) = entries(cache, "graph")
     sizes = {path.name: path.stat().st_size for path in files_of(entry)}

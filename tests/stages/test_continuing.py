@@ -114,6 +114,7 @@ def test_60_steps_extended_to_80_equal_an_unbroken_80(asr_command, home, tmp_pat
         assert found[tag] == expected[tag]
 
 
+@pytest.mark.slow
 def test_an_extension_says_what_the_schedule_does_and_keeps_the_earlier_model(again, asr_command, run):
     assert asr_command("average", run, "--last", 2)[0] == 0
     before = files(run)
@@ -326,6 +327,7 @@ def test_what_cannot_be_averaged_is_named_and_nothing_is_written(asr_command, ru
 # Starting from a checkpoint file.
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_a_checkpoint_of_an_unfinished_run(home, run, tmp_path):
     final = load(run, "final")["average"]
     keep_only(run, "step-000000002.pt", "step-000000003.pt")

@@ -45,6 +45,7 @@ def test_units_that_cover_the_text_are_kept_with_the_model_and_features(sources,
     torch.testing.assert_close(found, weights(sources / "rnnt"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_transducer_keeps_the_rows_of_shared_units_in_a_new_language(sources, tmp_path):
     found, saved = start(sources, tmp_path, "rnnt", ["два", "go", "a"], "units=char"), weights(sources / "rnnt")
     old, new = (Units.load(path, "char").symbols for path in (sources / "rnnt/lang", *tmp_path.glob("cache/lang/*/")))

@@ -53,6 +53,7 @@ def test_manifests_are_lhotses_and_dev_holds_whole_speakers(run, tmp_path):
     assert (len(cuts), len(train), len(dev)) == (3, 20, 4) and not train.speakers & dev.speakers
 
 
+@pytest.mark.slow
 def test_the_cache_follows_content(run, tmp_path):
     def after(*overrides, exp):
         assert run(*overrides, "--stop-stage", "lang", exp=exp)[0] == 0
@@ -141,6 +142,7 @@ def test_a_refused_call_leaves_the_stored_settings(run, tmp_path):
     assert run("corpus.root=typo", "decode.beam=9")[0] == 2 and (tmp_path / "run/config.yaml").read_text() == stored
 
 
+@pytest.mark.slow
 def test_scoring_alone_notices_changed_references_and_works_without_the_corpus(run, tmp_path):
     run()
     transcripts = tmp_path / "corpus/etc/an4_test.transcription"

@@ -195,6 +195,7 @@ def test_a_diverged_run_is_shown_as_such_and_not_trained_again(asr_command, fold
     assert "1 diverged" in asr_command("compare", folder / "diverged")[1]
 
 
+@pytest.mark.slow
 def test_what_is_wrong_with_every_run_is_wrong_input(asr_command, tmp_path):
     status, out, err = asr_command(*tone_recipe(tmp_path, "-m", "seed=1,2"))
     assert status == 2 and not out and "corpus" in err.splitlines()[-1]

@@ -118,6 +118,7 @@ def test_the_memory_check_takes_the_largest_micro_batch_and_leaves_no_trace(asr_
     torch.testing.assert_close(final(tmp_path / "run"), final(tmp_path / "plain"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_a_setting_that_cures_it(mlperf, tmp_path, monkeypatch):
     spy_on_micro_batches(
         monkeypatch, lambda batch: len(batch.ids) * batch.inputs.lengths.max() > 600 and torch.empty(2**60)

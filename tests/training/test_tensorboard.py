@@ -90,6 +90,7 @@ def test_a_resumed_run_shows_what_an_unbroken_one_does_and_can_be_profiled(folde
     assert (tmp_path / "tensorboard/steps-25-25.pt.trace.json").exists()
 
 
+@pytest.mark.slow
 def test_the_profiler_writes_a_trace_and_a_table_only_when_asked(folder, tmp_path):
     overrides = "train.max_steps=2", "log.profile=true", "log.profile_steps=1", "--stop-stage", "train"
     assert jobs.command(tone_recipe(folder, *overrides, exp=tmp_path)) == 0

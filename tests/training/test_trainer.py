@@ -124,6 +124,7 @@ def test_sigterm_finishes_the_step_and_saves(run, tmp_path, monkeypatch):
     assert checkpoints.load(tmp_path / "run/checkpoints/step-000000003.pt")["position"]["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop_after(patch, 7)
