@@ -66,7 +66,8 @@ class Pipeline(torch.optim.Optimizer):
         bounds = zip(BOUNDS, (max_grad_value, max_grad_norm, max_change_per_layer, max_change), strict=True)
         defaults = {**defaults, **dict(bounds), "layers": layers}
         self.check(defaults)
-        self._constraints: list[tuple[list[Tensor], Callable[[Tensor], Tensor]]] = []
+        self._constraints: list[tuple[list[Tensor], Callable[[Tensor], Tensor], int]] = []
+        self._constrained_steps = 0  # counted on the host, skipped steps included, so that no step waits for a GPU
         self._engine: Any = None
         self._checked_for_shards = False
         super().__init__(params, defaults)
@@ -100,12 +101,18 @@ class Pipeline(torch.optim.Optimizer):
             if group[name] is None or not group[name] > 0:
                 raise SettingError(name, group[name], "above 0; inf turns it off")
 
-    def constrain(self, weights: Iterable[Tensor], constraint: Callable[[Tensor], Tensor] = semi_orthogonal) -> None:
-        """Apply `constraint` to `weights` after each step. It maps a stack of equally shaped weights to new ones."""
+    def constrain(
+        self, weights: Iterable[Tensor], constraint: Callable[[Tensor], Tensor] = semi_orthogonal, period: int = 1
+    ) -> None:
+        """Apply `constraint` to `weights` after the first step, and after every `period` steps from then on.
+
+        The constraint maps a stack of equally shaped weights to new ones.
+        """
+        check_range("period", period, 1)
         by_shape = defaultdict(list)
         for weight in weights:
             by_shape[weight.shape, weight.dtype].append(weight)
-        self._constraints += [(alike, constraint) for alike in by_shape.values()]
+        self._constraints += [(alike, constraint, period) for alike in by_shape.values()]
 
     @property
     def layer_names(self) -> tuple[str, ...]:
@@ -275,9 +282,11 @@ class Pipeline(torch.optim.Optimizer):
     def _apply_constraints(self) -> None:
         skipped = self.report.skipped
         changes = []
-        for constrained, constraint in self._constraints:
+        earlier_steps = self._constrained_steps
+        self._constrained_steps += 1
+        for constrained, constraint, period in self._constraints:
             weights = [weight for weight in constrained if weight.grad is not None]
-            if not weights:
+            if not weights or earlier_steps % period:
                 continue
             before = _stock.widened(torch.stack([shards.whole(weight) for weight in weights]))
             with torch.autocast(before.device.type, enabled=False):
@@ -296,7 +305,7 @@ class Pipeline(torch.optim.Optimizer):
             for key, param in self._params_by_key(saved):
                 if key in states:
                     states[key] = {name: _distributed_like(value, param) for name, value in states[key].items()}
-        return {**saved, "skipped_steps": self.skipped_steps.clone()}
+        return {**saved, "skipped_steps": self.skipped_steps.clone(), "constrained_steps": self._constrained_steps}
 
     def _params_by_key(self, saved: dict[str, Any]) -> list[tuple[Any, Tensor]]:
         """Pair the key that each parameter has in a state dict with that parameter."""
@@ -332,6 +341,7 @@ class Pipeline(torch.optim.Optimizer):
                         own = {name: _local_part(value, param) for name, value in state.items()}
                         self.state[param] = self._restored_state(shards.local(param), group, own)
             self.skipped_steps.fill_(loaded.get("skipped_steps", 0))
+            self._constrained_steps = loaded.get("constrained_steps", 0)
 
         # Ours are the innermost hooks, so that a user's own hooks see and change what they would in torch.
         with self.register_load_state_dict_pre_hook(complete), self.register_load_state_dict_post_hook(restore, True):
@@ -356,10 +366,14 @@ class Pipeline(torch.optim.Optimizer):
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "skipped_steps": self.skipped_steps, "_constraints": self._constraints}
+        own = ("skipped_steps", "_constraints", "_constrained_steps")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_constraints" in state and "_constrained_steps" not in state:  # pickled before constraints had a period
+            self._constraints = [(weights, constraint, 1) for weights, constraint in state["_constraints"]]
+            self._constrained_steps = 0
         self._layout = Layout.of(self.param_groups)
         self._engine = None
         self._checked_for_shards = False

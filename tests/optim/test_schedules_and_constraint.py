@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 from support import assert_close, take_steps, weights
 
-from asr.optim import SgdMaxChange, semi_orthogonal
+from asr.optim import SgdMaxChange, Wrapped, semi_orthogonal
 from asr.optim.schedules import Cosine, EpochDecay, Horizon, WarmupHoldDecay, WarmupStableDecay
 
 HORIZON = Horizon(steps_per_epoch=10, total_steps=2000)
@@ -73,3 +74,24 @@ def test_the_constraints_change_is_reported_apart_from_the_step():
     assert optimizer.report.change == peer.report.change
     assert_close(bound, [semi_orthogonal(free[0][None])[0], *free[1:]])
     assert math.isclose(optimizer.report.constraint_change, (bound[0] - free[0]).norm().item(), rel_tol=1e-5)
+
+
+@pytest.mark.parametrize("period", [2, 3])
+@pytest.mark.parametrize("rule", [SgdMaxChange, lambda params, lr: Wrapped(params, torch.optim.SGD, lr=lr)])
+def test_a_constraint_with_a_period_keeps_its_rhythm_when_resumed(rule, period):
+    params, expected = weights(), weights()
+    peer = torch.optim.SGD(expected, 0.1)
+    state = None
+    for step in range(5):
+        optimizer = rule(params, 0.1)
+        optimizer.constrain(params[:1], period=period)
+        if state:
+            optimizer.load_state_dict(state)
+        take_steps(optimizer, params, [step])
+        state = copy.deepcopy(optimizer).state_dict()
+        take_steps(peer, expected, [step])
+        due = step in {2: (0, 2, 4), 3: (0, 3)}[period]
+        if due:
+            expected[0].data = semi_orthogonal(expected[0].data[None])[0]
+        assert_close(params, expected)
+        assert (optimizer.report.constraint_change > 0) == due
