@@ -144,7 +144,13 @@ class Pipeline(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        step = self._describe_step()
+        self._take(self._describe_step())
+        if self._constraints:
+            self._apply_constraints()
+        return loss
+
+    def _take(self, step: Step) -> None:
+        """Change the weights and write the report. The constraints are not applied."""
         engine = self._fused_engine(step)
         if engine is not None:
             values = engine.run(step)
@@ -152,9 +158,6 @@ class Pipeline(torch.optim.Optimizer):
         else:
             values = _stock.run(step, self._stock_directions)
         self.report = StepReport(values, self.layer_names, self.tensor_names)
-        if self._constraints:
-            self._apply_constraints()
-        return loss
 
     def _describe_step(self) -> Step:
         """Collect the tensors that have a gradient, with their gradients and states."""

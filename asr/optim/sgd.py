@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from asr.errors import SettingError, check_range
+from asr.errors import SettingError, UserError, check_range
 from asr.ops.update import tables
 from asr.optim.pipeline import Pipeline
 
@@ -23,13 +23,20 @@ class SgdMaxChange(Pipeline):
         weight_decay: This times the weights is added to the clipped gradient.
         cap_momentum: Whether the per-layer cap shrinks the momentum buffer too, as in Kaldi's PR 4032. As there,
             Nesterov's buffer is never shrunk.
+        l2: Kaldi's `l2-regularize`. It adds 2 × l2 × the batch's number of sequences to `weight_decay`, so it keeps its
+            weight beside a summed loss at any batch size. In a recipe, it is divided as the loss is.
         max_change_per_layer: Each layer's step, learning rate included, is scaled down so that its norm is at most
             this. `inf` turns this off.
         max_change: After the per-layer caps, the whole model's step is scaled down so that its norm is at most this.
             `inf` turns this off.
         **bounds: The other bounds of `Pipeline`.
+
+    Attributes:
+        sequences: The number of sequences in the step's whole batch, divided by whatever the summed loss is divided by.
+            With `l2`, set it before each step.
     """
 
+    sequences: float | None = None
     _moments = ("momentum_buffer",)
 
     def __init__(
@@ -42,19 +49,21 @@ class SgdMaxChange(Pipeline):
         weight_decay: float = 0.0,
         cap_momentum: bool = False,
         *,
+        l2: float = 0.0,
         max_change_per_layer: float = 0.75,
         max_change: float = 1.5,
         **bounds: Any,
     ) -> None:
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, nesterov=nesterov, weight_decay=weight_decay)
         caps: dict[str, Any] = dict(max_change_per_layer=max_change_per_layer, max_change=max_change)
-        super().__init__(params, dict(defaults, cap_momentum=cap_momentum), **caps, **bounds)
+        super().__init__(params, dict(defaults, cap_momentum=cap_momentum, l2=l2), **caps, **bounds)
 
     def check(self, group: dict[str, Any]) -> None:
         super().check(group)
         check_range("momentum", group["momentum"], 0, 1, below=True)
         check_range("dampening", group["dampening"], 0, 1)
         check_range("weight_decay", group["weight_decay"], 0)
+        check_range("l2", group["l2"], 0)
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
             raise SettingError("nesterov", True, "false unless momentum is above 0 and dampening is 0")
         if group.get("maximize"):
@@ -63,14 +72,23 @@ class SgdMaxChange(Pipeline):
     def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         return {"momentum_buffer": torch.zeros_like(weight)}
 
+    def _decay(self, group: dict[str, Any]) -> float:
+        """Return the factor by which the weights are added to the gradient."""
+        if not group["l2"]:
+            return group["weight_decay"]
+        if self.sequences is None:
+            raise UserError("l2 counts the batch's sequences: set optimizer.sequences before each step")
+        return group["weight_decay"] + 2 * group["l2"] * self.sequences
+
     def _many_directions(
         self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
         finite: Tensor,
     ) -> list[Tensor]:  # fmt: skip
         momentum = group["momentum"]
         one = weights[0].new_ones(())  # makes tensors of the factors, so that `finite` chooses them on the device
-        if group["weight_decay"]:
-            torch._foreach_add_(gradients, torch._foreach_mul(weights, (group["weight_decay"] * one).where(finite, 0)))
+        decay = self._decay(group)
+        if decay:
+            torch._foreach_add_(gradients, torch._foreach_mul(weights, (decay * one).where(finite, 0)))
         if not momentum:
             return gradients
         if group["dampening"]:  # as in torch, it spares a tensor's first step
@@ -91,6 +109,6 @@ class SgdMaxChange(Pipeline):
             beta1=group["momentum"],
             dampening=group["dampening"],
             nesterov=group["nesterov"],
-            gradient_decay=group["weight_decay"],
+            gradient_decay=self._decay(group),
             shrink_momentum=bool(group["cap_momentum"] and group["momentum"] and not group["nesterov"]),
         )

@@ -24,6 +24,7 @@ Record = dict[str, Any]
 # listed under that class's name, and any other under its own name.
 ADDED_KEYS: dict[str, Record] = {
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
+    "asr.optim.SgdMaxChange": {"l2": 0.0},
 }
 
 # The entries that a checkpoint of version 1 may lack. Without a precision, the trainer goes by the device.

@@ -21,7 +21,7 @@ from asr.devices import deterministic_algorithms
 from asr.errors import TrainingDiverged, UserError, some
 from asr.features.front_end import TrainingFrontEnd
 from asr.ops.kernels import Call, recording_calls, use_kernels
-from asr.optim import Lamb, Pipeline
+from asr.optim import Lamb, Pipeline, SgdMaxChange
 from asr.optim.schedules import Horizon, Schedule
 from asr.parallel import shards
 from asr.parallel.model import ParallelModel
@@ -174,6 +174,8 @@ class Trainer:
                 raise StepNotTaken(reading.error_of_any_rank())
             divisor = loss_divisor(self.loss_per, frames, utterances)
             self.parallel.finish_gradients(own.divided_by / divisor)
+            if isinstance(self.optimizer, SgdMaxChange):
+                self.optimizer.sequences = utterances / divisor
             self.optimizer.step()
 
         skipped = self.optimizer.report.skipped  # whether a gradient was not finite; it stays on the device
