@@ -23,5 +23,7 @@ device: auto
 tuned:
   adam: 3e-3  # the peak learning rate of optim=adam
   lamb: 1e-2  # the peak learning rate of optim=lamb
-  max_change: 0.2  # the peak learning rate of optim=max_change, which is SGD; this is not the cap optim.max_change
-  max_change_decay: 1e-3  # the weight decay of optim=max_change
+  max_change_lr: 0.2  # the peak learning rate of optim=max_change, which is SGD with caps
+  max_change_weight_decay: 1e-3  # its weight decay
+  max_change_layer_cap: 0.75  # its optim.max_change_per_layer; this value is Kaldi's
+  max_change_model_cap: 1.5  # its optim.max_change; this value is Kaldi's

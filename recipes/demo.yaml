@@ -22,5 +22,5 @@ train:
 tuned:
   adam: 6e-3
   lamb: 1e-2
-  max_change: 0.5
-  max_change_decay: 2e-4
+  max_change_lr: 0.5
+  max_change_weight_decay: 2e-4

@@ -31,8 +31,8 @@ def test_every_choice_composes_builds_and_survives_being_stored(choice):
 def test_every_recipe_has_a_learning_rate_for_three_optimizers_and_defaults_to_adam(recipe):
     base, own = (yaml.safe_load((ROOT / f"{name}.yaml").read_text()) for name in ("conf/base", f"recipes/{recipe}"))
     tuned = base["tuned"] | own.get("tuned", {})
-    for name in "adam", "lamb", "max_change":
-        assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[name])
+    for name, key in {"adam": "adam", "lamb": "lamb", "max_change": "max_change_lr"}.items():
+        assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[key])
     assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
 
 

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr.config.command import Command, added_files
 from asr.config.hydra_keys import SEARCH_PATH
+from asr.config.tuned import MergedFile, complete_tuned
 from asr.errors import UserError
 from asr.settings.overrides import Override
 
@@ -30,8 +34,21 @@ def merge_files(command: Command) -> DictConfig:
     """Return the merged files, with Hydra's own settings under `hydra`. The command's changes are not applied."""
     with hydra_request(command) as (primary, overrides):
         config = hydra.compose(primary, overrides, return_hydra_config=True)
+        if not command.remembered:
+            complete_tuned(config, command.catalogue, partial(_merged_files, command, primary, overrides))
     config.hydra.job.config_name = command.recipe
     return config
+
+
+def _merged_files(command: Command, primary: str | None, overrides: list[str]) -> list[MergedFile]:
+    """Return the YAML files of a command, in the order in which Hydra merges them. Hydra must be set up for it."""
+    defaults = GlobalHydra.instance().config_loader().compute_defaults_list(primary, overrides, RunMode.RUN).defaults
+    files = []
+    for entry in defaults:
+        name = f"{entry.config_path.strip('/').removesuffix('.yaml')}.yaml"
+        paths = [folder / name for folder in command.catalogue.folders if (folder / name).is_file()]
+        files += [MergedFile(path.resolve(), entry.package) for path in paths[:1]]
+    return files
 
 
 @contextmanager

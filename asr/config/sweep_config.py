@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from asr.config.command import Command
 from asr.config.files import explaining_hydra_errors, hydra_resolver, merge_files
 from asr.config.hydra_keys import is_for_hydra
+from asr.config.quiet import without_messages
 from asr.config.values import apply_change, apply_folders, job_values
 from asr.settings.overrides import Override, is_swept, swept_values
 
@@ -30,7 +31,7 @@ class SweepConfig:
     @classmethod
     def read(cls, recipe: str, overrides: Sequence[str], config_dirs: Sequence[str | Path]) -> "SweepConfig":
         command = Command.parse(recipe, [word for word in overrides if not varies(word)], config_dirs)
-        with explaining_hydra_errors(command):
+        with explaining_hydra_errors(command), without_messages():  # each run gives them for its own files
             config = merge_files(replace(command, choices=[*command.choices, *_first_choices(command, overrides)]))
             with open_dict(config):
                 for change in command.changes:

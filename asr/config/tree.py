@@ -10,6 +10,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from asr.config.command import Command
 from asr.config.files import explaining_hydra_errors, merge_files, missing_header
+from asr.config.quiet import without_messages
 from asr.config.stored import stored_config
 from asr.config.values import Tree, apply_change, job_values, resolved_values, scale_learning_rates
 from asr.families import family_class
@@ -109,7 +110,8 @@ def _changed_by_additions(config: DictConfig, command: Command) -> list[str]:
     for addition in command.additions:
         if addition.key in config and addition.key not in SECTIONS:
             raise missing_header(addition)
-    plain = merge_files(replace(command, additions=[], hydra_overrides=[]))
+    with without_messages():
+        plain = merge_files(replace(command, additions=[], hydra_overrides=[]))
     chosen = config.hydra.runtime.choices
     groups = [
         group for group in command.catalogue.groups if chosen.get(group) != plain.hydra.runtime.choices.get(group)

@@ -26,5 +26,5 @@ train:
 tuned:
   adam: 3e-3
   lamb: 1e-2
-  max_change: 0.2
-  max_change_decay: 1e-3
+  max_change_lr: 0.2
+  max_change_weight_decay: 1e-3
