@@ -124,6 +124,14 @@ class Pipeline(torch.optim.Optimizer):
         """The name of each tensor, in the order of the report's trust ratios."""
         return self._layout.tensor_names
 
+    @property
+    def layer_caps(self) -> tuple[float, ...]:
+        """The `max_change_per_layer` of each layer, which is the smallest among those of its tensors' groups."""
+        caps = [math.inf] * len(self.layer_names)
+        for slot in self._layout.slots:
+            caps[slot.layer] = min(caps[slot.layer], self.param_groups[slot.group]["max_change_per_layer"])
+        return tuple(caps)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         group = {**(self.param_groups[0] if self.param_groups else self.defaults), **param_group}
         self.check({**self.defaults, **param_group})

@@ -11,6 +11,7 @@ from torch import Tensor
 from asr.errors import some
 from asr.optim import Pipeline, SgdMaxChange, StepReport
 from asr.optim.pipeline import BOUNDS
+from asr.training.cap_suggestions import CAPS, StepSizes, Suggestion
 
 _NEARLY_ALWAYS = 0.9
 _ENOUGH_STEPS = 20
@@ -45,6 +46,7 @@ class BoundTally:
         # The keys of both are "steps", "skipped", a bound's name, and "bound/layer".
         self._all = Counter[str]()
         self._after_warmup = Counter[str]()
+        self._sizes = StepSizes(optimizer)
         self._in_force = [
             name
             for name in _bounds(optimizer)
@@ -70,6 +72,7 @@ class BoundTally:
         after_warmup = torch.tensor(steps) > self._warmup_steps
         self._all += _column_sums(acted, table)
         self._after_warmup += _column_sums(acted, table[after_warmup])
+        self._sizes.add(reports)
 
     def _at_ratio_bound(self, name: str, reports: StepReport) -> Tensor:
         """Return (steps, tensors): whether each of LAMB's trust ratios was clamped to the bound `name`."""
@@ -84,7 +87,15 @@ class BoundTally:
     def counts(self) -> dict[str, Any]:
         """Return the counts as `run.json` holds them."""
         acted = {name: {"steps": self._all[name], "layers": _layers(self._all, name)} for name in self._in_force}
-        return {"steps": self._all["steps"], "skipped": self._all["skipped"], "acted": acted}
+        suggested = {each.key: each.value for each in self._suggestions().values()}
+        return {"steps": self._all["steps"], "skipped": self._all["skipped"], "acted": acted, "suggested": suggested}
+
+    def _idle_caps(self) -> list[str]:
+        return [cap for cap in CAPS if cap in self._in_force and not self._all[cap]]
+
+    def _suggestions(self) -> dict[str, Suggestion]:
+        """Return a value for each cap that is set and has never acted."""
+        return {cap: suggestion for cap in self._idle_caps() if (suggestion := self._sizes.suggestion(cap))}
 
     def summary(self) -> list[str]:
         """Return the lines that are printed at the end of training."""
@@ -93,6 +104,18 @@ class BoundTally:
         for name in self._in_force:
             lines.append(f"  {name} acted on {self._all[name]} ({self._all[name] / max(steps, 1):.1%})")
             lines += [f"    {count:>{len(str(steps))}} {layer}" for layer, count in _layers(self._all, name).items()]
+        return lines + self._advice_on_idle_caps()
+
+    def _advice_on_idle_caps(self) -> list[str]:
+        suggestions = self._suggestions()
+        lines = []
+        for cap in self._idle_caps():
+            lines.append(f"{cap} never acted, so it made no difference to this run.")
+            if found := suggestions.get(cap):
+                lines[-1] += f" A cap of {found.value:g} would have acted on {found.reached} of {found.steps} steps."
+        if suggestions:
+            overrides = " ".join(f"{each.key}={each.value:g}" for each in suggestions.values())
+            lines.append(f"To cap the largest tenth of such steps in a new run, add: {overrides}")
         return lines
 
     def warnings(self) -> dict[str, str]:
@@ -118,11 +141,13 @@ class BoundTally:
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        return {"all": dict(self._all), "late": dict(self._after_warmup)}
+        return {"all": dict(self._all), "late": dict(self._after_warmup), "sizes": self._sizes.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._all = Counter(state["all"])
         self._after_warmup = Counter(state["late"])
+        if "sizes" in state:  # without them, a suggestion rests on the steps from here on
+            self._sizes.load_state_dict(state["sizes"])
 
 
 def _column_sums(keys: Iterable[str], table: Tensor) -> Counter[str]:
