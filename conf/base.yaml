@@ -22,6 +22,7 @@ device: auto
 # These were tuned on an4/rnnt, and a recipe may replace them by its own. On the command line, set optim.lr instead.
 tuned:
   adam: 3e-3  # the peak learning rate of optim=adam
+  natural_gradient: 2e-3  # the peak learning rate of optim=natural_gradient, whose loss is a sum
   lamb: 1e-2  # the peak learning rate of optim=lamb
   max_change_lr: 0.2  # the peak learning rate of optim=max_change, which is SGD with caps
   max_change_weight_decay: 1e-3  # its weight decay

@@ -3,6 +3,7 @@
 A `mask` (B, T, 1) is 1 on real frames and 0 on padding. Padding never changes the result for a real frame.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,12 +60,18 @@ def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int) -> Tensor:
     """Return `layer(splice(x, dilation))`, for a layer without a bias that has fewer outputs than inputs.
 
     In training it multiplies first and shifts the narrow result, which saves copying the wide input three times.
-    A layer with hooks, such as those of tensor parallelism, is called as usual.
+    A layer with hooks, such as those of tensor parallelism, is called as usual, unless they only watch it. Such a hook,
+    like natural gradient's, has a method `watch` that takes the input before splicing.
     """
-    if not layer.training or layer._forward_pre_hooks or layer._forward_hooks:
+    hooks = list(layer._forward_hooks.values())
+    watchers = [hook.watch for hook in hooks if hasattr(hook, "watch")]
+    if not layer.training or layer._forward_pre_hooks or len(watchers) < len(hooks):
         return layer(splice(x, dilation))
     weight_by_offset = layer.weight.unflatten(1, (3, -1)).transpose(0, 1).flatten(0, 1)
-    return _AddShifted.apply(F.linear(x, weight_by_offset), dilation)
+    output = _AddShifted.apply(F.linear(x, weight_by_offset), dilation)
+    for watch in watchers:
+        output = watch(x, output, partial(splice, offset=dilation))
+    return output
 
 
 class MaskedBatchNorm(nn.Module):

@@ -107,6 +107,7 @@ class Joint(nn.Module):
         self.dropout = dropout
         self.monotonic = monotonic
         self.output = nn.Linear(width, classes)
+        vars(self.output)["used_without_calling"] = True  # for natural gradient: the loss takes its weight directly
 
     def tokens_per_frame(self, max_symbols: int) -> int:
         """Return the largest number of tokens that a search may emit in one frame."""

@@ -131,6 +131,7 @@ class Settings(ModelSettings):
     overrides: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        self.optim.check_layout(self.parallel.layout)
         for section in self.model, self.encoder:
             obstacle = getattr(section, "tensor_parallel_obstacle", None)
             if obstacle and self.parallel.splits_layers:

@@ -13,7 +13,7 @@ from asr.graphs.chain_lang import LangSettings
 from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
 from asr.models.encoders.base import EncoderSettings, check_encoder_settings
-from asr.optim import Pipeline
+from asr.optim import NaturalGradientSgd, Pipeline
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
 from asr.settings.schema import REQUIRED, Field, checked, fields_of, import_class
@@ -105,6 +105,8 @@ def section_fields(name: str, target: object = None) -> dict[str, Field]:
         for key, field in fields_of(Pipeline).items():
             fields.setdefault(key, field)
         del fields["params"], fields["defaults"]
+        if issubclass(cls, NaturalGradientSgd):
+            del fields["model"]
         fields |= OPTIM_FIELDS
     if name == "model" and takes_encoder(target):
         del fields["encoder"]

@@ -42,7 +42,8 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
     model = build_model(context, lang)
     fine_tuning.prepare_model(context, model, lang)
     parallel = ParallelModel(model, settings.parallel, context.ranks)
-    optimizer = settings.optim.build((name, param) for name, param in model.named_parameters() if param.requires_grad)
+    trained = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
+    optimizer = settings.optim.build(trained, model)
     semi_orthogonal: list[torch.Tensor] = getattr(model, "semi_orthogonal_weights", list)()
     optimizer.constrain(weight for weight in semi_orthogonal if weight.requires_grad)
     dataset = _training_set(context, lang)

@@ -102,6 +102,12 @@ class GradientAccumulator:
                 accumulated.audio_seconds += self.front_end.seconds(batch.inputs.lengths)
         return accumulated
 
+    def repeat(self, micro_batches: Iterable[Batch], step: int, factor: float) -> None:
+        """Compute a step's gradients once more, times `factor`, with the same augmentation and dropout."""
+        with self.statistics.preserved():
+            self.accumulate(micro_batches, step)
+        self.parallel.finish_gradients(factor)
+
     def forward(
         self, batch: Batch, step: int, augment_seed: int = 0, is_last: bool = True, min_frames: int = 0
     ) -> Loss:

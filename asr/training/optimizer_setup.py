@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from asr.errors import UserError, check_choice, some, suggestion
-from asr.optim import Pipeline, Wrapped
+from asr.optim import NaturalGradientSgd, Pipeline, Wrapped
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,19 @@ class OptimizerSettings:
             except ValueError as error:
                 raise UserError(f"groups.{label}.{error}") from None
 
-    def build(self, named_parameters: Iterable[tuple[str, nn.Parameter]]) -> Pipeline:
-        """Return the optimizer for these parameters. Its first group holds those that no pattern matches."""
+    def check_layout(self, layout: str) -> None:
+        """Raise `UserError` if the optimizer cannot work under this `parallel.layout`."""
+        if issubclass(self.optimizer_class, NaturalGradientSgd) and layout not in ("single", "ddp"):
+            raise UserError(
+                f"parallel={layout} splits layers over ranks, and natural gradient needs each layer whole. Use "
+                "parallel=ddp, or another optim."
+            )
+
+    def build(self, named_parameters: Iterable[tuple[str, nn.Parameter]], model: nn.Module | None = None) -> Pipeline:
+        """Return the optimizer for these parameters. Its first group holds those that no pattern matches.
+
+        Natural gradient preconditions only those that it finds in the layers of `model`.
+        """
         named = list(named_parameters)
         members = defaultdict(list)
         for name, param in named:
@@ -61,7 +72,7 @@ class OptimizerSettings:
                     f"group.{hint}"
                 )
             groups.append({"params": members[label], **_own_arguments(group)})
-        return self._construct(groups)
+        return self._construct(groups, model)
 
     def _group_of(self, parameter_name: str) -> str | None:
         for label, group in self.groups.items():
@@ -69,7 +80,9 @@ class OptimizerSettings:
                 return label
         return None
 
-    def _construct(self, groups: list[dict[str, Any]]) -> Pipeline:
+    def _construct(self, groups: list[dict[str, Any]], model: nn.Module | None = None) -> Pipeline:
+        if issubclass(self.optimizer_class, NaturalGradientSgd):
+            return self.optimizer_class(nn.Module() if model is None else model, params=groups, **self.arguments)
         if issubclass(self.optimizer_class, Pipeline):
             return self.optimizer_class(groups, **self.arguments)
         try:

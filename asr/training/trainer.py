@@ -21,13 +21,13 @@ from asr.devices import deterministic_algorithms
 from asr.errors import TrainingDiverged, UserError, some
 from asr.features.front_end import TrainingFrontEnd
 from asr.ops.kernels import Call, recording_calls, use_kernels
-from asr.optim import Lamb, Pipeline, SgdMaxChange
+from asr.optim import Lamb, Pipeline
 from asr.optim.schedules import Horizon, Schedule
 from asr.parallel import shards
 from asr.parallel.model import ParallelModel
 from asr.processes import deferred_stop
 from asr.progress import bar, note, warn
-from asr.training import dashboard, health, memory
+from asr.training import dashboard, health, memory, stepping
 from asr.training.accumulation import GradientAccumulator, loss_divisor
 from asr.training.average import MovingAverage
 from asr.training.block_wrappers import BlockWrappers
@@ -163,7 +163,8 @@ class Trainer:
         statistics_before = self._statistics.snapshot()
 
         with deterministic_algorithms(self.settings.deterministic):
-            own = self._accumulator.accumulate(reading, self.position.step)
+            batches = list(reading) if stepping.takes_two_passes(self.optimizer) else reading
+            own = self._accumulator.accumulate(batches, self.position.step)
             # A request to stop and a failure to read travel with the counts, so that all ranks stop at the same step.
             frames, utterances, stop_requests, failed_readings = self.ranks.add_up(
                 own.frames, len(own.ids), int(self._stop_requested()), int(reading.error is not None)
@@ -174,9 +175,8 @@ class Trainer:
                 raise StepNotTaken(reading.error_of_any_rank())
             divisor = loss_divisor(self.loss_per, frames, utterances)
             self.parallel.finish_gradients(own.divided_by / divisor)
-            if isinstance(self.optimizer, SgdMaxChange):
-                self.optimizer.sequences = utterances / divisor
-            self.optimizer.step()
+            repeat = partial(self._accumulator.repeat, batches, self.position.step, own.divided_by / divisor)
+            stepping.step(self.optimizer, utterances / divisor, 1 / own.divided_by, repeat)
 
         skipped = self.optimizer.report.skipped  # whether a gradient was not finite; it stays on the device
         if self.ranks.count > 1:
@@ -203,7 +203,7 @@ class Trainer:
 
     def fit(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks | None = None) -> None:
         """Train from `position` to the end. SIGTERM and Ctrl-C save after the step, then raise KeyboardInterrupt."""
-        note("\n".join(describe_bounds(self.optimizer)))
+        note("\n".join([*describe_bounds(self.optimizer), *stepping.describe_layers(self.optimizer)]))
         if not self._finished() or self.position.owes_validation:
             with memory.out_of_memory_as(self._out_of_memory_message), deferred_stop() as stop_requested:
                 self._stop_requested = stop_requested

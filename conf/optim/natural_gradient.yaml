@@ -1,0 +1,15 @@
+# Kaldi's whole optimizer: SGD on the summed loss, with natural gradient, max-change and l2.
+# The recipe supplies the learning rate.
+_target_: asr.optim.NaturalGradientSgd
+lr: ${tuned.natural_gradient}
+loss_per: sum
+momentum: 0.0
+l2: 0.01
+layers: module
+max_change_per_layer: 0.75
+max_change: 2.0
+groups:
+  output:
+    match: "*output.*"
+    l2: 0.005
+    max_change_per_layer: 1.5
