@@ -24,6 +24,8 @@ tuned:
   adam: 3e-3  # the peak learning rate of optim=adam
   natural_gradient: 2e-3  # the peak learning rate of optim=natural_gradient, whose loss is a sum
   lamb: 1e-2  # the peak learning rate of optim=lamb
+  muon: 5e-3  # the peak learning rate of optim=muon
+  scaled_adam: 0.045  # the peak learning rate of optim=scaled_adam; this value is icefall's
   max_change_lr: 0.2  # the peak learning rate of optim=max_change, which is SGD with caps
   max_change_weight_decay: 1e-3  # its weight decay
   max_change_layer_cap: 0.75  # its optim.max_change_per_layer; this value is Kaldi's

@@ -2,10 +2,23 @@
 
 from asr.optim.adam import Adam, Lamb
 from asr.optim.constraints import semi_orthogonal
+from asr.optim.muon import Muon
 from asr.optim.natural_gradient import NaturalGradientSgd
 from asr.optim.pipeline import Pipeline
 from asr.optim.report import StepReport
+from asr.optim.scaled_adam import ScaledAdam
 from asr.optim.sgd import SgdMaxChange
 from asr.optim.wrapped import Wrapped
 
-__all__ = ["Adam", "Lamb", "NaturalGradientSgd", "Pipeline", "SgdMaxChange", "StepReport", "Wrapped", "semi_orthogonal"]
+__all__ = [
+    "Adam",
+    "Lamb",
+    "Muon",
+    "NaturalGradientSgd",
+    "Pipeline",
+    "ScaledAdam",
+    "SgdMaxChange",
+    "StepReport",
+    "Wrapped",
+    "semi_orthogonal",
+]

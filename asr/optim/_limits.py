@@ -3,6 +3,7 @@
 Its twin in Triton is asr.ops.update.gpu_limits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,10 @@ class Clip(NamedTuple):
     norm: Tensor  # of the whole model's gradient
     finite: Tensor  # if not, the step is skipped
     factor: Tensor  # by which the gradient is multiplied
+
+
+# From a step and its gradients' sums of squares to the clip.
+Clipping = Callable[[Step, Tensor], Clip]
 
 
 class Limits(NamedTuple):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from asr.errors import UserError
+from asr.ops.transfer import to_device
 from asr.parallel import shards
 
 
@@ -51,6 +52,11 @@ class Sharding:
         table = sums.new_zeros(len(self.weights), sums.shape[1]).index_add_(0, owners, sums).mul_(self.weights)
         dist.all_reduce(table, group=self.group)
         return table.index_select(0, wanted)
+
+    def total_of(self, sums: Tensor, numbers: list[int]) -> Tensor:
+        """Add up over all ranks `sums`, which has one row for each of the tensors with these `numbers`."""
+        owners = to_device(torch.tensor(numbers, dtype=torch.int64), sums.device)
+        return self.total(sums, owners, owners)
 
 
 def check_elementwise(name: str, trial: Callable[[Tensor, Sequence[Tensor]], Tensor]) -> None:

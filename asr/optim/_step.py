@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asr.ops.transfer import to_device
 from asr.ops.update import tables as t
 from asr.optim._layout import Layout, Slot
 
@@ -25,6 +24,7 @@ class Step:
     grad_scale: Tensor | None  # a GradScaler's factor, still in the gradients
     skipped_steps: Tensor
     dtypes: set[torch.dtype | None]  # of the active tensors; None stands for one that no kernel can address
+    param_groups: list[dict[str, Any]]  # the optimizer's own, which `groups` describes
 
     @property
     def device(self) -> torch.device:
@@ -38,8 +38,7 @@ class Step:
         """Turn a row of sums for this rank's part of each active tensor into a row for the whole tensor."""
         if self.layout.sharding is None:
             return sums
-        numbers = to_device(torch.tensor([slot.number for slot in self.active], dtype=torch.int64), self.device)
-        return self.layout.sharding.total(sums, numbers, numbers)
+        return self.layout.sharding.total_of(sums, [slot.number for slot in self.active])
 
     def addresses(self, moments: tuple[str, ...]) -> list[list[int]]:
         """Return the columns of the kernels' table of tensors, in the order of `asr.ops.update.tables`."""

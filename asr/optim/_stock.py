@@ -1,7 +1,6 @@
 """One optimizer step in stock torch, for any rule, dtype and device.
 
-A built-in rule works on lists of tensors and never waits for a GPU. Any other rule changes its state as it goes, so the
-step first waits to learn whether the gradient is finite.
+It never waits for a GPU to learn whether the gradient is finite. If not, the rules get zeros and keep their state.
 """
 
 import math
@@ -13,28 +12,39 @@ import torch
 from torch import Tensor
 
 from asr.optim import _limits
+from asr.optim._layout import Slot
+from asr.optim._rule import Alike, Rule, widened
 from asr.optim._step import Step
 
 
-class Alike(NamedTuple):
-    """The active tensors that share a parameter group and a dtype, which torch's `_foreach` ops take in one launch."""
+class Batch(NamedTuple):
+    """The active tensors that share a parameter group, a rule and a dtype."""
 
     group: int
+    rule: Rule
     rows: list[int]  # their places in `Step.active`
     flat_gradient: Tensor  # a copy of all their gradients, end to end
     gradients: list[Tensor]  # views of it
 
+    def alike(self, step: Step) -> Alike:
+        """Return these tensors as their rule takes them."""
+        slots = [step.active[row] for row in self.rows]
+        return Alike(
+            group=step.param_groups[self.group],
+            weights=[widened(slot.param) for slot in slots],
+            gradients=self.gradients,
+            states=[step.states[row] for row in self.rows],
+            params=[step.layout.slots[slot.number].param for slot in slots],
+            numbers=[slot.number for slot in slots],
+            sharding=step.layout.sharding,
+        )
+
 
 # From a step, its clipped gradients and whether they were finite, to the direction of each active tensor.
-Directions = Callable[[Step, list[Alike], Tensor], list[Tensor]]
+Directions = Callable[[Step, list[Batch], Tensor], list[Tensor]]
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """Return the tensor in the precision that a step is computed in, which is at least float32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def in_step_order(batches: Sequence[Alike], tensors: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+def in_step_order(batches: Sequence[Batch], tensors: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Merge a list of tensors for each of `batches` into one list that matches `Step.active`."""
     by_row = {
         row: x for batch, own in zip(batches, tensors, strict=True) for row, x in zip(batch.rows, own, strict=True)
@@ -42,13 +52,13 @@ def in_step_order(batches: Sequence[Alike], tensors: Sequence[Sequence[Tensor]])
     return [by_row[row] for row in range(len(by_row))]
 
 
-def run(step: Step, directions_of: Directions) -> Tensor:
+def run(step: Step, rule_of: Callable[[Slot], Rule], clip_of: _limits.Clipping, directions_of: Directions) -> Tensor:
     """Take the step, and return the values of its report."""
-    batches = _copy_gradients(step)
+    batches = _copy_gradients(step, rule_of)
     gradient_sums = step.over_ranks(_clamp_and_measure(step, batches))
-    clip = _limits.clip(gradient_sums, step.groups[0].max_grad_norm)
-    largest = step.groups[0].saturation
+    clip = clip_of(step, gradient_sums)
     for batch in batches:
+        largest = step.groups[batch.group].saturation
         batch.flat_gradient.mul_(clip.factor).masked_fill_(~clip.finite, 0).clamp_(-largest, largest)
     step.skipped_steps.add_(~clip.finite)
 
@@ -65,24 +75,24 @@ def run(step: Step, directions_of: Directions) -> Tensor:
     return limits.report.to(torch.promote_types(step.layout.slots[0].param.dtype, torch.float32))
 
 
-def _copy_gradients(step: Step) -> list[Alike]:
+def _copy_gradients(step: Step, rule_of: Callable[[Slot], Rule]) -> list[Batch]:
     """Return unscaled copies of the gradients in at least float32, so that `.grad` stays as it is."""
     rows_by_kind = defaultdict(list)
     for row, (slot, gradient) in enumerate(zip(step.active, step.gradients, strict=True)):
-        rows_by_kind[slot.group, gradient.dtype].append(row)
+        rows_by_kind[slot.group, rule_of(slot), gradient.dtype].append(row)
     batches = []
-    for (group, _), rows in rows_by_kind.items():
+    for (group, rule, _), rows in rows_by_kind.items():
         originals = [step.gradients[row] for row in rows]
         flat = widened(torch.cat([gradient.reshape(-1) for gradient in originals]))
         if step.grad_scale is not None:
             flat /= step.grad_scale.reshape(())
         parts = flat.split([gradient.numel() for gradient in originals])
         views = [part.view(gradient.shape) for part, gradient in zip(parts, originals, strict=True)]
-        batches.append(Alike(group, rows, flat, views))
+        batches.append(Batch(group, rule, rows, flat, views))
     return batches
 
 
-def _clamp_and_measure(step: Step, batches: list[Alike]) -> Tensor:
+def _clamp_and_measure(step: Step, batches: list[Batch]) -> Tensor:
     """Apply max_grad_value, and return each gradient's sum of squares beside its count of clamped elements."""
     sums = torch.zeros(len(step.active), 2, dtype=torch.float64, device=step.device)
     for batch in batches:

@@ -9,31 +9,43 @@ from torch.optim.optimizer import ParamsT
 
 from asr.errors import SettingError, UserError, check_choice, check_range
 from asr.ops.update import tables
+from asr.optim._rule import Alike, Rule
 from asr.optim.pipeline import Pipeline
 
 
-class _Moments(Pipeline):
+def check_betas(group: dict[str, Any]) -> None:
+    """Raise a ValueError unless the group's `betas` can be the decays of two running means."""
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise SettingError("betas", group["betas"], "two numbers, each at least 0 and below 1")
+
+
+def check_adam_settings(group: dict[str, Any]) -> None:
+    """Raise a ValueError if a setting that `AdamRule` reads is out of range."""
+    check_betas(group)
+    check_range("eps", group["eps"], 0, above=True)
+    check_range("weight_decay", group["weight_decay"], 0)
+
+
+class AdamRule(Rule):
     """The running means of the gradient and of its square, and the direction that Adam makes of them."""
 
     _moments = ("exp_avg", "exp_avg_sq")
 
     def check(self, group: dict[str, Any]) -> None:
         super().check(group)
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise SettingError("betas", group["betas"], "two numbers, each at least 0 and below 1")
-        check_range("eps", group["eps"], 0, above=True)
-        check_range("weight_decay", group["weight_decay"], 0)
+        check_adam_settings(group)
+
+    def _weight_decay_mode(self, group: dict[str, Any]) -> str:
+        return "decoupled"
 
     def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         return {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
 
-    def _many_directions(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
-        finite: Tensor,
-    ) -> list[Tensor]:  # fmt: skip
+    def _many_directions(self, alike: Alike, finite: Tensor) -> list[Tensor]:
+        group, weights, gradients, states = alike.group, alike.weights, alike.gradients, alike.states
         beta1, beta2 = group["betas"]
         decay = group["weight_decay"]
-        mode = group.get("weight_decay_mode", "decoupled")
+        mode = self._weight_decay_mode(group)
         one = weights[0].new_ones(())  # makes tensors of the factors, so that `finite` chooses them on the device
         if decay and mode == "l2":
             torch._foreach_add_(gradients, torch._foreach_mul(weights, (decay * one).where(finite, 0)))
@@ -79,7 +91,7 @@ class _Moments(Pipeline):
         return saved_group
 
 
-class Adam(_Moments):
+class Adam(AdamRule, Pipeline):
     """Adam, by default with AdamW's weight decay. All bounds are off by default.
 
     Args:
@@ -113,6 +125,9 @@ class Adam(_Moments):
         super().check(group)
         check_choice("weight_decay_mode", group["weight_decay_mode"], "decoupled", "after_update", "l2")
 
+    def _weight_decay_mode(self, group: dict[str, Any]) -> str:
+        return str(group["weight_decay_mode"])
+
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         mode = group["weight_decay_mode"]
         decay_column = "gradient_decay" if mode == "l2" else "direction_decay"
@@ -128,7 +143,7 @@ class Adam(_Moments):
         return group
 
 
-class Lamb(_Moments):
+class Lamb(AdamRule, Pipeline):
     """LAMB: Adam's direction, scaled for each tensor by a trust ratio. By default it **clips the gradient at 1**.
 
     The trust ratio is the norm of the tensor's weights divided by the norm of its direction. Where either norm is 0,

@@ -3,35 +3,36 @@
 import importlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from asr.errors import SettingError, UserError, check_choice, check_range
+from asr.errors import UserError, check_range
 from asr.ops import kernels
-from asr.ops.update import tables
-from asr.optim import _stock
-from asr.optim._layout import Layout, members
+from asr.optim import _limits, _saved_state, _stock
+from asr.optim._layout import Layout, Slot, members
+from asr.optim._rule import BOUNDS as BOUNDS
+from asr.optim._rule import Rule, widened
 from asr.optim._sharding import check_elementwise
 from asr.optim._step import Step
 from asr.optim.constraints import semi_orthogonal
+from asr.optim.group_rules import build_rule
 from asr.optim.report import StepReport
 from asr.parallel import shards
 
-BOUNDS = ("max_grad_value", "max_grad_norm", "max_change_per_layer", "max_change")
-_WHOLE_MODEL = ("max_grad_norm", "max_change")
 
-
-class Pipeline(torch.optim.Optimizer):
+class Pipeline(Rule, torch.optim.Optimizer):
     """The base of every optimizer here, which gives any update rule the same clipping, caps and report.
 
     A step measures the gradient, clips it, computes the rule's direction, limits the change, applies it, and applies
     any constraints. A subclass supplies the rule by `init` and `direction`. Afterwards, `report` says what was done.
     Parameters may be DTensors, also beside plain tensors. Every norm is then that of the whole model, on every rank.
+    A parameter group may have a `rule` of its own: the name of a built-in one, or a subclass.
 
     Args:
         params: The parameters, named parameters or parameter groups, as for any torch optimizer.
@@ -50,7 +51,7 @@ class Pipeline(torch.optim.Optimizer):
 
     report: StepReport
     _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us, and need not wait
-    _moments: ClassVar[tuple[str, ...]] = ()  # the state that a built-in rule's kernels work on
+    _whole_model: ClassVar[tuple[str, ...]] = ("max_grad_norm", "max_change")  # no group can differ in these
 
     def __init__(
         self,
@@ -68,38 +69,13 @@ class Pipeline(torch.optim.Optimizer):
         self.check(defaults)
         self._constraints: list[tuple[list[Tensor], Callable[[Tensor], Tensor], int]] = []
         self._constrained_steps = 0  # counted on the host, skipped steps included, so that no step waits for a GPU
+        self._group_rules: dict[str, Rule] = {}  # by the name that a group holds under "rule"
         self._engine: Any = None
         self._checked_for_shards = False
         super().__init__(params, defaults)
         if not self._layout.slots:
             raise UserError("the optimizer got no parameters")
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device=self._layout.slots[0].param.device)
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "_moments" not in vars(cls) and ("direction" in vars(cls) or "init" in vars(cls)):
-            cls._moments = ()  # a changed rule must not run its parent's kernels
-
-    def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        """Return the rule's initial state for one tensor. `weight` is at least float32, so `zeros_like` is too."""
-        return {}
-
-    def direction(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-        """Return the direction of one tensor's step. Within the caps, `lr` times this is subtracted from the weight.
-
-        Update `state` in place, and do not change `weight`. `gradient` is a clipped copy of the gradient.
-        `state["step"]` counts this tensor's updates, this one included.
-        """
-        finite = torch.ones((), dtype=torch.bool, device=weight.device)
-        return self._many_directions([weight], [gradient.clone()], [state], group, finite)[0]
-
-    def check(self, group: dict[str, Any]) -> None:
-        """Raise a ValueError for a setting out of range. A rule extends this for its own."""
-        check_range("lr", float(group["lr"]), 0)
-        check_choice("layers", group["layers"], "tensor", "module")
-        for name in BOUNDS:
-            if group[name] is None or not group[name] > 0:
-                raise SettingError(name, group[name], "above 0; inf turns it off")
 
     def constrain(
         self, weights: Iterable[Tensor], constraint: Callable[[Tensor], Tensor] = semi_orthogonal, period: int = 1
@@ -133,17 +109,47 @@ class Pipeline(torch.optim.Optimizer):
         return tuple(caps)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group.get("rule") is not None and "rule" not in self.defaults:
+            param_group = self._with_own_rule(param_group)
         group = {**(self.param_groups[0] if self.param_groups else self.defaults), **param_group}
-        self.check({**self.defaults, **param_group})
-        _check_whole_model([*self.param_groups[:1], group])
-        super().add_param_group({**{name: group[name] for name in _WHOLE_MODEL}, **param_group})
+        self._group_rule(param_group).check({**self.defaults, **param_group})
+        self._check_whole_model([*self.param_groups[:1], group])
+        super().add_param_group({**{name: group[name] for name in self._whole_model}, **param_group})
         try:
             layout = Layout.of(self.param_groups)
+            self._group_rule(param_group)._check_group(self.param_groups[-1])
             self._check_parameters(layout)
         except UserError:
             self.param_groups.pop()
             raise
         self._layout = layout
+
+    def _with_own_rule(self, param_group: dict[str, Any]) -> dict[str, Any]:
+        """Return the group with its rule's name, and that rule's defaults for the settings that this class lacks."""
+        name, rule = build_rule({**self.defaults, **param_group})
+        foreign = [key for key in rule._whole_model if key not in self._whole_model]
+        for key in param_group.keys() & foreign:
+            raise UserError(f"{key} spans all parameter groups, so it needs {rule._rule_name()} as the optimizer")
+        if type(self._group_rules.setdefault(name, rule)) is not type(rule):
+            raise UserError(f"rule: two different classes are called {name}, so rename one")
+        lacking = {key: value for key, value in rule.defaults.items() if key not in (*self.defaults, *foreign)}
+        return {**lacking, **param_group, "rule": name}
+
+    def _group_rule(self, group: dict[str, Any]) -> Rule:
+        return self._group_rules[group["rule"]] if group.get("rule") in self._group_rules else self
+
+    def _slot_rule(self, slot: Slot) -> Rule:
+        """Return the rule that updates one parameter."""
+        group = self.param_groups[slot.group]
+        whole = self._layout.slots[slot.number].param
+        return self._group_rule(group)._rule_for(whole, self.tensor_names[slot.number], group)
+
+    def _check_whole_model(self, groups: list[dict[str, Any]]) -> None:
+        for name in self._whole_model:
+            if any(group[name] != groups[0][name] for group in groups):
+                raise UserError(
+                    f"{name} spans all parameter groups, so they cannot differ in it: set it on the optimizer"
+                )
 
     def _check_parameters(self, layout: Layout) -> None:
         """Raise `UserError` if the rule cannot update one of the parameters."""
@@ -164,17 +170,20 @@ class Pipeline(torch.optim.Optimizer):
             values = engine.run(step)
             torch.autograd.graph.increment_version([slot.param for slot in step.active])
         else:
-            values = _stock.run(step, self._stock_directions)
+            values = _stock.run(step, self._slot_rule, self._clip, self._directions)
         self.report = StepReport(values, self.layer_names, self.tensor_names)
 
     def _describe_step(self) -> Step:
         """Collect the tensors that have a gradient, with their gradients and states."""
-        _check_whole_model(self.param_groups)
+        self._check_whole_model(self.param_groups)
         if members(self.param_groups) != self._layout.members:  # the user has edited a group's list
             self._layout = Layout.of(self.param_groups)
         sharded = self._layout.sharding is not None
         if sharded and not self._checked_for_shards:
-            check_elementwise(self._rule_name(), self._trial_steps)
+            for group in self.param_groups:
+                rule = self._group_rule(group)
+                if not rule._is_built_in:
+                    check_elementwise(rule._rule_name(), partial(rule._trial_steps, group))
             self._checked_for_shards = True
         active = []
         gradients = []
@@ -201,7 +210,7 @@ class Pipeline(torch.optim.Optimizer):
                 if not _is_dense(param):
                     dtypes.add(None)
             if not state:
-                state.update(self._new_state(param, self.param_groups[slot.group]))
+                state.update(self._slot_rule(slot)._new_state(param, self.param_groups[slot.group]))
             dtypes.add(dtype if gradient.dtype is dtype else None)
             active.append(slot)
             gradients.append(gradient)
@@ -210,8 +219,11 @@ class Pipeline(torch.optim.Optimizer):
         if self.skipped_steps.device != device:  # the model has been moved
             self.skipped_steps = self.skipped_steps.to(device)
             self._engine = None
-        groups = [self._describe(group) for group in self.param_groups]
-        return Step(self._layout, active, gradients, states, groups, self._grad_scale(), self.skipped_steps, dtypes)
+        groups = [self._group_rule(group)._describe(group) for group in self.param_groups]
+        scale = self._grad_scale()
+        return Step(
+            self._layout, active, gradients, states, groups, scale, self.skipped_steps, dtypes, self.param_groups
+        )
 
     def _grad_scale(self) -> Tensor | None:
         """Return a GradScaler's factor, or NaN if it saw an overflow, which a user's clamp may since have hidden."""
@@ -221,64 +233,19 @@ class Pipeline(torch.optim.Optimizer):
             return scale
         return torch.where(overflowed > 0, torch.nan, 1.0 if scale is None else scale).float().reshape(())
 
-    def _new_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "step": torch.zeros((), dtype=torch.float32, device=param.device),
-            **self.init(_stock.widened(param), group),
-        }
+    def _clip(self, step: Step, gradient_sums: Tensor) -> _limits.Clip:
+        """Decide by how much to scale the gradient, from each active tensor's sum of squares in column 0."""
+        return _limits.clip(gradient_sums, step.groups[0].max_grad_norm)
 
-    def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
-        """Return a parameter group's settings as the kernels read them. `rule` holds those of the rule."""
-        return tables.Group(group["lr"], *(group[name] for name in BOUNDS), **rule)
-
-    def _stock_directions(self, step: Step, batches: list[_stock.Alike], finite: Tensor) -> list[Tensor]:
+    def _directions(self, step: Step, batches: list[_stock.Batch], finite: Tensor) -> list[Tensor]:
         """Return the direction of each active tensor, computed in stock torch."""
-        if not self._moments:
-            gradients = _stock.in_step_order(batches, [batch.gradients for batch in batches])
-            return self._directions(step, gradients) if finite else gradients
-        directions = []
-        for batch in batches:
-            weights = [_stock.widened(step.active[row].param) for row in batch.rows]
-            states = [step.states[row] for row in batch.rows]
-            torch._foreach_add_([state["step"] for state in states], [finite.float()] * len(states))
-            group = self.param_groups[batch.group]
-            directions.append(self._many_directions(weights, batch.gradients, states, group, finite))
-        return _stock.in_step_order(batches, directions)
-
-    def _many_directions(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
-        finite: Tensor,
-    ) -> list[Tensor]:  # fmt: skip
-        """Compute a built-in rule's `direction` for several tensors of one dtype, changing `gradients` at will.
-
-        Unless `finite` is true, the gradients are 0 and the state must stay as it is.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define `direction`")
-
-    def _directions(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
-        """Return the directions of a rule that has no kernels, one tensor at a time."""
-        directions = []
-        for slot, gradient, state in zip(step.active, gradients, step.states, strict=True):
-            state["step"] += 1
-            weight = _stock.widened(slot.param)
-            directions.append(self.direction(weight, gradient, state, self.param_groups[slot.group]))
-        return directions
-
-    def _rule_name(self) -> str:
-        return type(self).__name__
-
-    def _trial_steps(self, weight: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-        """Return `weight` after a step for each of `gradients` by the rule alone, without any bound."""
-        group = self.param_groups[0] | {"lr": 0.1}
-        state = self._new_state(weight, group)
-        for gradient in gradients:
-            state["step"] += 1
-            weight = weight - self.direction(weight, gradient, state, group)
-        return weight
+        return _stock.in_step_order(batches, [batch.rule._advance(batch.alike(step), finite) for batch in batches])
 
     def _fused_engine(self, step: Step) -> Any:
-        """Return the fused kernels' engine if it is chosen, the rule has one, and it covers every tensor."""
+        """Return the fused kernels' engine if it is chosen, all groups' rules share one, and it covers every tensor."""
         if not self._moments or not step.active or step.device.type not in kernels.FUSED_MODULES:
+            return None
+        if any(rule._moments != self._moments for rule in self._group_rules.values()):
             return None
         body = kernels.body_name("optimizer", step.device)
         if body == "stock":
@@ -299,7 +266,7 @@ class Pipeline(torch.optim.Optimizer):
             weights = [weight for weight in constrained if weight.grad is not None]
             if not weights or earlier_steps % period:
                 continue
-            before = _stock.widened(torch.stack([shards.whole(weight) for weight in weights]))
+            before = widened(torch.stack([shards.whole(weight) for weight in weights]))
             with torch.autocast(before.device.type, enabled=False):
                 after = torch.where(skipped, before, constraint(before))
             own_parts = [shards.own_part(new, weight) for new, weight in zip(after, weights, strict=True)]
@@ -313,17 +280,11 @@ class Pipeline(torch.optim.Optimizer):
         saved = super().state_dict()
         if self._layout.sharding is not None:
             states = saved["state"]
-            for key, param in self._params_by_key(saved):
+            for key, param in _saved_state.params_by_key(saved, self.param_groups):
                 if key in states:
-                    states[key] = {name: _distributed_like(value, param) for name, value in states[key].items()}
+                    state = states[key]
+                    states[key] = {name: _saved_state.distributed_like(value, param) for name, value in state.items()}
         return {**saved, "skipped_steps": self.skipped_steps.clone(), "constrained_steps": self._constrained_steps}
-
-    def _params_by_key(self, saved: dict[str, Any]) -> list[tuple[Any, Tensor]]:
-        """Pair the key that each parameter has in a state dict with that parameter."""
-        pairs: list[tuple[Any, Tensor]] = []
-        for saved_group, group in zip(saved["param_groups"], self.param_groups, strict=True):
-            pairs += zip(saved_group["params"], group["params"], strict=True)
-        return pairs
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this class, or of the matching torch.optim class. Bounds that it lacks stay as they are.
@@ -337,51 +298,44 @@ class Pipeline(torch.optim.Optimizer):
             theirs = given["param_groups"]
             if len(mine) != len(theirs):
                 raise ValueError(f"the state has {len(theirs)} parameter groups, and this optimizer has {len(mine)}")
-            groups = [{**own, **self._adopt(saved)} for own, saved in zip(mine, theirs, strict=True)]
-            for group in groups:
-                self.check(group)
+            groups = []
+            for own, saved in zip(mine, theirs, strict=True):
+                if own.get("rule") != saved.get("rule"):
+                    raise ValueError(f"a saved group's rule is {saved.get('rule')}, and not {own.get('rule')}")
+                rule = self._group_rule(own)
+                groups.append({**own, **rule._adopt(saved)})
+                rule.check(groups[-1])
             loaded.update(given, param_groups=groups)
             return loaded
 
         def restore(_: object) -> None:
             # torch has cast the state to each parameter's dtype, which would round a bf16 model's moments.
-            for saved, group in zip(loaded["param_groups"], self.param_groups, strict=True):
-                for key, param in zip(saved["params"], group["params"], strict=True):
-                    state = loaded["state"].get(key)
-                    if state:
-                        own = {name: _local_part(value, param) for name, value in state.items()}
-                        self.state[param] = self._restored_state(shards.local(param), group, own)
-            self.skipped_steps.fill_(loaded.get("skipped_steps", 0))
-            self._constrained_steps = loaded.get("constrained_steps", 0)
+            slots = {id(slot.param): slot for slot in self._layout.slots}
+            for key, param in _saved_state.params_by_key(loaded, self.param_groups):
+                state = loaded["state"].get(key)
+                if state:
+                    slot = slots[id(param)]
+                    own = {name: _saved_state.local_part(value, param) for name, value in state.items()}
+                    group = self.param_groups[slot.group]
+                    self.state[param] = self._slot_rule(slot)._restored_state(shards.local(param), group, own)
+            self._load_whole_model_state(loaded)
 
         # Ours are the innermost hooks, so that a user's own hooks see and change what they would in torch.
         with self.register_load_state_dict_pre_hook(complete), self.register_load_state_dict_post_hook(restore, True):
             super().load_state_dict(state_dict)
 
-    def _adopt(self, saved_group: dict[str, Any]) -> dict[str, Any]:
-        """Return a saved parameter group's settings in this class's terms."""
-        return saved_group
-
-    def _restored_state(self, param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        """Return one tensor's state, filled from `saved`, in the dtype and on the device that a step needs."""
-        state = self._new_state(param, group)
-        for key, value in {"step": 1, **saved}.items():  # torch's SGD has state only after a step, but no count
-            if isinstance(state.get(key), Tensor):
-                if isinstance(value, Tensor) and value.shape != state[key].shape:
-                    raise ValueError(
-                        f"the saved '{key}' is {tuple(value.shape)}, but its parameter is {tuple(param.shape)}"
-                    )
-                state[key].copy_(torch.as_tensor(0 if value is None else value))
-            else:
-                state[key] = value.to(param.device, copy=True) if isinstance(value, Tensor) else value
-        return state
+    def _load_whole_model_state(self, saved: dict[str, Any]) -> None:
+        """Take from a state dict what belongs to no single parameter."""
+        self.skipped_steps.fill_(saved.get("skipped_steps", 0))
+        self._constrained_steps = saved.get("constrained_steps", 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("skipped_steps", "_constraints", "_constrained_steps")
+        own = ("skipped_steps", "_constraints", "_constrained_steps", "_group_rules")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        vars(self).setdefault("_group_rules", {})  # a pickle from before groups had rules lacks it
         if "_constraints" in state and "_constrained_steps" not in state:  # pickled before constraints had a period
             self._constraints = [(weights, constraint, 1) for weights, constraint in state["_constraints"]]
             self._constrained_steps = 0
@@ -390,25 +344,6 @@ class Pipeline(torch.optim.Optimizer):
         self._checked_for_shards = False
 
 
-def _distributed_like(value: Any, param: Tensor) -> Any:
-    """Turn this rank's per-element state into a DTensor like `param`. Any other state stays as it is."""
-    by_element = isinstance(value, Tensor) and value.shape == shards.local(param).shape
-    return shards.from_part(value, param) if by_element else value
-
-
-def _local_part(value: Any, param: Tensor) -> Any:
-    """Return this rank's part of saved per-element state. Any other state stays as it is."""
-    if shards.is_distributed(value):
-        return shards.local(shards.placed_like(value, param))
-    return shards.own_part(value, param) if isinstance(value, Tensor) and value.shape == param.shape else value
-
-
 def _is_dense(tensor: Tensor) -> bool:
     """Return whether the elements fill one run of memory, in whatever order."""
     return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
-
-
-def _check_whole_model(groups: list[dict[str, Any]]) -> None:
-    for name in _WHOLE_MODEL:
-        if any(group[name] != groups[0][name] for group in groups):
-            raise UserError(f"{name} spans all parameter groups, so they cannot differ in it: set it on the optimizer")

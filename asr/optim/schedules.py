@@ -152,3 +152,36 @@ class EpochDecay:
 
     def rate(self, peak: float, step: int, horizon: Horizon) -> float:
         return peak * self.decay ** (horizon.epoch(step) - 1)
+
+
+@dataclass(frozen=True)
+class Eden:
+    """icefall's schedule: after a warm-up, the learning rate falls with both the steps and the epochs that are done.
+
+    It does not depend on the length of the run. The defaults are those of the Zipformer on 960 hours of speech.
+
+    Attributes:
+        lr_batches: The learning rate is multiplied by (1 + (step / this)²) to the power of -1/4.
+        lr_epochs: It is also multiplied by (1 + (finished epochs / this)²) to the power of -1/4.
+        warmup_batches: The number of steps over which a third factor rises linearly to 1.
+        warmup_start: The value from which that factor rises.
+    """
+
+    lr_batches: float = 7500.0
+    lr_epochs: float = 3.5
+    warmup_batches: int = 500
+    warmup_start: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_fields(self, "lr_batches lr_epochs", 0, above=True)
+        check_range("warmup_batches", self.warmup_batches, 0)
+        check_range("warmup_start", self.warmup_start, 0, 1)
+
+    def warmup_steps(self, horizon: Horizon) -> int:
+        return self.warmup_batches
+
+    def rate(self, peak: float, step: int, horizon: Horizon) -> float:
+        by_steps = math.hypot(1, step / self.lr_batches) ** -0.5
+        by_epochs = math.hypot(1, (horizon.epoch(step) - 1) / self.lr_epochs) ** -0.5
+        warmed = step / self.warmup_batches if step < self.warmup_batches else 1.0
+        return peak * by_steps * by_epochs * (self.warmup_start + (1 - self.warmup_start) * warmed)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from asr.errors import SettingError, UserError, check_range
 from asr.ops.update import tables
+from asr.optim._rule import Alike
 from asr.optim.pipeline import Pipeline
 
 
@@ -64,6 +65,8 @@ class SgdMaxChange(Pipeline):
         check_range("dampening", group["dampening"], 0, 1)
         check_range("weight_decay", group["weight_decay"], 0)
         check_range("l2", group["l2"], 0)
+        if group["l2"] and "rule" in group:  # only the optimizer itself is told the number of sequences
+            raise SettingError("l2", group["l2"], "0 in a group with a rule of its own; use weight_decay there")
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
             raise SettingError("nesterov", True, "false unless momentum is above 0 and dampening is 0")
         if group.get("maximize"):
@@ -80,10 +83,8 @@ class SgdMaxChange(Pipeline):
             raise UserError("l2 counts the batch's sequences: set optimizer.sequences before each step")
         return group["weight_decay"] + 2 * group["l2"] * self.sequences
 
-    def _many_directions(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]], group: dict[str, Any],
-        finite: Tensor,
-    ) -> list[Tensor]:  # fmt: skip
+    def _many_directions(self, alike: Alike, finite: Tensor) -> list[Tensor]:
+        group, weights, gradients, states = alike.group, alike.weights, alike.gradients, alike.states
         momentum = group["momentum"]
         one = weights[0].new_ones(())  # makes tensors of the factors, so that `finite` chooses them on the device
         decay = self._decay(group)

@@ -14,9 +14,11 @@ from torch.optim.optimizer import ParamsT
 from asr.errors import UserError, some
 from asr.ops.update import tables
 from asr.optim._layout import Layout
+from asr.optim._rule import BOUNDS, widened
 from asr.optim._step import Step
-from asr.optim._stock import widened
-from asr.optim.pipeline import BOUNDS, Pipeline
+from asr.optim._stock import Batch, in_step_order
+from asr.optim._undo import is_at_hand, undone_unless
+from asr.optim.pipeline import Pipeline
 from asr.parallel import shards
 
 _PIPELINE_SETTINGS = (*BOUNDS, "layers")
@@ -78,10 +80,25 @@ class Wrapped(Pipeline):
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         return super()._describe(group)._replace(lr=1.0)  # the inner step already includes the learning rate
 
-    def _directions(self, step: Step, gradients: list[Tensor]) -> list[Tensor]:
+    def _with_own_rule(self, param_group: dict[str, Any]) -> dict[str, Any]:
+        raise UserError(f"rule: {self._class.__name__} updates all groups itself. Use an optimizer of asr.optim.")
+
+    def _directions(self, step: Step, batches: list[Batch], finite: Tensor) -> list[Tensor]:
+        gradients = in_step_order(batches, [batch.gradients for batch in batches])
+        if is_at_hand(finite) and not finite:
+            return gradients
+        settings = [_settings(group) for group in self.param_groups]  # some classes keep their state there
+        with undone_unless(finite, [*step.states, *settings]):
+            self._step_copies(step, gradients, settings)
+        for group, updated in zip(self.param_groups, settings, strict=True):
+            group.update(updated)
+        return [(widened(slot.param) - self._copies[slot.number]).where(finite, 0) for slot in step.active]
+
+    def _step_copies(self, step: Step, gradients: list[Tensor], settings: list[dict[str, Any]]) -> None:
+        """Have the class take its step on the copies of the weights. It may change each group's `settings`."""
         inner = self._inner_optimizer()
-        for group, inner_group in zip(self.param_groups, inner.param_groups, strict=True):
-            inner_group.update(_settings(group))
+        for own, inner_group in zip(settings, inner.param_groups, strict=True):
+            inner_group.update(own)
         for slot, gradient, state in zip(step.active, gradients, step.states, strict=True):
             stand_in = self._copies[slot.number]
             stand_in.copy_(slot.param)
@@ -93,14 +110,13 @@ class Wrapped(Pipeline):
             inner.state[stand_in] = state
         inner.step()
         inner.zero_grad()
-        for group, inner_group in zip(self.param_groups, inner.param_groups, strict=True):
-            group.update(_settings(inner_group))  # some classes keep their state there
-        return [widened(slot.param) - self._copies[slot.number] for slot in step.active]
+        for own, inner_group in zip(settings, inner.param_groups, strict=True):
+            own.update(_settings(inner_group))
 
     def _rule_name(self) -> str:
         return self._class.__name__
 
-    def _trial_steps(self, weight: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+    def _trial_steps(self, group: dict[str, Any], weight: Tensor, gradients: Sequence[Tensor]) -> Tensor:
         stand_in = weight.to(self.skipped_steps.device, copy=True).requires_grad_()
         arguments: dict[str, Any] = {**self._arguments, "lr": 0.1}
         optimizer = self._class([stand_in], **arguments)

@@ -14,6 +14,7 @@ from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
 from asr.models.encoders.base import EncoderSettings, check_encoder_settings
 from asr.optim import NaturalGradientSgd, Pipeline
+from asr.optim.group_rules import rule_class
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
 from asr.settings.schema import REQUIRED, Field, checked, fields_of, import_class
@@ -146,7 +147,23 @@ def _group_values(groups: dict[str, Any], optim_fields: dict[str, Field]) -> dic
     shared_by_all_groups = ("_target_", "layers", *OPTIM_FIELDS)
     fields = {key: field for key, field in optim_fields.items() if key not in shared_by_all_groups}
     fields["match"] = Field(str, REQUIRED)
-    return {label: checked(f"optim.groups.{label}", group, fields, fill=False) for label, group in groups.items()}
+    fields.setdefault("rule", Field(str | None, None))
+    values = {}
+    for label, group in groups.items():
+        section = f"optim.groups.{label}"
+        has_rule = isinstance(group, dict) and group.get("rule") is not None and "rule" not in optim_fields
+        values[label] = checked(section, group, _rule_fields(section, group) if has_rule else fields, fill=False)
+    return values
+
+
+def _rule_fields(section: str, group: dict[str, Any]) -> dict[str, Field]:
+    """Return the keys of a parameter group that has a rule of its own."""
+    try:
+        fields = fields_of(rule_class(str(group["rule"])))
+    except UserError as error:
+        raise UserError(f"{section}.{error}") from None
+    del fields["params"], fields["defaults"], fields["layers"]
+    return fields | {"match": Field(str, REQUIRED), "rule": Field(str, REQUIRED)}
 
 
 def build_section(name: str, values: dict[str, Any], encoder: EncoderSettings | None = None) -> Any:

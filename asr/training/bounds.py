@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asr.errors import some
-from asr.optim import Pipeline, SgdMaxChange, StepReport
+from asr.optim import Pipeline, ScaledAdam, SgdMaxChange, StepReport
 from asr.optim.pipeline import BOUNDS
 from asr.training.cap_suggestions import CAPS, StepSizes, Suggestion
 
@@ -18,6 +18,8 @@ _ENOUGH_STEPS = 20
 
 
 def _bounds(optimizer: Pipeline) -> tuple[str, ...]:
+    if isinstance(optimizer, ScaledAdam):
+        return (*BOUNDS, "clipping_scale")
     return (*BOUNDS, "ratio_min", "ratio_max") if "ratio_max" in optimizer.defaults else BOUNDS
 
 
@@ -62,6 +64,10 @@ class BoundTally:
             "max_grad_norm": reports.clip_factor < 1,
             "max_change": reports.model_factor < 1,
         }
+        if "clipping_scale" in self._in_force:  # the clip's factor is then the product of those of two bounds
+            by_norm = (self._optimizer.param_groups[0]["max_grad_norm"] / reports.grad_norm).clamp(max=1)
+            acted["max_grad_norm"] = (by_norm < 1) & ~reports.skipped
+            acted["clipping_scale"] = reports.clip_factor < by_norm * (1 - 1e-6)
         by_layer = {"max_change_per_layer": (reports.layer_names, reports.layer_factor < 1)}
         for name in {"ratio_min", "ratio_max"} & set(self._in_force):
             by_layer[name] = reports.tensor_names, self._at_ratio_bound(name, reports)

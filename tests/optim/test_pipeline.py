@@ -11,15 +11,17 @@ from hypothesis import strategies as st
 from support import assert_close, take_steps, weights
 from torch import nn
 
-from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
+from asr.optim import Adam, Lamb, Muon, ScaledAdam, SgdMaxChange, Wrapped
 
 RULES = [
     partial(Adam, weight_decay=0.1, weight_decay_mode="after_update"),
     Lamb,
     partial(SgdMaxChange, momentum=0.9, cap_momentum=True),
+    partial(Muon, ns_precision="float32"),
+    ScaledAdam,
     partial(Wrapped, optimizer_class=torch.optim.RMSprop, momentum=0.5),
 ]
-every_rule = pytest.mark.parametrize("rule", RULES, ids=["adam", "lamb", "sgd", "wrapped"])
+every_rule = pytest.mark.parametrize("rule", RULES, ids=["adam", "lamb", "sgd", "muon", "scaled_adam", "wrapped"])
 a_bound = st.sampled_from([math.inf, 0.05, 0.3, 2.0])
 bounds = st.fixed_dictionaries(
     dict.fromkeys(["max_grad_value", "max_grad_norm", "max_change_per_layer", "max_change"], a_bound)
@@ -109,7 +111,7 @@ def test_a_huge_gradient_is_clipped_like_any_other(device, rule):
     assert_close([*huge, optimizers[0].report.grad_norm / 1e30], [*usual, optimizers[1].report.grad_norm])
 
 
-@pytest.mark.parametrize("rule", RULES[:3], ids=["adam", "lamb", "sgd"])
+@pytest.mark.parametrize("rule", RULES[:5], ids=["adam", "lamb", "sgd", "muon", "scaled_adam"])
 def test_the_largest_finite_gradient_leaves_the_state_finite(device, rule):
     params = weights(device)
     optimizer = rule(params, lr=0.1, max_grad_norm=math.inf, max_change=1.0)
@@ -171,6 +173,11 @@ def test_large_tensors_on_several_threads_give_the_plain_paths_result(monkeypatc
         (SgdMaxChange, dict(max_change_per_layer=0)),
         (SgdMaxChange, dict(momentum=1)),
         (SgdMaxChange, dict(nesterov=True)),
+        (Muon, dict(adjust_lr_fn="adamw")),
+        (Muon, dict(adam_for="*output.*")),
+        (Muon, dict(ns_steps=0)),
+        (ScaledAdam, dict(clipping_scale=0)),
+        (ScaledAdam, dict(size_update_period=2.5)),
     ],
 )
 def test_bad_settings_are_refused_at_construction(rule, arguments):

@@ -10,12 +10,19 @@ from support import assert_close, take_steps, weights
 from torch import nn
 
 from asr.errors import UserError
-from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
+from asr.optim import Adam, Lamb, Muon, ScaledAdam, SgdMaxChange, Wrapped
 
 every_rule = pytest.mark.parametrize(
     "rule",
-    [Adam, Lamb, partial(SgdMaxChange, momentum=0.9), partial(Wrapped, optimizer_class=torch.optim.Adagrad)],
-    ids=["adam", "lamb", "sgd", "wrapped"],
+    [
+        Adam,
+        Lamb,
+        partial(SgdMaxChange, momentum=0.9),
+        Muon,
+        ScaledAdam,
+        partial(Wrapped, optimizer_class=torch.optim.Adagrad),
+    ],
+    ids=["adam", "lamb", "sgd", "muon", "scaled_adam", "wrapped"],
 )
 
 
