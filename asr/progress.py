@@ -7,9 +7,10 @@ import io
 import logging
 import os
 import sys
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 30
 _LINE_FORMAT = "{desc}: {n_fmt}/{total_fmt} {unit}, {elapsed} so far, {remaining} left{postfix}"
@@ -26,8 +27,10 @@ class _AboveTheBars(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        bars = sys.modules.get("tqdm")  # no bar exists before that is imported, and asr.optim must work without it
+        write = bars.tqdm.write if bars else print
         try:
-            tqdm.write(prefix + self.format(record), file=sys.stderr)
+            write(prefix + self.format(record), file=sys.stderr)
         except BrokenPipeError:
             discard_output(sys.stderr)  # training must not lose steps because nobody reads its messages
 
@@ -59,8 +62,10 @@ def silence() -> None:
     logger.setLevel(logging.ERROR)
 
 
-def bar(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
+def bar(label: str, total: int | None, unit: str, **options: Any) -> "tqdm":
     """Return a progress bar that shows the time left. In redirected output it is a plain line every half minute."""
+    from tqdm import tqdm
+
     style: dict[str, Any]
     if sys.stderr.isatty():
         style = {"file": sys.stderr, "mininterval": 0.2, "dynamic_ncols": True} | options
