@@ -15,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 from asr.errors import UserError, check_range
 from asr.ops import kernels
 from asr.optim import _limits, _saved_state, _stock
+from asr.optim._frameworks import UnscalesIfAsked, uncompiled
 from asr.optim._layout import Layout, Slot, members
 from asr.optim._rule import BOUNDS as BOUNDS
 from asr.optim._rule import Rule, widened
@@ -50,7 +51,7 @@ class Pipeline(Rule, torch.optim.Optimizer):
     """
 
     report: StepReport
-    _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to us, and need not wait
+    _step_supports_amp_scaling = UnscalesIfAsked()
     _whole_model: ClassVar[tuple[str, ...]] = ("max_grad_norm", "max_change")  # no group can differ in these
 
     def __init__(
@@ -154,6 +155,7 @@ class Pipeline(Rule, torch.optim.Optimizer):
     def _check_parameters(self, layout: Layout) -> None:
         """Raise `UserError` if the rule cannot update one of the parameters."""
 
+    @uncompiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

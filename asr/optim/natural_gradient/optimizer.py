@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from asr.errors import SettingError, UserError, check_range, some
 from asr.ops.transfer import to_device
 from asr.ops.update import tables
+from asr.optim._frameworks import uncompiled
 from asr.optim._layout import Layout
 from asr.optim._step import Step
 from asr.optim.natural_gradient.clipping import Clipped, clipped
@@ -176,6 +177,7 @@ class NaturalGradientSgd(SgdMaxChange):
         finally:
             recording.masks = outer
 
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._preconditioners.clear()
@@ -186,6 +188,7 @@ class NaturalGradientSgd(SgdMaxChange):
         group = self.param_groups[0]
         return bool(group["backstitch"]) and self._steps % group["backstitch_interval"] == 0
 
+    @uncompiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take a step. With backstitch, `closure` must run the batch forward and backward, and return its loss."""

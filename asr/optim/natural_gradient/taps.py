@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asr.optim._frameworks import uncompiled
 from asr.optim.natural_gradient.layers import spliced_frames
 from asr.optim.natural_gradient.stack import Stack
 
@@ -89,6 +90,7 @@ class _Watched(torch.autograd.Function):
         return output.detach()  # a view could not be changed in place, as by a ReLU
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, derivative: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
