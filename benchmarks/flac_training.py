@@ -15,6 +15,7 @@ from made_corpus import invented_texts, typical_durations, write_part
 from timing import DEVICE, ON_GPU, header
 from whole_step import SIZES
 
+from asr.board.events import EventFile
 from asr.compose import compose
 from asr.data.batch import Batch
 from asr.data.manifests import index_audio
@@ -22,7 +23,6 @@ from asr.doctor.whole_step import our_step, random_batch
 from asr.features.fbank import FeatureSettings
 from asr.scoring import read_transcripts
 from asr.stages import prepared_trainer
-from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 from asr.training.trainer import Trainer
 

@@ -10,11 +10,11 @@ import torch
 from timing import DEVICE, header
 from torch.utils.tensorboard import SummaryWriter
 
+from asr.board import dashboard
+from asr.board.events import EventFile
 from asr.compose import compose
 from asr.optim import Lamb
 from asr.stages import prepared_trainer
-from asr.training import dashboard
-from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
 ROUNDS = 5
@@ -37,7 +37,7 @@ def main(scratch: Path, recipe: str = "demo", *overrides: str) -> None:
             middle = time.perf_counter()
             fetched = log.flush()
             trainer.tally.add(fetched.steps, fetched.reports)
-            trainer.overview.add(fetched)
+            trainer.overview.add(fetched.steps, fetched.reports, fetched.losses, fetched.ids)
             if epoch:  # the first round warms up
                 stepping += middle - start
                 logging += time.perf_counter() - middle

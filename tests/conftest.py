@@ -30,7 +30,7 @@ def _seed():
 @pytest.fixture(autouse=True, scope="module")
 def _blank_heat_maps():
     """Spares hundreds of tiny runs the drawing, which takes longer than their steps. test_tensorboard.py has it."""
-    with mock.patch("asr.training.heat_maps._draw", return_value=bytes(24)):
+    with mock.patch("asr.board.heat_maps._draw", return_value=bytes(24)):
         yield
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from asr.board.events import EventFile
 from asr.compose import compose
 from asr.doctor.finding import Finding
 from asr.doctor.sizes import Sizes
@@ -20,7 +21,6 @@ from asr.kernel_choice.measuring import relative_error
 from asr.ops.kernels import AUTO, TORCH, current_choices
 from asr.runs.folder import RunFolder
 from asr.stages import prepared_trainer
-from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
 _SHORT_RUN_STEPS = 5

@@ -2,6 +2,7 @@
 
 from asr.optim.adam import Adam, Lamb
 from asr.optim.constraints import semi_orthogonal
+from asr.optim.logs.writer import ReportWriter
 from asr.optim.muon import Muon
 from asr.optim.natural_gradient import NaturalGradientSgd
 from asr.optim.pipeline import Pipeline
@@ -16,6 +17,7 @@ __all__ = [
     "Muon",
     "NaturalGradientSgd",
     "Pipeline",
+    "ReportWriter",
     "ScaledAdam",
     "SgdMaxChange",
     "StepReport",

@@ -5,6 +5,8 @@ import shlex
 from functools import partial
 from typing import Any, NoReturn
 
+from asr.board import dashboard
+from asr.board.events import EventFile
 from asr.devices import device_name
 from asr.errors import TrainingDiverged, UserError, some
 from asr.families import Lang
@@ -19,8 +21,7 @@ from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
 from asr.stages.same_data import accept_data
-from asr.training import dashboard, mlperf_log
-from asr.training.events import EventFile
+from asr.training import mlperf_log
 from asr.training.health import Diverged
 from asr.training.trainer import Trainer
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from asr.board import dashboard
+from asr.board.events import EventFile
 from asr.progress import note
-from asr.training import dashboard
-from asr.training.events import EventFile
 from asr.training.settings import LogSettings
 
 _WARMUP_STEPS = 10  # the first steps of a process compile kernels and allocate memory

@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from asr.board.events import EventFile
 from asr.optim import StepReport
+from asr.optim.logs.curves import Curves
 from asr.parallel.ranks import Ranks
 from asr.training.accumulation import Accumulated
-from asr.training.events import EventFile, ScalarTemplate
 from asr.training.settings import LogSettings
 from asr.training.speed import Stopwatch, speed_by_tag
 
@@ -50,6 +51,11 @@ class Fetched(NamedTuple):
     ids: list[list[str]]  # of each step's utterances, on all ranks
     unalignable: list[str]  # the ids of the utterances that a loss left out
 
+    @property
+    def losses(self) -> list[float]:
+        """The value of `train/loss` at each step."""
+        return self.measured["train/loss"].tolist()
+
 
 class StepLog:
     """A queue of steps whose figures have not been written yet.
@@ -64,12 +70,9 @@ class StepLog:
     def __init__(
         self, events: EventFile, settings: LogSettings, trust_ratios: bool, ranks: Ranks | None = None
     ) -> None:
-        self._events = events
-        self._settings = settings
-        self._trust_ratios = trust_ratios
+        self._curves = Curves(events, settings.layer_steps, trust_ratios)
         self._ranks = ranks or Ranks()
         self._queue: list[_Entry] = []
-        self._templates: tuple[ScalarTemplate, ScalarTemplate] | None = None  # without and with the layers' tags
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -103,19 +106,8 @@ class StepLog:
 
     def _write(self, queue: list[_Entry], fetched: Fetched, speeds: dict[str, Tensor]) -> None:
         known = {tag: torch.tensor([float(entry.known[tag]) for entry in queue]) for tag in queue[0].known}
-        whole_model = known | fetched.measured | speeds | _whole_model(fetched.reports)
-        by_layer = _by_layer(fetched.reports, self._trust_ratios)
-        if self._templates is None:
-            layer_tags = [f"{prefix}/{name}" for prefix, (names, _) in by_layer.items() for name in names]
-            self._templates = ScalarTemplate([*whole_model]), ScalarTemplate([*whole_model, *layer_tags])
-        without_layers, with_layers = self._templates
-        rows = torch.column_stack([*whole_model.values(), *(values for _, values in by_layer.values())]).numpy()
-        for entry, row in zip(queue, rows, strict=True):
-            if (entry.step - 1) % self._settings.layer_steps == 0:
-                self._events.add_scalars(entry.step, entry.wall_time, with_layers, row)
-            else:
-                self._events.add_scalars(entry.step, entry.wall_time, without_layers, row[: len(whole_model)])
-        self._events.flush()
+        wall_times = [entry.wall_time for entry in queue]
+        self._curves.write(fetched.steps, wall_times, known | fetched.measured | speeds, fetched.reports)
 
 
 def _fetch(queue: list[_Entry]) -> tuple[_RankPart, StepReport]:
@@ -151,29 +143,3 @@ def _of_all_ranks(queue: list[_Entry], parts: list[_RankPart], reports: StepRepo
         ids=[[name for part in parts for name in part.ids[row]] for row in range(len(queue))],
         unalignable=[name for part in parts for name in part.unalignable],
     )
-
-
-def _whole_model(reports: StepReport) -> dict[str, Tensor]:
-    return {
-        "train/skipped": reports.skipped.float(),
-        "grad/norm": reports.grad_norm,
-        "grad/clip_factor": reports.clip_factor,
-        "grad/clamped": reports.clamped,
-        "change/proposed": reports.proposed_change,
-        "change/total": reports.change,
-        "change/model_factor": reports.model_factor,
-        "change/constraint": reports.constraint_change,
-    }
-
-
-def _by_layer(reports: StepReport, trust_ratios: bool) -> dict[str, tuple[tuple[str, ...], Tensor]]:
-    """Return, for each prefix of a tag, the names that follow it and their values."""
-    figures = {
-        "change/layer": (reports.layer_names, reports.layer_change),
-        "layer_relative_change": (reports.layer_names, reports.layer_relative_change),
-        "layer_grad_norm": (reports.layer_names, reports.layer_grad_norm),
-        "layer_cap_factor": (reports.layer_names, reports.layer_factor),
-    }
-    if trust_ratios:
-        figures["layer_trust_ratio"] = reports.tensor_names, reports.trust_ratio
-    return figures

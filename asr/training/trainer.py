@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from asr.board import dashboard
+from asr.board.events import EventFile
 from asr.criteria import Criterion
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.loader import MicroBatchLoader
@@ -22,22 +24,21 @@ from asr.errors import TrainingDiverged, UserError, some
 from asr.features.front_end import TrainingFrontEnd
 from asr.ops.kernels import Call, recording_calls, use_kernels
 from asr.optim import Lamb, Pipeline
+from asr.optim.logs.overview import Overview
 from asr.optim.schedules import Horizon, Schedule
 from asr.parallel import shards
 from asr.parallel.model import ParallelModel
 from asr.processes import deferred_stop
 from asr.progress import bar, note, warn
-from asr.training import dashboard, health, memory, stepping
+from asr.training import health, memory, stepping
 from asr.training.accumulation import GradientAccumulator, loss_divisor
 from asr.training.average import MovingAverage
 from asr.training.block_wrappers import BlockWrappers
 from asr.training.bounds import BoundTally, describe_bounds
 from asr.training.callbacks import Callbacks
 from asr.training.checkpoints import CheckpointFolder
-from asr.training.events import EventFile
 from asr.training.health import Position
 from asr.training.invariance import disable_randomness
-from asr.training.overview import Overview
 from asr.training.precision import precision_for_new_run, precision_for_resumed_run
 from asr.training.profiler import StepProfiler
 from asr.training.reading import GuardedReading, StepNotTaken
@@ -302,7 +303,7 @@ class Trainer:
         """Write the queued steps to the log, stop a run that cannot learn, and return those steps' mean loss."""
         fetched = log.flush()
         self.tally.add(fetched.steps, fetched.reports)
-        self.overview.add(fetched)
+        self.overview.add(fetched.steps, fetched.reports, fetched.losses, fetched.ids)
         reason = getattr(self.criterion, "unalignable_reason", "were left out of a loss").rstrip(".")
         health.check_unalignable(fetched, self.position, len(self.dataset.utterances), reason)
         health.check_steps(fetched, self.position, self.settings.max_skipped_steps)

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import yaml
 
+from asr.board import dashboard
+from asr.board.events import EventFile
 from asr.scoring import write_transcripts
-from asr.training import dashboard
-from asr.training.events import EventFile
 
 SPEAKERS, UTTERANCES, WORDS = 10, 6, 20
 

@@ -142,7 +142,7 @@ def test_a_markdown_cell_renders_as_its_text(text):
 
 def test_a_restart_voids_later_steps_and_its_break_is_no_training_time(tmp_path, monkeypatch):
     for start, step, losses in (0, 1, [9, 8, 7, 6]), (1000, 3, [5, 4, 3, 2]):
-        monkeypatch.setattr("asr.training.events.time.time", iter(range(start, start + 99)).__next__)
+        monkeypatch.setattr("asr.board.events.time.time", iter(range(start, start + 99)).__next__)
         log_steps(tmp_path, {"train/loss": losses}, step)
     monkeypatch.undo()
     newest = max((tmp_path / "tensorboard").iterdir())

@@ -9,12 +9,12 @@ import torch
 from simulated_gpu import call_on_simulated_gpu, recording, simulating
 from training.trainers import take_steps, tone_trainer
 
+from asr.board.events import EventFile
 from asr.devices import choose_device
 from asr.errors import UserError
 from asr.ops import use_kernels
 from asr.ops.transfer import sent_together, to_device
 from asr.training.block_wrappers import BlockWrappers
-from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
 pytestmark = pytest.mark.xdist_group("simulated steps")

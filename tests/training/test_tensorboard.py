@@ -23,13 +23,13 @@ from support import scalars, tone_recipe, write_tone_corpus
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from training.trainers import tone_trainer
 
+from asr.board.events import EventFile
+from asr.board.heat_maps import LayerHistory
 from asr.commands.tensorboard import _one_folder
 from asr.optim import SgdMaxChange
+from asr.optim.logs.overview import Overview
 from asr.training import checkpoints, speed
 from asr.training.accumulation import Accumulated
-from asr.training.events import EventFile
-from asr.training.heat_maps import LayerHistory
-from asr.training.overview import Overview
 from asr.training.settings import LogSettings
 from asr.training.step_log import StepLog
 
@@ -155,7 +155,8 @@ def log_steps_with_a_spike(run, steps):
             own = Accumulated(ids, losses={"train/loss": torch.ones(())}, unalignable=[torch.zeros(2, dtype=bool)])
             log.add(step, {"train/lr": 0.01}, own, 1, 1, spike if step == SPIKE else usual, stopwatch)
             if step % 500 == 0:
-                overview.add(log.flush())
+                fetched = log.flush()
+                overview.add(fetched.steps, fetched.reports, fetched.losses, fetched.ids)
         overview.write(events)
 
 

@@ -7,8 +7,9 @@ import torch
 from support import scalars, tone_recipe, write_tone_corpus
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from asr.board import dashboard
 from asr.optim import Adam, Pipeline
-from asr.training import checkpoints, dashboard
+from asr.training import checkpoints
 from asr.training.average import MovingAverage
 from asr.training.trainer import Trainer
 

@@ -6,9 +6,9 @@ from itertools import islice
 import torch
 from support import tone_chain_recipe, tone_recipe, write_tone_corpus
 
+from asr.board.events import EventFile
 from asr.compose import compose
 from asr.stages import prepared_trainer
-from asr.training.events import EventFile
 from asr.training.step_log import StepLog
 
 

@@ -68,8 +68,8 @@ class EventFile:
         # Serialised protocol buffers merge when they are joined.
         self._write(Event(wall_time=wall_time, step=step).SerializeToString() + template.fill(values))
 
-    def add_summary(self, step: int, summary: Summary) -> None:
-        self._write(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())
+    def add_summary(self, step: int, summary: Summary, wall_time: float | None = None) -> None:
+        self._write(Event(wall_time=wall_time or time.time(), step=step, summary=summary).SerializeToString())
 
     def flush(self) -> None:
         with explaining_full_disk(self._file.name):

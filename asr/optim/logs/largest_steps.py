@@ -4,9 +4,10 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
-from asr.training.step_log import Fetched
+from asr.optim.report import StepReport
 
 _KEPT = 10
 _RECENT_STEPS = 20
@@ -21,7 +22,7 @@ class LargeStep(NamedTuple):
         applied: The norm of the change after the caps.
         grad_norm: The norm of the gradient before clipping.
         jump: That norm divided by its median over the steps just before, or 0 while there are too few of them.
-        loss: The training loss.
+        loss: The training loss, if it is known.
         layer: The layer with the largest proposed change.
         ids: The utterances of all ranks.
     """
@@ -31,7 +32,7 @@ class LargeStep(NamedTuple):
     applied: float
     grad_norm: float
     jump: float
-    loss: float
+    loss: float | None
     layer: str
     ids: list[str]
 
@@ -50,24 +51,25 @@ class LargestSteps:
         self.by_jump: list[LargeStep] = []
         self._recent_norms: deque[float] = deque(maxlen=_RECENT_STEPS)
 
-    def add(self, fetched: Fetched) -> None:
+    def add(
+        self, steps: Sequence[int], reports: StepReport, losses: Sequence[float | None], ids: Sequence[list[str]]
+    ) -> None:
         """Rank these steps. Skipped ones are left out, since they have no size, and a warning names them."""
-        reports = fetched.reports
         columns = (
-            fetched.steps,
+            steps,
             reports.skipped.tolist(),
             reports.proposed_change.tolist(),
             reports.change.tolist(),
             reports.grad_norm.tolist(),
-            fetched.measured["train/loss"].tolist(),
+            losses,
             reports.layer_proposed_change.argmax(1).tolist(),
-            fetched.ids,
+            ids,
         )
         new = []
-        for step, skipped, proposed, applied, grad_norm, loss, layer, ids in zip(*columns, strict=True):
+        for step, skipped, proposed, applied, grad_norm, loss, layer, names in zip(*columns, strict=True):
             if not skipped:
                 jump = self._jump(grad_norm)
-                new.append(LargeStep(step, proposed, applied, grad_norm, jump, loss, reports.layer_names[layer], ids))
+                new.append(LargeStep(step, proposed, applied, grad_norm, jump, loss, reports.layer_names[layer], names))
                 self._recent_norms.append(grad_norm)
         self.by_change = _largest([*self.by_change, *new], "proposed")
         self.by_jump = _largest([*self.by_jump, *new], "jump")
@@ -100,7 +102,7 @@ def _largest(entries: list[LargeStep], field: str) -> list[LargeStep]:
 
 
 def as_table(entries: Sequence[LargeStep]) -> list[Sequence[str]]:
-    """Return a row of headings, and a row of text for each entry."""
+    """Return a row of headings, and a row of text for each entry. A column without any value is left out."""
     headings = "Step", "Proposed change", "Applied change", "Gradient norm", "Loss", "Largest in", "Utterances"
     rows = [
         (
@@ -108,10 +110,11 @@ def as_table(entries: Sequence[LargeStep]) -> list[Sequence[str]]:
             f"{entry.proposed:.3g}",
             f"{entry.applied:.3g}",
             f"{entry.grad_norm:.3g}" + (f" ({entry.jump:.1f} × usual)" if entry.jump else ""),
-            f"{entry.loss:.3g}",
+            "" if entry.loss is None else f"{entry.loss:.3g}",
             entry.layer,
             ", ".join(entry.ids),
         )
         for entry in entries
     ]
-    return [headings, *rows]
+    filled = [any(column) for column in zip(*rows, strict=True)]
+    return [list(compress(row, filled)) for row in (headings, *rows)]

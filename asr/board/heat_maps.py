@@ -47,7 +47,8 @@ class LayerHistory:
             merged = np.fmax(self._table[0::2], self._table[1::2])
             self._table = np.concatenate([merged, np.full_like(merged, np.nan)])
             self.span *= 2
-        np.fmax.at(self._table, (np.array(steps) - 1) // self.span, values)
+        columns = (np.array(steps) - 1).clip(min=0) // self.span  # a user's loop may have a step 0, which joins step 1
+        np.fmax.at(self._table, columns, values)
 
     def state_dict(self) -> dict[str, Any]:
         return {"span": self.span, "last_step": self.last_step, "table": torch.tensor(self._table)}

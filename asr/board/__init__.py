@@ -1,0 +1,1 @@
+"""Writes what TensorBoard shows: event files, their layout, tables and heat maps."""
