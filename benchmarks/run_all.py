@@ -17,6 +17,7 @@ NAMES = (
     "long_scoring",
     "denominator",
     "optimizers",
+    "natural_gradient",
     "logging_cost",
     "startup",
     "cache_checks",

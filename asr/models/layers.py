@@ -3,7 +3,6 @@
 A `mask` (B, T, 1) is 1 on real frames and 0 on padding. Padding never changes the result for a real frame.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +69,7 @@ def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int) -> Tensor:
     weight_by_offset = layer.weight.unflatten(1, (3, -1)).transpose(0, 1).flatten(0, 1)
     output = _AddShifted.apply(F.linear(x, weight_by_offset), dilation)
     for watch in watchers:
-        output = watch(x, output, partial(splice, offset=dilation))
+        output = watch(x, output, dilation)
     return output
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -66,12 +65,3 @@ def _shows_its_frames(module: nn.Module) -> bool:
     is_bypassed = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
     is_bypassed |= getattr(module, "used_without_calling", False)
     return not is_bypassed and type(module).forward in (nn.Linear.forward, nn.Conv1d.forward)
-
-
-def spliced_frames(convolution: nn.Conv1d, x: Tensor) -> Tensor:
-    """Return what each output frame reads of x (..., channels, T), as (..., T', channels × kernel size)."""
-    mode = "constant" if convolution.padding_mode == "zeros" else convolution.padding_mode
-    padded = F.pad(x, convolution._reversed_padding_repeated_twice, mode)
-    (dilation,) = convolution.dilation
-    windows = padded.unfold(-1, dilation * (convolution.kernel_size[0] - 1) + 1, convolution.stride[0])
-    return windows[..., ::dilation].transpose(-3, -2).flatten(-2)

@@ -55,8 +55,7 @@ class ModelPreconditioners:
                 stack.outputs.rescale(derivative_factor)
         if not (self._watched and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1):
             return
-        sides = [side for stack in self._watched for side in (stack.inputs, stack.outputs)]
-        sums = [tensor for side in sides for tensor in side.sums(self.recording.for_update)]
+        sums = [tensor for stack in self._watched for tensor in stack.sums(self.recording.for_update)]
         flat = torch.cat([tensor.reshape(-1) for tensor in sums])
         dist.all_reduce(flat, group=group)
         for tensor, total in zip(sums, flat.split([tensor.numel() for tensor in sums]), strict=True):
@@ -121,6 +120,7 @@ class ModelPreconditioners:
             stack.outputs.load_states([layer.get("outputs") for layer in saved])
         self._passes.fill_(state["passes"])
         self._expect(state["passes"])
+        self.clear()
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

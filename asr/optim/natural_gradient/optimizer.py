@@ -126,6 +126,8 @@ class NaturalGradientSgd(SgdMaxChange):
                 raise UserError(f"{name} spans all parameter groups, so set it on the optimizer")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group.get("rule") is not None:
+            raise SettingError("rule", param_group["rule"], "left out under natural gradient, whose rule is SGD")
         super().add_param_group(param_group)
         if hasattr(self, "_preconditioners"):
             self._watch_model(self._saved_preconditioners())
@@ -287,8 +289,8 @@ class NaturalGradientSgd(SgdMaxChange):
         """Load a state of this class."""
         if "natural_gradient" not in state_dict:
             raise UserError("this state has no preconditioners: it must be one that NaturalGradientSgd has saved")
+        self._preconditioners.load_state_dict(state_dict["natural_gradient"], self._numbers())
         super().load_state_dict(state_dict)
-        self._watch_model(state_dict["natural_gradient"])
         self._steps = state_dict["natural_gradient"]["steps"]
 
     def __getstate__(self) -> dict[str, Any]:

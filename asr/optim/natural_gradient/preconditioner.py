@@ -6,9 +6,12 @@ A step needs only sums over the rows X. They add up over micro-batches and ranks
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr.optim.natural_gradient.covariance import Covariance
+from asr.optim.natural_gradient.frame_sums import Probed
+from asr.optim.natural_gradient.rows import Rows
 
 _HISTORY_ROWS = 2000
 _LARGEST_WEIGHT = 0.9  # of one step's rows in the estimate
@@ -16,85 +19,83 @@ _FIRST_ITERATIONS = 3
 
 
 class Preconditioners:
-    """Maps the rows X of each member to X̂ = X − X Rᵀ diag(e) R, and finds the factor ‖X‖ / ‖X̂‖.
+    """Maps the rows X of each member to X̂ = X − X Rᵀ diag(e) R, and keeps the sums that give ‖X‖ / ‖X̂‖.
 
     R is the basis of the member's `Covariance`, and e is its damping. With the probe B = diag(√(2e − e²)) R,
     ‖X̂‖² = ‖X‖² − ‖X Bᵀ‖². A member that has not yet started leaves its rows as they are.
 
     Args:
-        count: The number of members.
+        totals: Where to keep each member's N, ‖X‖² and ‖X Bᵀ‖², of shape (members, 3) and in float64.
         rank: The rank of each member's estimate.
-        columns: The width of the rows.
-        like: A tensor on the device and of the dtype to compute in.
+        columns: The width of the rows. Rows that are one short of it get a last column of ones, for a bias.
+        dtype: The dtype of the rows.
         history_steps: The estimates remember about this many updates. If it is None, they remember 2,000 rows.
     """
 
-    def __init__(self, count: int, rank: int, columns: int, like: Tensor, history_steps: int | None) -> None:
+    def __init__(self, totals: Tensor, rank: int, columns: int, dtype: torch.dtype, history_steps: int | None) -> None:
+        self._totals = totals
         self._rank = min(rank, columns - 1)
         self._columns = columns
-        self._dtype = like.dtype
+        self._dtype = dtype
         self._history_steps = history_steps
-        self._started = [False] * count
-        self._estimates = Covariance.initial(count, self._rank, columns, like.device)
-        self._totals = like.new_zeros(count, 3, dtype=torch.float64)  # N, ‖X‖² and ‖X Bᵀ‖²
+        self._started = [False] * len(totals)
+        self._estimates = Covariance.initial(len(totals), self._rank, columns, totals.device)
         self._products: dict[int, Tensor] = {}  # B XᵀX, or the whole XᵀX of a member that has not started
         self._derive_factors()
 
     def _derive_factors(self) -> None:
-        started = self._totals.new_zeros(len(self._started), 1)
-        for member, has_started in enumerate(self._started):
-            started[member].fill_(has_started)
-        damping = self._estimates.damping() * started
-        self._probe_lengths = (damping * (2 - damping)).sqrt()[..., None]
-        self._probes = (self._probe_lengths * self._estimates.basis).to(self._dtype).unbind()
-        self._dampers = (damping.sqrt()[..., None] * self._estimates.basis).to(self._dtype)
-        self._least_kept = (1 - damping.amax(1)).square() if self._rank else 1.0
+        damping = self._estimates.damping()[..., None]
+        for member, started in enumerate(self._started):
+            if not started:
+                damping[member].zero_()
+        basis = self._estimates.basis.to(self._dtype)
+        self._probe_lengths = (damping * (2 - damping)).sqrt_()
+        self._probes = (self._probe_lengths.to(self._dtype) * basis).mT.unbind()  # each is Bᵀ
+        self._dampers = damping.sqrt_().to(self._dtype) * basis
 
-    def add(self, member: int, rows: Tensor, real: Tensor | None, for_update: bool) -> Tensor:
-        """Add some rows (N, columns) to a member's sums, and return the mask of those that counted.
-
-        Args:
-            member: The place of the rows' layer among the members.
-            rows: The rows. If they are one column short, that column is a bias's, and holds ones.
-            real: A mask (N) of the rows that count. If it is None, those count that are not all zeros.
-            for_update: Whether to keep the larger sums too, which `start` and `update` need.
-        """
-        rows = rows.to(self._dtype)
+    def probe(self, member: int, rows: Rows) -> Probed:
+        """Return the rows X together with X Bᵀ."""
         probe = self._probes[member]
-        has_ones = rows.shape[1] < self._columns
-        squares = torch.linalg.vector_norm(rows, dim=1).square_()
-        projected = torch.addmm(probe[:, -1], rows, probe[:, :-1].T) if has_ones else rows @ probe.T
-        if real is None:
-            real = squares != 0
-        else:
-            squares = squares.add_(has_ones).mul_(real)
-            projected.mul_(real[:, None])
-        if for_update:
-            self._add_product(member, rows, real, projected)
-        self._totals[member].add_(torch.stack([real.sum(dtype=self._dtype), squares.sum(), projected.square_().sum()]))
-        return real
+        has_ones = rows.width < self._columns
+        return Probed(rows, rows.times(probe[:-1]).add_(probe[-1]) if has_ones else rows.times(probe))
 
-    def _add_product(self, member: int, rows: Tensor, real: Tensor, projected: Tensor) -> None:
-        has_ones = rows.shape[1] < self._columns
-        if self._started[member]:
-            left = projected
-        else:
-            left = torch.nn.functional.pad(rows, (0, int(has_ones)), value=1) * real[:, None]
-        product = self._product(member)
-        product[:, : rows.shape[1]].addmm_(left.T, rows)
+    def add_product(self, member: int, probed: Probed, real: Tensor) -> None:
+        """Add the rows whose `real` is 1 to the member's product, which `start` and `update` need."""
+        rows = probed.rows
+        has_ones = rows.width < self._columns
+        left = probed.probed if self._started[member] else F.pad(rows.matrix(), (0, int(has_ones)), value=1)
+        left = left * real[:, None]
+        product = rows.weighted_sums(left)
         if has_ones:
-            product[:, -1].add_(left.sum(0))
+            product = torch.cat([product, left.sum(0)[:, None]], 1)
+        self._products[member] = product.add_(self._products[member]) if member in self._products else product
 
-    def _product(self, member: int) -> Tensor:
-        if member not in self._products:
-            height = self._rank if self._started[member] else self._columns
-            self._products[member] = self._dampers.new_zeros(height, self._columns)
-        return self._products[member]
+    def add_matrices(self, matrices: Tensor, members: list[int], for_update: bool) -> None:
+        """Take all rows of each of these members' matrix as its X."""
+        for member in members:
+            matrix = matrices[member]
+            probed = self.probe(member, Rows(matrix))
+            rows, squares, probed_squares = self._totals[member]
+            rows.fill_(len(matrix))
+            torch.sum(matrix.square(), (0, 1), dtype=torch.float64, out=squares)
+            torch.sum(probed.probed.square(), (0, 1), dtype=torch.float64, out=probed_squares)
+            if for_update:
+                self.add_product(member, probed, matrix.new_ones(len(matrix)))
 
-    def sums(self, for_update: bool) -> list[Tensor]:
-        """Return the tensors that hold the sums. Their shapes are the same on every rank."""
-        members = range(len(self._started)) if for_update else ()
-        return [self._totals, *map(self._product, members)]
+    def products(self) -> list[Tensor]:
+        """Return each member's product, which is all zeros for one without rows."""
+        for member, started in enumerate(self._started):
+            if member not in self._products:
+                height = self._rank if started else self._columns
+                self._products[member] = self._dampers.new_zeros(height, self._columns)
+        return [self._products[member] for member in range(len(self._started))]
+
+    def drop_products(self, member: int | None) -> None:
+        """Forget the product of one member, or of all."""
+        if member is None:
+            self._products.clear()
+        else:
+            self._products.pop(member, None)
 
     def rescale(self, factor: Tensor | float) -> None:
         """Make the sums those of the rows times `factor`."""
@@ -102,28 +103,12 @@ class Preconditioners:
         for tensor in self._totals[:, 1:], *self._products.values():
             tensor.mul_(square)
 
-    def clear(self, member: int | None = None) -> None:
-        """Forget the rows of one member, or of all."""
-        if member is None:
-            self._totals.zero_()
-            self._products.clear()
-        else:
-            self._totals[member].zero_()
-            self._products.pop(member, None)
-
-    def damp_rows(self, matrices: Tensor) -> Tensor:
-        """Return X̂ for a stack of X (count, N, columns)."""
-        return torch.baddbmm(matrices, matrices @ self._dampers.mT, self._dampers, alpha=-1)
-
-    def damp_columns(self, matrices: Tensor) -> Tensor:
-        """Return X̂ᵀ for a stack of Xᵀ (count, columns, N)."""
-        return torch.baddbmm(matrices, self._dampers.mT, self._dampers @ matrices, alpha=-1)
-
-    def gains(self) -> Tensor:
-        """Return each member's ‖X‖ / ‖X̂‖, which is 1 without rows and NaN if they were not finite."""
-        _, whole, removed = self._totals.unbind(1)
-        kept = (1 - removed / whole).clamp(min=self._least_kept)  # only rounding could leave less
-        return kept.rsqrt().masked_fill_(whole == 0, 1)
+    def damp_(self, matrices: Tensor) -> None:
+        """Turn a stack of X (members, N, columns) into X̂."""
+        if matrices.is_contiguous():
+            matrices.baddbmm_(torch.bmm(matrices, self._dampers.mT), self._dampers, alpha=-1)
+        else:  # a CPU multiplies a whole stack in one call only if the result is contiguous
+            matrices.mT.baddbmm_(self._dampers.mT, torch.bmm(self._dampers, matrices.mT), alpha=-1)
 
     def start(self) -> None:
         """Fit the estimate of each member that has got its first rows to them. This waits for a GPU."""
@@ -134,15 +119,16 @@ class Preconditioners:
             covariance = self._products[member].double() / rows
             trace = covariance.trace().reshape(1, 1)
             estimate = self._selected([member])
+            weight = self._weights(torch.full_like(trace, rows))
             for _ in range(_FIRST_ITERATIONS if rows > self._rank else 1):
-                estimate = estimate.updated(estimate.basis @ covariance, trace, self._weights([member]))
+                estimate = estimate.updated(estimate.basis @ covariance, trace, weight)
             self._store([member], estimate)
             self._started[member] = True
         self._derive_factors()
         for member in members:
-            probe = self._probes[member]
+            probe = self._probes[member].T
             self._products[member] = probe @ self._products[member]
-            self._totals[member, 2] = (self._products[member] * probe).sum()
+            self._totals[member, 2].copy_((self._products[member] * probe).sum())
 
     def update(self) -> None:
         """Move the estimates toward the covariance of this step's rows. This waits for a GPU."""
@@ -150,9 +136,9 @@ class Preconditioners:
         if not members:
             return
         rows, squares, _ = _pick(self._totals, members)[..., None].unbind(1)
-        probed = torch.stack([self._products[member] for member in members]).double()
+        probed = torch.stack([self._products[member] for member in members])
         product = probed / (_pick(self._probe_lengths, members) * rows[..., None])
-        self._store(members, self._selected(members).updated(product, squares / rows, self._weights(members)))
+        self._store(members, self._selected(members).updated(product, squares / rows, self._weights(rows)))
         self._derive_factors()
 
     def _members_with_rows(self, started: bool) -> dict[int, float]:
@@ -164,9 +150,8 @@ class Preconditioners:
         usable = [member for member in candidates if totals[member][0] and math.isfinite(totals[member][1])]
         return {member: totals[member][0] for member in sorted(usable)}
 
-    def _weights(self, members: list[int]) -> Tensor:
-        """Return the share (members, 1) that this step's rows get in the estimates."""
-        rows = _pick(self._totals, members)[:, :1]
+    def _weights(self, rows: Tensor) -> Tensor:
+        """Return the share in an estimate that each of these numbers of new rows gets."""
         if self._history_steps:
             return torch.full_like(rows, 1 / self._history_steps)
         return (-torch.expm1(-rows / _HISTORY_ROWS)).clamp(max=_LARGEST_WEIGHT)
@@ -175,6 +160,9 @@ class Preconditioners:
         return Covariance(*(_pick(part, members) for part in self._estimates))
 
     def _store(self, members: list[int], estimates: Covariance) -> None:
+        if len(members) == len(self._started):
+            self._estimates = Covariance(*(part.contiguous() for part in estimates))
+            return
         for whole, new in zip(self._estimates, estimates, strict=True):
             torch._foreach_copy_([whole[member] for member in members], list(new))
 
@@ -187,7 +175,7 @@ class Preconditioners:
         ]
 
     def load_states(self, states: list[dict[str, Tensor] | None]) -> None:
-        """Take over what `states` returned, and forget any rows."""
+        """Take over what `states` returned."""
         self._estimates = Covariance.initial(len(states), self._rank, self._columns, self._totals.device)
         for member, state in enumerate(states):
             if state is None:
@@ -201,7 +189,6 @@ class Preconditioners:
                 part[member].copy_(state[name])
         self._started = [state is not None for state in states]
         self._derive_factors()
-        self.clear()
 
 
 def _pick(stack: Tensor, members: list[int]) -> Tensor:

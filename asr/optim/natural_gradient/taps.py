@@ -5,6 +5,7 @@ So a forward pass counts only if a backward pass follows, and it counts once, ev
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from asr.optim._frameworks import uncompiled
-from asr.optim.natural_gradient.layers import spliced_frames
+from asr.optim.natural_gradient.rows import Rows, SplicedRows, convolution_rows
 from asr.optim.natural_gradient.stack import Stack
-
-Splice = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -41,7 +40,6 @@ class Tap:
         self._stack = stack
         self._member = member
         self._recording = recording
-        self.watch = torch.compiler.disable(self._watch)
         hooks = self.layer.module._forward_hooks
         # It goes first, since another hook may replace the output.
         self.handle = self.layer.module.register_forward_hook(self, prepend=True, with_kwargs=True)
@@ -50,33 +48,35 @@ class Tap:
     def __call__(self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Any:
         return self.watch(args[0] if args else kwargs["input"], output)
 
-    def _watch(self, x: Tensor, output: Tensor, splice: Splice | None = None) -> Tensor:
-        """Return `output`, which the layer makes of `x`, or of `splice(x)`, and await its derivative."""
+    @uncompiled
+    def watch(self, x: Tensor, output: Tensor, dilation: int = 0) -> Tensor:
+        """Return the layer's `output` for `x`, and await its derivative. A `dilation` is that of `SplicedRows`."""
         weight = self.layer.weight
-        if not (output.requires_grad and weight.requires_grad):
+        if not (output.requires_grad and weight.requires_grad and output.numel()):
             return output
         self._stack.follow_weights()
         in_backward_pass = torch._C._current_graph_task_id() != -1
         if self.has_rows and weight.grad is None and not in_backward_pass:  # the model's own zero_grad has been called
             self._stack.clear(self._member)
             self.has_rows = False
+        real = self._given_mask(output) if self._recording.masks else None
+        return _Watched.apply(output, x.detach().to(output.dtype), partial(self._record, dilation, real))
+
+    def _given_mask(self, output: Tensor) -> Tensor | None:
         is_convolution = isinstance(self.layer.module, nn.Conv1d)
         frames_shape = (*output.shape[:-2], output.shape[-1]) if is_convolution else output.shape[:-1]
-        real = next((mask for mask in reversed(self._recording.masks) if mask.shape == frames_shape), None)
-        return _Watched.apply(output, x.detach().to(output.dtype), partial(self._record, splice, real))
+        return next((mask.flatten() for mask in reversed(self._recording.masks) if mask.shape == frames_shape), None)
 
-    def _record(self, splice: Splice | None, real: Tensor | None, x: Tensor, derivative: Tensor) -> None:
+    def _record(self, dilation: int, real: Tensor | None, x: Tensor, derivative: Tensor) -> None:
         module = self.layer.module
+        x = x.to(self._stack.dtype)
+        derivative = derivative.to(self._stack.dtype)
         if isinstance(module, nn.Conv1d):
-            x = spliced_frames(module, x)
+            inputs = convolution_rows(module, x)
             derivative = derivative.mT
-        elif splice is not None:
-            x = splice(x)
-        if real is not None:
-            real = real.reshape(-1)
-        for_update = self._recording.for_update
-        real = self._stack.outputs.add(self._member, derivative.reshape(-1, derivative.shape[-1]), real, for_update)
-        self._stack.inputs.add(self._member, x.reshape(-1, x.shape[-1]), real, for_update)
+        else:
+            inputs = SplicedRows(x, dilation) if dilation else Rows(x)
+        self._stack.add_frames(self._member, inputs, Rows(derivative), real, self._recording.for_update)
         self.has_rows = True
 
 
@@ -93,8 +93,10 @@ class _Watched(torch.autograd.Function):
     @uncompiled
     def backward(ctx: Any, derivative: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            ctx.record(x, derivative)
+        device = x.device.type
+        # Entering the context takes as long as a small layer's product, and few loops call `backward` under autocast.
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+            ctx.record(x, derivative.detach())
         return derivative, None, None
 
 
