@@ -15,7 +15,7 @@ from asr.cli import main
 from asr.compose import compose
 from asr.errors import UserError
 from asr.ops import use_kernels
-from asr.optim import Adam, Lamb, SgdMaxChange, Wrapped
+from asr.optim import Adam, Lamb, Muon, ScaledAdam, SgdMaxChange, Wrapped
 from asr.parallel import shards
 from asr.parallel.ranks import join
 from asr.parallel.settings import ParallelSettings
@@ -29,6 +29,8 @@ RULES = {
     "adam": lambda params: Adam(params, lr=0.1, weight_decay=0.1, **CAPS),
     "lamb": lambda params: Lamb(params, lr=0.1, **CAPS),
     "max_change": lambda params: SgdMaxChange(params, lr=0.2, momentum=0.9, cap_momentum=True, **CAPS),
+    "muon": lambda params: Muon(params, lr=0.1, ns_precision="float32", **CAPS),
+    "scaled_adam": lambda params: ScaledAdam(params, 2.0, 0.5, size_update_period=2, clipping_update_period=1, **CAPS),
     "torch": lambda params: Wrapped(params, torch.optim.RMSprop, lr=0.01, **CAPS),
 }
 SHAPES = (5, 7), (1, 3), (4, 6), (3,), (3, 3), ()  # uneven, and on some ranks empty

@@ -67,8 +67,8 @@ class Engine:
         self._staging: Tensor | None = None
         self._captured: list[object] = []  # a CUDA graph reads these for as long as it lives
 
-    def run(self, step: Step) -> Tensor:
-        """Take the step, and return the values of its report."""
+    def run(self, step: Step, clip_of: object) -> Tensor:
+        """Take the step, and return the values of its report. A kernel decides the clip, so `clip_of` is not used."""
         on_gpu = step.skipped_steps.is_cuda  # if not, this is Triton's interpreter
         capturing = on_gpu and torch.cuda.is_current_stream_capturing()
         if on_gpu and not capturing and (self._staging is None or self._staging.numel() < _CAPTURE_BYTES):

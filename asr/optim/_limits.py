@@ -1,6 +1,6 @@
 """Turns each tensor's sums of squares into the clip, the caps and the report, in float64 on the sums' device.
 
-Its twin in Triton is asr.ops.update.gpu_limits.
+Its twins are asr.ops.update.cpu_limits in numba, and asr.ops.update.gpu_limits in Triton.
 """
 
 from collections.abc import Callable

@@ -39,6 +39,8 @@ class Rule:
     """An update rule. A user's rule defines `direction`, and a built-in one `_many_directions`."""
 
     _moments: ClassVar[tuple[str, ...]] = ()  # the state that a built-in rule's kernels work on
+    _engines: ClassVar[dict[str, str]] = {"cpu": "asr.optim._fused_cpu", "gpu": "asr.optim._fused_gpu"}  # by body
+    _mixes_with_other_rules: ClassVar[bool] = True  # whether it may serve some parameter groups, and others the rest
     _is_built_in: ClassVar[bool] = False  # if so, it is right on shards, and keeps its state through a skipped step
 
     def __init_subclass__(cls) -> None:

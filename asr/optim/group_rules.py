@@ -24,10 +24,8 @@ def rule_class(rule: object) -> Any:
     if isinstance(rule, str):
         check_choice("rule", rule, *_BUILT_IN)
         return pkgutil.resolve_name(_BUILT_IN[rule])
-    if isinstance(rule, type) and issubclass(rule, Rule):
-        parameters = list(inspect.signature(rule).parameters)
-        if parameters[:1] != ["model"] and "optimizer_class" not in parameters:
-            return rule
+    if isinstance(rule, type) and issubclass(rule, Rule) and rule._mixes_with_other_rules:
+        return rule
     raise SettingError("rule", rule, f"one of {', '.join(_BUILT_IN)}, or a subclass of Pipeline with a `direction`")
 
 

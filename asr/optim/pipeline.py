@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,20 +14,20 @@ from torch.optim.optimizer import ParamsT
 
 from asr.errors import UserError, check_range
 from asr.ops import kernels
-from asr.optim import _limits, _saved_state, _stock
+from asr.optim import _limits, _stock
 from asr.optim._frameworks import UnscalesIfAsked, uncompiled
-from asr.optim._layout import Layout, Slot, members
+from asr.optim._groups import ParameterGroups
+from asr.optim._layout import Layout, members
 from asr.optim._rule import BOUNDS as BOUNDS
-from asr.optim._rule import Rule, widened
+from asr.optim._rule import widened
 from asr.optim._sharding import check_elementwise
 from asr.optim._step import Step
 from asr.optim.constraints import semi_orthogonal
-from asr.optim.group_rules import build_rule
 from asr.optim.report import StepReport
 from asr.parallel import shards
 
 
-class Pipeline(Rule, torch.optim.Optimizer):
+class Pipeline(ParameterGroups):
     """The base of every optimizer here, which gives any update rule the same clipping, caps and report.
 
     A step measures the gradient, clips it, computes the rule's direction, limits the change, applies it, and applies
@@ -52,7 +52,6 @@ class Pipeline(Rule, torch.optim.Optimizer):
 
     report: StepReport
     _step_supports_amp_scaling = UnscalesIfAsked()
-    _whole_model: ClassVar[tuple[str, ...]] = ("max_grad_norm", "max_change")  # no group can differ in these
 
     def __init__(
         self,
@@ -70,12 +69,9 @@ class Pipeline(Rule, torch.optim.Optimizer):
         self.check(defaults)
         self._constraints: list[tuple[list[Tensor], Callable[[Tensor], Tensor], int]] = []
         self._constrained_steps = 0  # counted on the host, skipped steps included, so that no step waits for a GPU
-        self._group_rules: dict[str, Rule] = {}  # by the name that a group holds under "rule"
         self._engine: Any = None
         self._checked_for_shards = False
         super().__init__(params, defaults)
-        if not self._layout.slots:
-            raise UserError("the optimizer got no parameters")
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device=self._layout.slots[0].param.device)
 
     def constrain(
@@ -91,70 +87,6 @@ class Pipeline(Rule, torch.optim.Optimizer):
             by_shape[weight.shape, weight.dtype].append(weight)
         self._constraints += [(alike, constraint, period) for alike in by_shape.values()]
 
-    @property
-    def layer_names(self) -> tuple[str, ...]:
-        """The name of each layer, in the order of the report's per-layer figures."""
-        return self._layout.layer_names
-
-    @property
-    def tensor_names(self) -> tuple[str, ...]:
-        """The name of each tensor, in the order of the report's trust ratios."""
-        return self._layout.tensor_names
-
-    @property
-    def layer_caps(self) -> tuple[float, ...]:
-        """The `max_change_per_layer` of each layer, which is the smallest among those of its tensors' groups."""
-        caps = [math.inf] * len(self.layer_names)
-        for slot in self._layout.slots:
-            caps[slot.layer] = min(caps[slot.layer], self.param_groups[slot.group]["max_change_per_layer"])
-        return tuple(caps)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if param_group.get("rule") is not None and "rule" not in self.defaults:
-            param_group = self._with_own_rule(param_group)
-        group = {**(self.param_groups[0] if self.param_groups else self.defaults), **param_group}
-        self._group_rule(param_group).check({**self.defaults, **param_group})
-        self._check_whole_model([*self.param_groups[:1], group])
-        super().add_param_group({**{name: group[name] for name in self._whole_model}, **param_group})
-        try:
-            layout = Layout.of(self.param_groups)
-            self._group_rule(param_group)._check_group(self.param_groups[-1])
-            self._check_parameters(layout)
-        except UserError:
-            self.param_groups.pop()
-            raise
-        self._layout = layout
-
-    def _with_own_rule(self, param_group: dict[str, Any]) -> dict[str, Any]:
-        """Return the group with its rule's name, and that rule's defaults for the settings that this class lacks."""
-        name, rule = build_rule({**self.defaults, **param_group})
-        foreign = [key for key in rule._whole_model if key not in self._whole_model]
-        for key in param_group.keys() & foreign:
-            raise UserError(f"{key} spans all parameter groups, so it needs {rule._rule_name()} as the optimizer")
-        if type(self._group_rules.setdefault(name, rule)) is not type(rule):
-            raise UserError(f"rule: two different classes are called {name}, so rename one")
-        lacking = {key: value for key, value in rule.defaults.items() if key not in (*self.defaults, *foreign)}
-        return {**lacking, **param_group, "rule": name}
-
-    def _group_rule(self, group: dict[str, Any]) -> Rule:
-        return self._group_rules[group["rule"]] if group.get("rule") in self._group_rules else self
-
-    def _slot_rule(self, slot: Slot) -> Rule:
-        """Return the rule that updates one parameter."""
-        group = self.param_groups[slot.group]
-        whole = self._layout.slots[slot.number].param
-        return self._group_rule(group)._rule_for(whole, self.tensor_names[slot.number], group)
-
-    def _check_whole_model(self, groups: list[dict[str, Any]]) -> None:
-        for name in self._whole_model:
-            if any(group[name] != groups[0][name] for group in groups):
-                raise UserError(
-                    f"{name} spans all parameter groups, so they cannot differ in it: set it on the optimizer"
-                )
-
-    def _check_parameters(self, layout: Layout) -> None:
-        """Raise `UserError` if the rule cannot update one of the parameters."""
-
     @uncompiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -169,7 +101,7 @@ class Pipeline(Rule, torch.optim.Optimizer):
         """Change the weights and write the report. The constraints are not applied."""
         engine = self._fused_engine(step)
         if engine is not None:
-            values = engine.run(step)
+            values = engine.run(step, self._clip)
             torch.autograd.graph.increment_version([slot.param for slot in step.active])
         else:
             values = _stock.run(step, self._slot_rule, self._clip, self._directions)
@@ -247,13 +179,13 @@ class Pipeline(Rule, torch.optim.Optimizer):
         """Return the fused kernels' engine if it is chosen, all groups' rules share one, and it covers every tensor."""
         if not self._moments or not step.active or step.device.type not in kernels.FUSED_MODULES:
             return None
-        if any(rule._moments != self._moments for rule in self._group_rules.values()):
+        if any((rule._moments, rule._engines) != (self._moments, self._engines) for rule in self._group_rules.values()):
             return None
         body = kernels.body_name("optimizer", step.device)
-        if body == "stock":
+        if body not in self._engines:
             return None
         if self._engine is None:
-            self._engine = importlib.import_module(f"asr.optim._fused_{body}").Engine(self._moments)
+            self._engine = importlib.import_module(self._engines[body]).Engine(self._moments)
         subclasses = set(map(type, step.gradients)) - {Tensor}
         if subclasses:
             raise UserError(f"the optimizer cannot take the norm of a {subclasses.pop().__name__}: pass plain tensors")
@@ -278,70 +210,22 @@ class Pipeline(Rule, torch.optim.Optimizer):
             self.report.constraint_change.copy_(torch.linalg.vector_norm(torch.stack(changes)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state. The per-element state of a DTensor is a DTensor, as in torch's optimizers."""
-        saved = super().state_dict()
-        if self._layout.sharding is not None:
-            states = saved["state"]
-            for key, param in _saved_state.params_by_key(saved, self.param_groups):
-                if key in states:
-                    state = states[key]
-                    states[key] = {name: _saved_state.distributed_like(value, param) for name, value in state.items()}
-        return {**saved, "skipped_steps": self.skipped_steps.clone(), "constrained_steps": self._constrained_steps}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state of this class, or of the matching torch.optim class. Bounds that it lacks stay as they are.
-
-        The state of a DTensor may be given as a whole, plain tensor.
-        """
-        loaded: dict[str, Any] = {}
-
-        def complete(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            mine = self.param_groups
-            theirs = given["param_groups"]
-            if len(mine) != len(theirs):
-                raise ValueError(f"the state has {len(theirs)} parameter groups, and this optimizer has {len(mine)}")
-            groups = []
-            for own, saved in zip(mine, theirs, strict=True):
-                if own.get("rule") != saved.get("rule"):
-                    raise ValueError(f"a saved group's rule is {saved.get('rule')}, and not {own.get('rule')}")
-                rule = self._group_rule(own)
-                groups.append({**own, **rule._adopt(saved)})
-                rule.check(groups[-1])
-            loaded.update(given, param_groups=groups)
-            return loaded
-
-        def restore(_: object) -> None:
-            # torch has cast the state to each parameter's dtype, which would round a bf16 model's moments.
-            slots = {id(slot.param): slot for slot in self._layout.slots}
-            for key, param in _saved_state.params_by_key(loaded, self.param_groups):
-                state = loaded["state"].get(key)
-                if state:
-                    slot = slots[id(param)]
-                    own = {name: _saved_state.local_part(value, param) for name, value in state.items()}
-                    group = self.param_groups[slot.group]
-                    self.state[param] = self._slot_rule(slot)._restored_state(shards.local(param), group, own)
-            self._load_whole_model_state(loaded)
-
-        # Ours are the innermost hooks, so that a user's own hooks see and change what they would in torch.
-        with self.register_load_state_dict_pre_hook(complete), self.register_load_state_dict_post_hook(restore, True):
-            super().load_state_dict(state_dict)
+        counts = {"skipped_steps": self.skipped_steps.clone(), "constrained_steps": self._constrained_steps}
+        return {**super().state_dict(), **counts}
 
     def _load_whole_model_state(self, saved: dict[str, Any]) -> None:
-        """Take from a state dict what belongs to no single parameter."""
         self.skipped_steps.fill_(saved.get("skipped_steps", 0))
         self._constrained_steps = saved.get("constrained_steps", 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("skipped_steps", "_constraints", "_constrained_steps", "_group_rules")
+        own = ("skipped_steps", "_constraints", "_constrained_steps")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self).setdefault("_group_rules", {})  # a pickle from before groups had rules lacks it
         if "_constraints" in state and "_constrained_steps" not in state:  # pickled before constraints had a period
             self._constraints = [(weights, constraint, 1) for weights, constraint in state["_constraints"]]
             self._constrained_steps = 0
-        self._layout = Layout.of(self.param_groups)
         self._engine = None
         self._checked_for_shards = False
 

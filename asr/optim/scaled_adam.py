@@ -1,7 +1,7 @@
 """ScaledAdam, the optimizer of icefall's Zipformer."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,22 +13,10 @@ from asr.ops.update import tables
 from asr.optim import _limits
 from asr.optim._median_clipping import MedianClipping
 from asr.optim._rule import Alike
+from asr.optim._scales import SCALE_STATE, update_scales
 from asr.optim._step import Step
 from asr.optim.adam import check_betas
 from asr.optim.pipeline import Pipeline
-
-# One number for each tensor. The two sums cover the steps since its scale was last updated.
-_SCALE_STATE = ("param_rms", "scale_grad_sum", "scale_grad_square_sum", "scale_exp_avg_sq")
-_LARGEST_SCALE_GRADIENT = 1e18  # whose square float32 still holds
-_LARGEST_SCALE_STEP = 0.1
-
-
-class Factors(NamedTuple):
-    """For each tensor, the factors in its step before momentum: gain * g / (correction * √v + eps) + shrink * w."""
-
-    gain: Tensor
-    correction: Tensor
-    shrink: Tensor
 
 
 class ScaledAdam(Pipeline):
@@ -53,6 +41,8 @@ class ScaledAdam(Pipeline):
         **bounds: The bounds of `Pipeline`.
     """
 
+    _moments = ("exp_avg", "exp_avg_sq")
+    _engines: ClassVar[dict[str, str]] = {"cpu": "asr.optim._fused_scaled_adam"}
     _whole_model = (*Pipeline._whole_model, "clipping_scale", "clipping_update_period")
 
     def __init__(
@@ -94,23 +84,21 @@ class ScaledAdam(Pipeline):
 
     def init(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-        return moments | {name: weight.new_zeros(()) for name in _SCALE_STATE}
+        return moments | {name: weight.new_zeros(()) for name in SCALE_STATE}
 
     def _clip(self, step: Step, gradient_sums: Tensor) -> _limits.Clip:
         clip = super()._clip(step, gradient_sums)
         settings = self.param_groups[0]
         if settings["clipping_scale"] == math.inf or not step.active:
             return clip
-        zero = gradient_sums.new_zeros((), dtype=torch.float32)  # for the tensors of a group with another rule
+        zero = gradient_sums.new_zeros((), dtype=torch.float32)  # a tensor with another rule is left out of the norm
         rms = torch.stack([state.get("param_rms", zero) for state in step.states]).double()
-        scalar_weights = [
-            self.param_groups[slot.group]["scalar_lr_scale"] * ("param_rms" in state)
-            if step.layout.slots[slot.number].param.numel() == 1
-            else math.nan
-            for slot, state in zip(step.active, step.states, strict=True)
-        ]
-        weights = to_device(torch.tensor(scalar_weights, dtype=torch.float64), step.device)
-        weights = torch.where(weights.isnan(), rms, weights)
+        scalar_weights = torch.full((len(step.active),), math.nan, dtype=torch.float64)
+        for row, (slot, state) in enumerate(zip(step.active, step.states, strict=True)):
+            if "param_rms" in state and step.layout.slots[slot.number].param.numel() == 1:
+                scalar_weights[row] = self.param_groups[slot.group]["scalar_lr_scale"]
+        scalar_weights = to_device(scalar_weights, step.device)
+        weights = torch.where(scalar_weights.isnan(), rms, scalar_weights)
         norm = (weights.square() * gradient_sums[:, 0]).sum().sqrt() * clip.factor
         period = settings["clipping_update_period"]
         factor = self._median_clipping.factor(norm, clip.finite, settings["clipping_scale"], period)
@@ -161,38 +149,3 @@ class ScaledAdam(Pipeline):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_median_clipping": self._median_clipping}
-
-
-def update_scales(
-    group: dict[str, Any], states: list[dict[str, Any]], sizes: list[int], sums: Tensor, finite: Tensor
-) -> Factors:
-    """Update what each tensor's state holds of its scale, and return the factors of its step.
-
-    The states' `step` already counts this step. `sizes` are the whole tensors' numbers of elements. `sums` has a row
-    for each whole tensor: the sum of its squared weights, and that of its weights times their clipped gradients.
-    """
-    lr, beta2, period = group["lr"], group["betas"][1], group["size_update_period"]
-    size = to_device(torch.tensor(sizes), sums.device)
-    is_scalar = size == 1
-    steps = torch.stack([state["step"] for state in states]).double().clamp(min=1)
-    held = [state[name] for name in _SCALE_STATE for state in states]
-    before = torch.stack(held).double().view(len(_SCALE_STATE), -1)
-    rms, total, square_total, mean_square = before
-
-    ends_period = steps % period == 0
-    rms = (sums[:, 0] / size.clamp(min=1)).sqrt().where(ends_period | (steps == 1), rms)
-    scale_gradient = sums[:, 1].nan_to_num().clamp(-_LARGEST_SCALE_GRADIENT, _LARGEST_SCALE_GRADIENT)
-    total = total + scale_gradient
-    square_total = square_total + scale_gradient.square()
-
-    updates_scale = ends_period & (steps > 1) & ~is_scalar & finite
-    mean_square = mean_square.lerp(square_total / period, 1 - beta2**period).where(updates_scale, mean_square)
-    square_correction = 1 - beta2**steps
-    shrink = lr * group["scalar_lr_scale"] * square_correction.sqrt() * total / (mean_square.sqrt() + group["eps"])
-    shrink = shrink.where(rms >= group["param_min_rms"], 0).clamp(-_LARGEST_SCALE_STEP, _LARGEST_SCALE_STEP)
-    shrink = shrink.maximum(1 - group["param_max_rms"] / rms).where(updates_scale, 0)
-
-    after = torch.stack([rms, total.where(~ends_period, 0), square_total.where(~ends_period, 0), mean_square])
-    torch._foreach_copy_(held, after.where(finite, before).to(held[0]).flatten().unbind())
-    gain = lr * rms.clamp(min=group["param_min_rms"]).where(~is_scalar, group["scalar_lr_scale"])
-    return Factors(gain, square_correction.rsqrt().where(square_correction < 0.99, 1), shrink)

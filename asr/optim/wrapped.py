@@ -36,6 +36,8 @@ class Wrapped(Pipeline):
         **arguments: The bounds of `Pipeline`, and the arguments of that class.
     """
 
+    _mixes_with_other_rules = False
+
     def __init__(self, params: ParamsT, optimizer_class: type[torch.optim.Optimizer], **arguments: Any) -> None:
         closure = inspect.signature(optimizer_class.step).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
@@ -79,9 +81,6 @@ class Wrapped(Pipeline):
 
     def _describe(self, group: dict[str, Any], **rule: float) -> tables.Group:
         return super()._describe(group)._replace(lr=1.0)  # the inner step already includes the learning rate
-
-    def _with_own_rule(self, param_group: dict[str, Any]) -> dict[str, Any]:
-        raise UserError(f"rule: {self._class.__name__} updates all groups itself. Use an optimizer of asr.optim.")
 
     def _directions(self, step: Step, batches: list[Batch], finite: Tensor) -> list[Tensor]:
         gradients = in_step_order(batches, [batch.gradients for batch in batches])

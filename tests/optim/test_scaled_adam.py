@@ -52,7 +52,7 @@ def restated(thetas, gradients_by_step, rates, period, clipping_period):
 
 @pytest.mark.parametrize(
     ("dtype", "steps", "period", "clipping_period", "peak", "tolerance"),
-    [
+    [  # float32 takes the fused kernels, and float64 stock torch
         (torch.float32, 45, 4, 15, 0.05, 2e-5),
         (torch.float64, 12, 1, 5, 2.0, 1e-9),
         pytest.param(torch.float64, 240, 4, 100, 0.05, 1e-9, marks=pytest.mark.slow),

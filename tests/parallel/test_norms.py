@@ -17,7 +17,7 @@ def test_two_ranks_that_hold_squares_of_5_and_4_report_3():
 
 @pytest.mark.slow
 def test_uneven_empty_and_replicated_shards_step_as_whole_tensors_do():
-    engines = {"numba": list(jobs.RULES), "torch": ["adam", "lamb", "max_change"]}
+    engines = {"numba": list(jobs.RULES), "torch": ["adam", "lamb", "max_change", "scaled_adam"]}
     if importlib.util.find_spec("triton") and not torch.cuda.is_available():  # the kernels, in the interpreter
         engines["triton"] = ["lamb"]
     expected = {rule: jobs.four_steps(rule) for rule in jobs.RULES}
@@ -25,5 +25,6 @@ def test_uneven_empty_and_replicated_shards_step_as_whole_tensors_do():
         assert len(results) >= 7
         for (engine, rule), (found, collectives) in results.items():
             torch.testing.assert_close(found, expected[rule], rtol=1e-5, atol=1e-6, msg=f"{engine} {rule}: {{}}".format)
-            knows_of_skip = engine == "numba" and rule != "torch"  # only these kernels read the norm on the host
-            assert collectives == (7 if knows_of_skip else 8)  # two a step
+            is_numba = engine == "numba" and rule not in ("torch", "muon")
+            a_step = 3 if rule == "scaled_adam" or (is_numba and rule == "max_change") else 2
+            assert collectives == 3 * a_step + (1 if is_numba else a_step)  # these kernels end a skipped step early

@@ -19,6 +19,11 @@ def test_torch_works_on_it_and_programs_wait_for_each_other():
     pytest_on_simulated_gpu(f"{FOLDER}/checks_torch.py", f"{FOLDER}/checks_waiting.py")
 
 
+@pytest.mark.slow
+def test_rules_in_stock_torch_do_not_wait_for_it():
+    pytest_on_simulated_gpu(f"{FOLDER}/checks_optimizers.py")
+
+
 def hip_version_and_whether_a_kernel_hangs():
     launch = "from simulated_gpu.checks_faults import *; print(flush=True); doubled(torch.ones(1, device=CUDA))"
     with subprocess.Popen([sys.executable, "-P", "-c", launch], stdout=subprocess.PIPE) as child:

@@ -19,6 +19,8 @@ _RUN = 2048  # elements summed in float32 before the sum moves to float64
 
 # Sums may be reordered, which vectorises them; NaN and infinity keep their meaning.
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# The same, but each product is rounded before it is added, as in torch.
+_unfused = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc"})
 # No reordering: g * unscale * clip must not become g * (unscale * clip), which can underflow.
 _exact = numba.njit(cache=True, nogil=True, error_model="numpy")
 f32 = np.float32
@@ -140,8 +142,8 @@ def _adam_direction(tensor: NDArray, start: int, group: NDArray, step: float, ou
 
 
 @_kernel
-def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32) -> tuple[float, float]:
-    """Update one block of the momentum buffer, and return the sums of squares of the direction and of the weights.
+def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip: f32) -> float:
+    """Update one block of the momentum buffer, and return the sum of squares of the direction.
 
     One loop does both, since SGD does so little with an element that reading it twice would be noticeably slower.
     """
@@ -157,24 +159,22 @@ def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip
     keep = f32(0) if is_first_step else momentum
     take = f32(1) if is_first_step else f32(1 - group[t.DAMPENING])
     direction_squares = 0.0
-    weight_squares = 0.0
     for first in range(0, weights.size, _RUN):
         run_weights = weights[first : first + _RUN]
         run_gradient = gradient[first : first + _RUN]
         run_buffer = buffer[first : first + _RUN]
         direction_part = f32(0)
-        weight_part = f32(0)
         for i in range(run_weights.size):
-            direction = _clipped(run_gradient[i], unscale, bound, clip, largest) + decay * run_weights[i]
+            direction = _clipped(run_gradient[i], unscale, bound, clip, largest)
+            if decay:  # otherwise the weights need not be read
+                direction += decay * run_weights[i]
             if momentum:
                 updated = keep * run_buffer[i] + take * direction
                 run_buffer[i] = updated
                 direction = gradient_factor * direction + buffer_factor * updated
             direction_part += direction * direction
-            weight_part += run_weights[i] * run_weights[i]
         direction_squares += float(direction_part)
-        weight_squares += float(weight_part)
-    return direction_squares, weight_squares
+    return direction_squares
 
 
 @_exact
@@ -209,7 +209,10 @@ def _sgd_direction(tensor: NDArray, start: int, group: NDArray, unscale: f32, cl
 def advance(
     blocks: NDArray, sums: NDArray, tensors: NDArray, groups: NDArray, adam: bool, unscale: float, clip: float
 ) -> None:
-    """Update the moments, and store in `sums` each block's sums of squares of the direction and of the weights."""
+    """Update the moments, and store in `sums` each block's sums of squares of the direction and of the weights.
+
+    For SGD the latter is 0, and `apply` measures it.
+    """
     scratch = np.empty(BLOCK, f32)
     # Going backward starts on the blocks that `measure` left in the cache, and ends where `apply` starts.
     for b in range(len(blocks) - 1, -1, -1):
@@ -223,18 +226,47 @@ def advance(
             sums[b, 0] = _squares(scratch[: weights.size])
             sums[b, 1] = _squares(weights)
         else:
-            sums[b, 0], sums[b, 1] = _advance_sgd(tensor, start, group, f32(unscale), f32(clip))
-            if not (_fits_float32(sums[b, 0]) and _fits_float32(sums[b, 1])):
+            sums[b, 0] = _advance_sgd(tensor, start, group, f32(unscale), f32(clip))
+            sums[b, 1] = 0
+            if not _fits_float32(sums[b, 0]):
                 direction = _sgd_direction(tensor, start, group, f32(unscale), f32(clip), scratch)
                 sums[b, 0] = _squares(direction[: weights.size])
-                sums[b, 1] = _squares(weights)
+
+
+@_unfused
+def _subtract(weights: NDArray, direction: NDArray, step_size: f32) -> float:
+    """Subtract one block's step from its weights, and return the sum of squares that they had before."""
+    total = 0.0
+    for first in range(0, weights.size, _RUN):
+        run_weights = weights[first : first + _RUN]
+        run_direction = direction[first : first + _RUN]
+        part = f32(0)
+        for i in range(run_weights.size):
+            weight = run_weights[i]
+            part += weight * weight
+            run_weights[i] = weight - step_size * run_direction[i]
+        total += float(part)
+    return total
+
+
+@_exact
+def _squares_before_step(weights: NDArray, direction: NDArray, step_size: f32) -> float:
+    """Return in float64 the sum of squares that the weights had before `_subtract`, up to the step's rounding."""
+    total = 0.0
+    for i in range(weights.size):
+        total += np.float64(weights[i] + step_size * direction[i]) ** 2
+    return total
 
 
 @_exact
 def apply(
-    blocks: NDArray, factors: NDArray, tensors: NDArray, groups: NDArray, adam: bool, unscale: float, clip: float
-) -> None:
-    """Subtract the step from the weights. A block's `factors` are its step size and a factor for its momentum."""
+    blocks: NDArray, sums: NDArray, tensors: NDArray, factors: NDArray, groups: NDArray, adam: bool, unscale: float,
+    clip: float,
+) -> None:  # fmt: skip
+    """Subtract the step from the weights. A tensor's `factors` are its step size and a factor for its momentum.
+
+    Column 1 of `sums` gets each block's sum of squares of the weights before the step.
+    """
     scratch = np.empty(BLOCK, f32)
     for b in range(len(blocks)):
         tensor = tensors[blocks[b, 0]]
@@ -246,14 +278,26 @@ def apply(
             direction = scratch
         else:
             direction = _sgd_direction(tensor, start, group, f32(unscale), f32(clip), scratch)
-        step_size = f32(factors[b, 0])
-        for i in range(weights.size):
-            weights[i] -= step_size * direction[i]
-        momentum_factor = f32(factors[b, 1])
+        step_size = f32(factors[blocks[b, 0], 0])
+        sums[b, 0] = 0
+        sums[b, 1] = _subtract(weights, direction, step_size)
+        if not _fits_float32(sums[b, 1]):
+            sums[b, 1] = _squares_before_step(weights, direction, step_size)
+        momentum_factor = f32(factors[blocks[b, 0], 1])
         if momentum_factor != 1:
             buffer = _block(tensor, t.FIRST_MOMENT, start)
             for i in range(buffer.size):
                 buffer[i] *= momentum_factor
+
+
+@_exact
+def add_up(blocks: NDArray, sums: NDArray, tensors: int) -> NDArray:
+    """Add up the two sums of each block into those of its tensor."""
+    totals = np.zeros((tensors, 2))
+    for b in range(len(blocks)):
+        totals[blocks[b, 0], 0] += sums[b, 0]
+        totals[blocks[b, 0], 1] += sums[b, 1]
+    return totals
 
 
 @_exact

@@ -69,6 +69,7 @@ class NaturalGradientSgd(SgdMaxChange):
     loss_scale: float = 1.0
     process_group: Any = None
     _pass = _Pass()
+    _mixes_with_other_rules = False  # the gradients that it hands on already include the learning rate
 
     def __init__(
         self,
