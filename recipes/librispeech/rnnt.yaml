@@ -34,7 +34,7 @@ train:
   stop_wer: 5.8
   global_batch: 1024
   pass_utterances: 256
-  buckets: 6
+  buckets: 1
   max_seconds: 16.7
   ema_decay: 0.999
   ema_warmup: false

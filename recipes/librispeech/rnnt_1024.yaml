@@ -6,5 +6,5 @@ defaults:
 
 model: {init_scale: 0.5}
 schedule: {warmup_epochs: 3, hold_epochs: 17, decay: 0.9037}
-train: {global_batch: 1024, buckets: 1, ema_decay: 0.992}
+train: {global_batch: 1024, ema_decay: 0.992}
 tuned: {lamb: 0.007447, lamb_betas: [0.9, 0.999]}

@@ -6,5 +6,5 @@ defaults:
 
 model: {init_scale: 0.5}
 schedule: {warmup_epochs: 5, hold_epochs: 26, decay: 0.92}
-train: {global_batch: 1536, buckets: 1, ema_decay: 0.995}
+train: {global_batch: 1536, ema_decay: 0.995}
 tuned: {lamb: 0.0072, lamb_betas: [0.9, 0.999]}

@@ -6,5 +6,5 @@ defaults:
 
 model: {init_scale: 0.5}
 schedule: {warmup_epochs: 6, hold_epochs: 33, decay: 0.939}
-train: {global_batch: 2048, buckets: 1, ema_decay: 0.995}
+train: {global_batch: 2048, ema_decay: 0.995}
 tuned: {lamb: 0.007, lamb_betas: [0.9, 0.999]}

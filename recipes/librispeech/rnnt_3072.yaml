@@ -6,5 +6,5 @@ defaults:
 
 model: {init_scale: 0.35}
 schedule: {warmup_epochs: 9, hold_epochs: 40, decay: 0.94}
-train: {global_batch: 3072, buckets: 1, ema_decay: 0.985}
+train: {global_batch: 3072, ema_decay: 0.985}
 tuned: {lamb: 0.009, lamb_betas: [0.9, 0.995]}

@@ -6,5 +6,5 @@ defaults:
 
 model: {init_scale: 0.5}
 schedule: {warmup_epochs: 16, hold_epochs: 40, decay: 0.97}
-train: {global_batch: 6144, buckets: 1, ema_decay: 0.96, epochs: 130}
+train: {global_batch: 6144, ema_decay: 0.96, epochs: 130}
 tuned: {lamb: 0.014, lamb_betas: [0.82, 0.98]}

@@ -11,6 +11,8 @@ from released.stored_runs import STEPS, STOP_STEP
 
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
 each_stored_run = pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+# A new run gets the corrected value of these settings, and a stored run keeps its own.
+CORRECTED_SINCE = {"lstm": ["train.buckets=6"]}
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +70,7 @@ def test_a_finished_run_is_left_as_it_is(stored, asr_command):
 @each_stored_run
 def test_the_old_command_still_takes_the_same_first_steps(stored, asr_command):
     with stored_runs.stop_after(3):
-        status, _, err = asr_command(*stored_runs.command(stored.name))
+        status, _, err = asr_command(*stored_runs.command(stored.name), *CORRECTED_SINCE.get(stored.name, []))
     assert status == 1 and "checkpoint after step 3" in err, err
     assert_same_curves(stored_runs.curves(Path("run"), range(1, 4)), expected_of(stored)["first_steps"])
     now = torch.load("run/checkpoints/step-000000003.pt")["model"]
