@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torchaudio.functional import create_dct
 
-from asr.errors import SettingError, check_fields, check_range
+from asr.errors import SettingError, check_choice, check_fields, check_range
+from asr.models.deltas import Deltas
 from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings
 from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean
 from asr.models.tdnnf import Subsampler, TdnnfLayer
@@ -152,7 +150,7 @@ class EncoderChainModel(ChainModel):
 class TdnnfChain:
     """Kaldi's TDNN-F chain model (Povey et al., 2018), which outputs one frame for every three feature frames.
 
-    The defaults are those of Kaldi's AISHELL s10 recipe, except for `cepstra`.
+    The defaults are those of Kaldi's AISHELL s10 recipe, except for `cepstra`, `deltas` and `constraint_period`.
 
     Attributes:
         width: The number of channels of each TDNN-F layer, and of each head's hidden layer.
@@ -170,6 +168,11 @@ class TdnnfChain:
             1 ± 2 × dropout.
         dropout_start: Dropout starts to rise from 0 at this fraction of training.
         dropout_peak: Dropout peaks at this fraction of training, and is back at 0 by the end.
+        deltas: The deltas that a model with `channels` of 0 takes. `regression` is Kaldi's add-deltas, as in the s10
+            recipe: the slope over ±2 frames, and the slope of that. `differences` are those of nnet3's delta layer:
+            x[t+1] - x[t-1], and x[t+2] - 2x[t] + x[t-2].
+        constraint_period: The semi-orthogonal constraint follows one optimizer step in this many. Kaldi's s10 recipe
+            has 2.
     """
 
     width: int = 1024
@@ -182,12 +185,15 @@ class TdnnfChain:
     dropout: float = 0.5
     dropout_start: float = 0.2
     dropout_peak: float = 0.5
+    deltas: str = "differences"
+    constraint_period: int = 1
 
     family: ClassVar[str] = "chain"
     subsampling: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
-        check_fields(self, "width bottleneck head_bottleneck", 1)
+        check_fields(self, "width bottleneck head_bottleneck constraint_period", 1)
+        check_choice("deltas", self.deltas, "differences", "regression")
         check_fields(self, "channels full_rate_layers", 0)
         check_range("dropout", self.dropout, 0, 0.5)
         check_range("dropout_start", self.dropout_start, 0, 1, below=True)
@@ -212,30 +218,6 @@ class TdnnfChain:
         return TdnnfChainModel(self, bins, pdfs, xent_pdfs)
 
 
-class Deltas(nn.Module):
-    """Appends Kaldi's two differences to each frame: x[t+1] - x[t-1], and x[t+2] - 2x[t] + x[t-2].
-
-    Args:
-        bins: The number of log-mel values in each frame.
-        cepstra: Whether the frames are turned into cepstra first.
-    """
-
-    dct: Tensor | None
-
-    def __init__(self, bins: int, cepstra: bool) -> None:
-        super().__init__()
-        self.register_buffer("dct", create_dct(bins, bins, "ortho") if cepstra else None, persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.dct is not None:
-            with torch.autocast(x.device.type, enabled=False):
-                x = x @ self.dct
-        padded = F.pad(x, (0, 0, 2, 2))
-        first = padded[:, 3:-1] - padded[:, 1:-3]
-        second = padded[:, 4:] - 2 * x + padded[:, :-4]
-        return torch.cat([x, first, second], 2)
-
-
 class TdnnfChainModel(ChainModel):
     """The chain model that `TdnnfChain` describes. It takes raw log-mel features.
 
@@ -253,7 +235,7 @@ class TdnnfChainModel(ChainModel):
         super().__init__()
         self.settings = settings
         width = settings.width
-        self.deltas = nn.Identity() if settings.channels else Deltas(bins, settings.cepstra)
+        self.deltas = None if settings.channels else Deltas(bins, settings.cepstra, settings.deltas)
         self.input_norm = MaskedBatchNorm(bins if settings.channels else 3 * bins)
         if settings.channels:
             self.input: nn.Module = Subsampler(bins, settings.channels, width, settings.subsampling)
@@ -270,7 +252,10 @@ class TdnnfChainModel(ChainModel):
         # The layers' mode decides, since train.rank_invariant turns them off and leaves the model itself training.
         dropout = settings.dropout_at(progress) if self.layers.training else 0.0
         x, mask = remove_mean(features, lengths)
-        x = self.input(self.input_norm(self.deltas(x * mask), mask))
+        x = x * mask
+        if self.deltas is not None:
+            x = self.deltas(x, mask)
+        x = self.input(self.input_norm(x, mask))
         if settings.channels:
             mask = mask[:, ::factor].contiguous()
         x = self.norm(x, mask, relu=True, dropout=dropout)

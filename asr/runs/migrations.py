@@ -25,6 +25,7 @@ Record = dict[str, Any]
 ADDED_KEYS: dict[str, Record] = {
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
     "asr.optim.SgdMaxChange": {"l2": 0.0},
+    "asr.models.chain.TdnnfChain": {"deltas": "differences", "constraint_period": 1},
 }
 
 # The entries that a checkpoint of version 1 may lack. Without a precision, the trainer goes by the device.

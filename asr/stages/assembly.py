@@ -45,7 +45,8 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
     trained = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
     optimizer = settings.optim.build(trained, model)
     semi_orthogonal: list[torch.Tensor] = getattr(model, "semi_orthogonal_weights", list)()
-    optimizer.constrain(weight for weight in semi_orthogonal if weight.requires_grad)
+    period = getattr(settings.model, "constraint_period", 1)
+    optimizer.constrain((weight for weight in semi_orthogonal if weight.requires_grad), period=period)
     dataset = _training_set(context, lang)
     if settings.train.rank_invariant:
         front_end = TrainingFrontEnd.without_randomness(settings.features)

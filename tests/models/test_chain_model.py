@@ -2,6 +2,7 @@ import pytest
 import torch
 import torchaudio
 from lfmmi_support import small_lang
+from scipy.ndimage import correlate1d
 from support import assert_close
 
 from asr.criteria.lfmmi import LfmmiCriterion, LfmmiLoss
@@ -11,7 +12,11 @@ from asr.ops.lfmmi import reference
 from asr.optim import Adam
 
 TINY = dict(width=12, bottleneck=4, head_bottleneck=6, dilations=(0, 1, 2))
-FRONT_ENDS = [dict(full_rate_layers=1), dict(full_rate_layers=0, channels=2)]
+FRONT_ENDS = [
+    dict(full_rate_layers=1),
+    dict(full_rate_layers=1, deltas="regression"),
+    dict(full_rate_layers=0, channels=2),
+]
 
 
 def test_the_default_is_kaldis_s10_in_size_constraints_and_context():
@@ -93,5 +98,19 @@ def test_cepstra_are_torchaudios():
     mfcc = torchaudio.transforms.MFCC(n_mfcc=40, log_mels=True, melkwargs=options)
     log_mels = (mfcc.MelSpectrogram(audio) + 1e-6).log().mT
     for cepstra, expected in (True, mfcc(audio).mT), (False, log_mels):
-        found = TdnnfChain(width=8, cepstra=cepstra).build(40, 4, 0).deltas(log_mels)
+        found = (
+            TdnnfChain(width=8, cepstra=cepstra).build(40, 4, 0).deltas(log_mels, torch.ones_like(log_mels[..., :1]))
+        )
         torch.testing.assert_close(found[..., :40], expected, atol=1e-4, rtol=0)
+
+
+def test_regression_deltas_are_those_of_kaldis_add_deltas():
+    # These are the filters of add-deltas --delta-order=2 --delta-window=2, which repeats the frames at both ends.
+    filters = [[1.0], [-0.2, -0.1, 0, 0.1, 0.2], [0.04, 0.04, 0.01, -0.04, -0.1, -0.04, 0.01, 0.04, 0.04]]
+    lengths = torch.tensor([12, 7, 3, 1])
+    mask = (torch.arange(12) < lengths[:, None])[:, :, None].float()
+    features = torch.randn(4, 12, 5) * mask
+    found = TdnnfChain(width=8, deltas="regression").build(5, 4, 0).deltas(features, mask)
+    for row, length in enumerate(lengths):
+        parts = [correlate1d(features[row, :length].numpy(), each, axis=0, mode="nearest") for each in filters]
+        assert_close(found[row, :length], torch.cat([torch.from_numpy(part) for part in parts], 1))

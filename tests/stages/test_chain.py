@@ -133,3 +133,8 @@ def test_letters_spell_the_words_of_an_outside_text(run, tmp_path):
     assert words.read_text().split()[2:-6:2] == ["GO", "NO", "NOW", "ONE", "TWO"]
     assert "3 words in 6 letters" in err and "QUIZ (1×)" in err
     assert "lm.arpa: nothing is not a file" in run("lm.arpa=nothing", status=2, exp="other")
+
+
+def test_the_models_constraint_period_reaches_the_optimizer(run, tmp_path):
+    run("model.constraint_period=3", "train.max_steps=5", "--stop-stage=train")
+    assert [step for step, change in scalars(tmp_path / "run")["change/constraint"] if change] == [1, 4]
