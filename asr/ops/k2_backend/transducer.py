@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import k2
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _LM_ONLY_SCALE = 0.25  # icefall's smoothing of the simple loss
@@ -33,6 +34,12 @@ def pruned_loss(
     enc_logits: Tensor, pred_logits: Tensor, width: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the (B) losses over `width` labels in each frame, and those of the additive joint that picks them."""
+    # With fewer columns than `width`, k2 prints a warning at each step, and with none it fails.
+    missing = width - targets.shape[1]
+    if missing > 0:
+        targets = F.pad(targets, (0, missing))
+        pred = F.pad(pred, (0, 0, 0, missing))
+        pred_logits = F.pad(pred_logits, (0, 0, 0, missing))
     lattice = _lattice(targets, frames, labels, monotonic)
     with torch.autocast(enc.device.type, enabled=False):
         simple, (by_label, by_blank) = k2.rnnt_loss_smoothed(
