@@ -1,5 +1,7 @@
 """Flat-start LF-MMI (Hadian et al., 2018), with Kaldi's three regularisers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from asr.criteria import Loss
 from asr.data.batch import Batch
-from asr.errors import check_fields, check_range
+from asr.errors import UserError, check_fields, check_range
 from asr.models.chain import ChainModel
 from asr.models.layers import frame_mask
 from asr.ops import k2_backend, lfmmi
@@ -30,18 +32,23 @@ class LfmmiLoss:
         xent_weight: The weight of the cross-entropy between a second head and the numerator's posteriors. With 0,
             the model has no such head.
         k2_beam: With `backend=k2`, paths whose log-likelihood is this far below the best one's are left out.
+        k2_max_arcs: With `backend=k2`, a batch is computed in parts whose lattices have at most this many arcs, which
+            bounds the memory and does not change the result. An utterance that needs more on its own is refused.
+            If null, the limit is 50 million, and an utterance that needs more is a part of its own.
     """
 
     leak: float = 0.1
     output_l2: float = 5e-5
     xent_weight: float = 0.1
     k2_beam: float = 20.0
+    k2_max_arcs: int | None = None
 
     family: ClassVar[str] = "chain"
 
     def __post_init__(self) -> None:
         check_fields(self, "leak output_l2 xent_weight", 0)
         check_range("k2_beam", self.k2_beam, 0, above=True)
+        check_range("k2_max_arcs", self.k2_max_arcs, 1, 2**31 - 1)
 
     @property
     def has_second_head(self) -> bool:
@@ -122,9 +129,33 @@ class K2LfmmiCriterion(LfmmiCriterion):
     def _leaky_denominator(self) -> object:
         return self.denominator.with_leak(self.settings.leak).to_k2()
 
+    def arc_budget(self, utterance_id: str, frames: int) -> int:
+        """Return the most denominator arcs that k2 holds at a time, given the longest utterance's output frames.
+
+        Raise `UserError` if that utterance is over a limit.
+        """
+        with self._refusing_large_lattices(f"the utterance {utterance_id}"):
+            return k2_backend.load("graphs").budget_for(self._leaky_denominator, frames, self.settings.k2_max_arcs)
+
+    @contextmanager
+    def _refusing_large_lattices(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except k2_backend.load("graphs").TooLarge as error:
+            cure = "Use backend=native, which makes no lattice, or lower train.max_seconds or lang.phone_order."
+            if error.budget_needed:
+                cure = (
+                    f"That is over loss.k2_max_arcs={self.settings.k2_max_arcs}: raise it to {error.budget_needed} "
+                    f"if the memory allows. Or: {cure}"
+                )
+            raise UserError(f"backend=k2 cannot take {subject}: {error}. {cure}") from None
+
     def path_sums(self, outputs: Tensor, frames: Tensor, numerators: GraphBatch) -> tuple[PathSum, PathSum]:
         def sum_over(fsas: list[object]) -> PathSum:
-            found = k2_backend.load("graphs").path_sums(outputs, frames.clamp(min=1), fsas, self.settings.k2_beam)
+            with self._refusing_large_lattices("an utterance"):
+                found = k2_backend.load("graphs").path_sums(
+                    outputs, frames.clamp(min=1), fsas, self.settings.k2_beam, self.settings.k2_max_arcs
+                )
             return lfmmi.path_sum(outputs, *found)
 
         numerator = sum_over([graph.to_k2() for graph in numerators.graphs])

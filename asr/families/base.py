@@ -159,6 +159,9 @@ class Family(ABC, Generic[LangT, ModelT]):
     def criterion(self, lang: LangT) -> Criterion:
         """Return the objective that the trainer minimises."""
 
+    def check_longest(self, lang: LangT, utterance_id: str, seconds: float) -> None:
+        """Raise `UserError` if the criterion cannot take the longest training utterance, which lasts `seconds`."""
+
     @abstractmethod
     def dataset(
         self, lang: LangT, utterances: Sequence[Utterance], read: Callable[[int], Tensor], training: bool

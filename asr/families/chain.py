@@ -1,5 +1,6 @@
 """The chain family: hybrid models that are trained with LF-MMI from a flat start, and decoded with a graph."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -55,7 +56,7 @@ class ChainFamily(Family[ChainLang, ChainModel]):
         if self.settings.lm.arpa:
             idle["lm.order"] = "with lm.arpa"
         if self.settings.backend != "k2":
-            idle["loss.k2_beam"] = "without backend=k2"
+            idle |= dict.fromkeys(("loss.k2_beam", "loss.k2_max_arcs"), "without backend=k2")
         return idle
 
     def training_data(self, corpus: PreparedCorpus) -> dict[str, str]:
@@ -97,6 +98,13 @@ class ChainFamily(Family[ChainLang, ChainModel]):
     def criterion(self, lang: ChainLang) -> LfmmiCriterion:
         criterion_class = K2LfmmiCriterion if self.settings.backend == "k2" else LfmmiCriterion
         return criterion_class(self.loss, lang.denominator)
+
+    def check_longest(self, lang: ChainLang, utterance_id: str, seconds: float) -> None:
+        criterion = self.criterion(lang)
+        if isinstance(criterion, K2LfmmiCriterion):
+            feature_frames = math.ceil(seconds / self.settings.features.frame_shift) + 1
+            arcs = criterion.arc_budget(utterance_id, math.ceil(feature_frames / self.settings.model.subsampling))
+            note(f"k2 holds at most {arcs:,} lattice arcs at a time (loss.k2_max_arcs)")
 
     def dataset(
         self, lang: ChainLang, utterances: Sequence[Utterance], read: Callable[[int], Tensor], training: bool

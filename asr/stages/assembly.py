@@ -48,6 +48,8 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
     period = getattr(settings.model, "constraint_period", 1)
     optimizer.constrain((weight for weight in semi_orthogonal if weight.requires_grad), period=period)
     dataset = _training_set(context, lang)
+    longest = dataset.utterances[int(np.argmax(durations_of(dataset.utterances)))]
+    context.family.check_longest(lang, longest.id, longest.duration / (1 - settings.augment.speed))
     if settings.train.rank_invariant:
         front_end = TrainingFrontEnd.without_randomness(settings.features)
     else:

@@ -15,7 +15,7 @@ _LEARNING_RATE = re.compile(r"optim(\.groups\.\w+)?\.lr")
 # These settings do not change the result, so they tell runs apart only where one seed was run twice.
 _INCIDENTAL = re.compile(
     r"device|log\..*|decode\.batch_seconds|train\.(workers|validate_epochs|checkpoint_steps|keep_checkpoints)"
-    r"|train\.max_skipped_steps|parallel\.timeout|corpus\.(root|url|\w*sha256)"
+    r"|train\.max_skipped_steps|loss\.k2_max_arcs|parallel\.timeout|corpus\.(root|url|\w*sha256)"
 )
 _IGNORED = ("seed", "exp_dir", "cache_dir")
 TIE = 1e-9  # mean error rates that are this close differ only by rounding
