@@ -170,8 +170,9 @@ def test_the_stored_settings_include_bounds_that_are_only_defaults(asr_command):
     assert (status, optim["max_grad_norm"], optim["max_change"], optim["ratio_max"]) == (0, 1.0, float("inf"), 10.0)
 
 
-def test_the_nnet3_preset_gives_output_layers_their_own_cap():
+def test_the_nnet3_preset_gives_output_layers_their_own_cap_and_l2():
     settings = compose("demo", ["optim=nnet3"])
     usual, output = settings.optim.build(settings.model.build(80, 10, 5).named_parameters()).param_groups
     assert (usual["max_change_per_layer"], output["max_change_per_layer"], output["max_change"]) == (0.75, 1.5, 2.0)
+    assert (usual["l2"], output["l2"]) == (0.01, 0.005)
     assert {name.rpartition(".")[0] for name in output["param_names"]} == {"joint.output", "ctc_output"}

@@ -1,0 +1,46 @@
+"""A preset that was corrected gives new runs its source's values, and leaves a started run as it was."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from asr.compose import compose
+from asr.settings import flatten
+from asr.settings.keys import with_values
+
+STOPPED = Path(__file__).parents[1] / "released/22267bf/chain/stopped"
+ABSENT = object()
+
+
+def remove(tree, key):
+    section, _, rest = key.partition(".")
+    remove(tree[section], rest) if rest else tree.pop(section)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "choice", "stored_now_kept"),
+    [
+        (
+            "aishell/tdnn",
+            "model=chain_s10",
+            {"model.deltas": (ABSENT, "regression", "differences"), "model.constraint_period": (ABSENT, 2, 1)},
+        ),
+        ("an4/tdnn", "optim=nnet3", {"optim.l2": (ABSENT, 0.01, 0), "optim.groups.output.l2": (ABSENT, 0.005, None)}),
+        ("librispeech/rnnt", "optim=lamb", {"train.buckets": (6, 1, 6)}),
+    ],
+)
+def test_only_new_runs_get_the_correction(tmp_path, recipe, choice, stored_now_kept):
+    run = tmp_path / "run"
+    overrides = [choice, f"exp_dir={run}", f"cache_dir={tmp_path / 'cache'}"]
+    new = compose(recipe, overrides).values
+    config = with_values(new, {key: stored for key, (stored, _, _) in stored_now_kept.items()})
+    for key, (stored, _, _) in stored_now_kept.items():
+        if stored is ABSENT:
+            remove(config, key)
+    shutil.copytree(STOPPED / "checkpoints", run / "checkpoints")
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    resumed = compose(recipe, overrides).values
+    for key, (_, now, kept) in stored_now_kept.items():
+        assert (flatten(new)[key], flatten(resumed).get(key)) == (now, kept)
