@@ -8,6 +8,8 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -36,7 +38,30 @@ def _cast_to_pointer(typing_context: Any, address: Any) -> Any:
     return pointer(address), generate
 
 
+def _call_prefetch(typing_context: Any, address: Any) -> Any:
+    """Give numba the signature and the code of a hint that an address will be read. It may be an invalid one."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, integer = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, integer, integer, integer])
+        prefetch = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, into_all_caches, as_data = integer(0), integer(3), integer(1)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), for_reading, into_all_caches, as_data])
+        return context.get_dummy_value()
+
+    return numba.void(address), generate
+
+
 _pointer: Any = intrinsic(_cast_to_pointer)
+_prefetch: Any = intrinsic(_call_prefetch)
+
+
+@_exact
+def _look_ahead(run: NDArray) -> None:
+    """Ask for parts of the run after next. The processor's own prefetching stops at the end of every page."""
+    ahead = np.int64(run.ctypes.data) + 2 * 4 * _RUN
+    for offset in range(0, 4 * _RUN, 1024):
+        _prefetch(ahead + offset)
 
 
 @_exact
@@ -70,6 +95,7 @@ def _squares(values: NDArray) -> float:
     total = 0.0
     for first in range(0, values.size, _RUN):
         run = values[first : first + _RUN]
+        _look_ahead(run)
         part = f32(0)
         for i in range(run.size):
             part += run[i] * run[i]
@@ -147,7 +173,8 @@ def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip
 
     One loop does both, since SGD does so little with an element that reading it twice would be noticeably slower.
     """
-    weights = _block(tensor, t.WEIGHT, start)
+    # Without decay the weights are multiplied by 0. The gradient then stands in, so that they need not be read.
+    weights = _block(tensor, t.WEIGHT if group[t.GRADIENT_DECAY] else t.GRADIENT, start)
     gradient = _block(tensor, t.GRADIENT, start)
     buffer = _block(tensor, t.FIRST_MOMENT, start)
     bound = f32(group[t.MAX_GRAD_VALUE])
@@ -163,11 +190,11 @@ def _advance_sgd(tensor: NDArray, start: int, group: NDArray, unscale: f32, clip
         run_weights = weights[first : first + _RUN]
         run_gradient = gradient[first : first + _RUN]
         run_buffer = buffer[first : first + _RUN]
+        _look_ahead(run_gradient)
+        _look_ahead(run_buffer)
         direction_part = f32(0)
         for i in range(run_weights.size):
-            direction = _clipped(run_gradient[i], unscale, bound, clip, largest)
-            if decay:  # otherwise the weights need not be read
-                direction += decay * run_weights[i]
+            direction = _clipped(run_gradient[i], unscale, bound, clip, largest) + decay * run_weights[i]
             if momentum:
                 updated = keep * run_buffer[i] + take * direction
                 run_buffer[i] = updated
@@ -240,6 +267,8 @@ def _subtract(weights: NDArray, direction: NDArray, step_size: f32) -> float:
     for first in range(0, weights.size, _RUN):
         run_weights = weights[first : first + _RUN]
         run_direction = direction[first : first + _RUN]
+        _look_ahead(run_weights)
+        _look_ahead(run_direction)
         part = f32(0)
         for i in range(run_weights.size):
             weight = run_weights[i]
