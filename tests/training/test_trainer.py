@@ -173,6 +173,17 @@ def test_caps_that_seldom_act_bring_no_warning(run):
 
 
 @pytest.mark.slow
+def test_the_caps_that_a_run_suggests_can_be_pasted_and_then_act(run, tmp_path):
+    _, _, err = run("optim=max_change", "optim.max_change=1e9", "optim.max_change_per_layer=1e9")
+    overrides = err.partition("in a new run, add: ")[2].splitlines()[0].split()
+    suggested = json.loads((tmp_path / "run/run.json").read_text())["bounds"]["suggested"]
+    assert overrides == [f"{key}={value:g}" for key, value in suggested.items()] and len(overrides) == 2
+    assert "max_change never acted" in err and "max_change_per_layer never acted" in err
+    status, _, err = run("optim=max_change", *overrides, f"exp_dir={tmp_path / 'capped'}")
+    assert status == 0 and "max_change_per_layer acted on" in err and "max_change_per_layer never acted" not in err
+
+
+@pytest.mark.slow
 def test_the_loss_normalisation_is_a_setting(run, tmp_path):
     for per in "sum", "utterance", "frame":
         run(f"optim.loss_per={per}", "train.max_steps=1", "--stop-stage", "train", exp=per)
