@@ -24,6 +24,7 @@ jobs:
           python-version: |
             3.9
             3.11
+      - uses: mamba-org/setup-micromamba@v2  # .ci/run fetches Kaldi with it
       - name: Make room for two CUDA builds of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install sclite
