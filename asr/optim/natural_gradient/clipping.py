@@ -8,6 +8,7 @@ from torch import Tensor
 
 from asr.ops.transfer import to_device
 from asr.optim import _limits
+from asr.optim._rule import widened
 from asr.optim._step import Step
 from asr.optim.report import StepReport
 
@@ -16,7 +17,7 @@ class Clipped(NamedTuple):
     """The gradients of a step after `max_grad_value`, and what was measured of them.
 
     Attributes:
-        gradients: The gradient of each active tensor.
+        gradients: The gradient of each active tensor, in at least float32.
         factor: What they are still to be multiplied by, for a GradScaler and for `max_grad_norm`. It is NaN if they
             are not finite.
         clip: The norm of the whole gradient, and the factor of `max_grad_norm` alone.
@@ -43,15 +44,17 @@ def clipped(step: Step, groups: list[dict[str, Any]]) -> Clipped:
     scale = torch.ones((), dtype=torch.float64, device=step.device)
     if step.grad_scale is not None:
         scale = step.grad_scale.reshape(()).double()
-    gradients = list(step.gradients)
+    gradients = [widened(gradient) if gradient.itemsize < 4 else gradient for gradient in step.gradients]
     clamped = torch.zeros_like(scale)
     for row, slot in enumerate(step.active):
         if groups[slot.group]["max_grad_value"] < math.inf:
-            gradient = gradients[row].to(torch.promote_types(gradients[row].dtype, torch.float32))
+            gradient = gradients[row]
             bound = (groups[slot.group]["max_grad_value"] * scale).to(gradient.dtype)
             clamped += (gradient.abs() > bound).sum()
             gradients[row] = gradient.clamp(-bound, bound).where(gradient.isfinite(), gradient)  # keeps an infinity
-    squares = (torch.stack(torch._foreach_norm(gradients, 2, torch.float64)) / scale).square()
+    # Squares that overflow float32 would overflow the sums over frames too, so the step is skipped in any case.
+    norms = torch._foreach_norm(gradients)
+    squares = (torch.stack(norms).double() / scale).square()
     clip = _limits.clip(squares[:, None], groups[0]["max_grad_norm"])
     layers = to_device(torch.tensor([slot.layer for slot in step.active]), step.device)
     layer_norms = squares.new_zeros(len(step.layout.layer_names)).index_add_(0, layers, squares).sqrt()

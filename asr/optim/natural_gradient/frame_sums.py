@@ -18,7 +18,7 @@ _kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"rea
 
 
 class Probed(NamedTuple):
-    """Some rows X, and X Bᵀ for the probe B of their preconditioner."""
+    """Some rows X, and B Xᵀ for the probe B of their preconditioner."""
 
     rows: Rows
     probed: Tensor
@@ -33,15 +33,19 @@ def add_frame_sums(totals: Tensor, inputs: Probed, derivatives: Probed, has_bias
     g = derivatives.rows.frames
     suits_kernel = x.is_cpu and x.dtype == torch.float32 and 0 < x.numel() + g.numel() <= _LARGEST_FOR_KERNEL
     if suits_kernel and real is None and kernels.body_name("optimizer", x.device) == "cpu":
-        arrays = [tensor.contiguous().numpy() for tensor in (x, inputs.probed, g, derivatives.probed)]
+        arrays = _array(x), _array(inputs.probed), _array(g), _array(derivatives.probed)
         return torch.from_numpy(_add_sums(totals.numpy(), *arrays, has_bias, *inputs.rows.splicing))
     derivative_norms = derivatives.rows.norms()
     real = (derivative_norms != 0 if real is None else real).to(x.dtype)
     input_norms = inputs.rows.norms().hypot_(real) if has_bias else inputs.rows.norms()
-    probed_inputs, probed_derivatives = (torch.linalg.vector_norm(side.probed, dim=1) for side in (inputs, derivatives))
+    probed_inputs, probed_derivatives = (torch.linalg.vector_norm(side.probed, dim=0) for side in (inputs, derivatives))
     norms = torch.stack([real, input_norms, probed_inputs, real, derivative_norms, probed_derivatives])
     totals.addmv_(norms.double().square_(), real.double())
     return real
+
+
+def _array(tensor: Tensor) -> NDArray:
+    return tensor.contiguous().numpy()
 
 
 @_kernel
@@ -56,15 +60,24 @@ def _row_squares(matrix: NDArray) -> NDArray:
 
 
 @_kernel
+def _column_squares(matrix: NDArray) -> NDArray:
+    squares = np.zeros(matrix.shape[1], np.float32)
+    for row in range(len(matrix)):
+        for column in range(matrix.shape[1]):
+            squares[column] += matrix[row, column] * matrix[row, column]
+    return squares
+
+
+@_kernel
 def _add_sums(
     totals: NDArray, x: NDArray, probed_x: NDArray, g: NDArray, probed_g: NDArray, has_bias: bool, length: int,
     dilation: int,
 ) -> NDArray:  # fmt: skip
     """Do `add_frame_sums`. With a `dilation`, x is still to be spliced, within sequences of `length` frames."""
     x_squares = _row_squares(x)
-    probed_x_squares = _row_squares(probed_x)
+    probed_x_squares = _column_squares(probed_x)
     g_squares = _row_squares(g)
-    probed_g_squares = _row_squares(probed_g)
+    probed_g_squares = _column_squares(probed_g)
     real = np.zeros(len(g), np.float32)
     for row in range(len(g)):
         if g_squares[row] == 0:

@@ -239,7 +239,7 @@ class NaturalGradientSgd(SgdMaxChange):
             self._take(step)
             return
         self._preconditioners.follow_model(step.device)
-        derivative_factor = 1 / self.loss_scale
+        derivative_factor: Tensor | float = 1 / self.loss_scale
         if step.grad_scale is not None:
             derivative_factor = derivative_factor / step.grad_scale.reshape(()).double()
         self._preconditioners.complete_sums(derivative_factor, self.process_group)
@@ -259,8 +259,7 @@ class NaturalGradientSgd(SgdMaxChange):
         for slot, own in zip(step.active, gradient.gradients, strict=True):
             change = preconditioned.get(id(slot.param))
             if change is None:
-                change = own.to(torch.promote_types(own.dtype, torch.float32))
-                change = change * gradient.factor.to(change.dtype)
+                change = own * gradient.factor.to(own.dtype)
             if not slot.param.is_contiguous():
                 change = torch.empty_like(slot.param, dtype=change.dtype).copy_(change)
             changes.append(change)

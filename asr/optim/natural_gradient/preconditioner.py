@@ -50,24 +50,26 @@ class Preconditioners:
                 damping[member].zero_()
         basis = self._estimates.basis.to(self._dtype)
         self._probe_lengths = (damping * (2 - damping)).sqrt_()
-        self._probes = (self._probe_lengths.to(self._dtype) * basis).mT.unbind()  # each is Bᵀ
+        self._probes = (self._probe_lengths.to(self._dtype) * basis).contiguous().unbind()
         self._dampers = damping.sqrt_().to(self._dtype) * basis
 
     def probe(self, member: int, rows: Rows) -> Probed:
-        """Return the rows X together with X Bᵀ."""
+        """Return the rows X together with B Xᵀ."""
         probe = self._probes[member]
-        has_ones = rows.width < self._columns
-        return Probed(rows, rows.times(probe[:-1]).add_(probe[-1]) if has_ones else rows.times(probe))
+        if rows.width == self._columns:
+            return Probed(rows, rows.projected(probe))
+        of_inputs, of_ones = probe.split_with_sizes((rows.width, 1), 1)
+        return Probed(rows, rows.projected(of_inputs).add_(of_ones))
 
     def add_product(self, member: int, probed: Probed, real: Tensor) -> None:
         """Add the rows whose `real` is 1 to the member's product, which `start` and `update` need."""
         rows = probed.rows
         has_ones = rows.width < self._columns
-        left = probed.probed if self._started[member] else F.pad(rows.matrix(), (0, int(has_ones)), value=1)
-        left = left * real[:, None]
+        left = probed.probed if self._started[member] else F.pad(rows.matrix(), (0, int(has_ones)), value=1).T
+        left = left * real
         product = rows.weighted_sums(left)
         if has_ones:
-            product = torch.cat([product, left.sum(0)[:, None]], 1)
+            product = torch.cat([product, left.sum(1, keepdim=True)], 1)
         self._products[member] = product.add_(self._products[member]) if member in self._products else product
 
     def add_matrices(self, matrices: Tensor, members: list[int], for_update: bool) -> None:
@@ -126,7 +128,7 @@ class Preconditioners:
             self._started[member] = True
         self._derive_factors()
         for member in members:
-            probe = self._probes[member].T
+            probe = self._probes[member]
             self._products[member] = probe @ self._products[member]
             self._totals[member, 2].copy_((self._products[member] * probe).sum())
 

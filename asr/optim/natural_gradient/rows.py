@@ -24,13 +24,13 @@ class Rows:
         """Return the norm of each row."""
         return torch.linalg.vector_norm(self.frames, dim=1)
 
-    def times(self, right: Tensor) -> Tensor:
-        """Return X @ right."""
-        return torch.mm(self.frames, right)
+    def projected(self, directions: Tensor) -> Tensor:
+        """Return directions @ Xᵀ. A CPU computes this a fifth faster than its transpose."""
+        return torch.mm(directions, self.frames.T)
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
-        """Return weights.T @ X."""
-        return torch.mm(weights.T, self.frames)
+        """Return weights @ X."""
+        return torch.mm(weights, self.frames)
 
     def matrix(self) -> Tensor:
         """Return X."""
@@ -54,28 +54,28 @@ class SplicedRows(Rows):
         squares = super().norms().square_().view(self._batch_shape)
         return self._shifted_sum(squares, squares, squares).sqrt_().view(-1)
 
-    def times(self, right: Tensor) -> Tensor:
-        by_offset = super().times(torch.cat(right.chunk(3), 1))
-        return self._shifted_sum(*by_offset.view(*self._batch_shape, -1).chunk(3, 2)).flatten(0, 1)
+    def projected(self, directions: Tensor) -> Tensor:
+        by_offset = super().projected(directions.reshape(-1, self.frames.shape[1]))
+        return self._shifted_sum(*by_offset.view(-1, 3, *self._batch_shape).unbind(1)).flatten(1)
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
         earlier, own, later = self._neighbours(weights)
-        by_offset = super().weighted_sums(torch.cat([later, own, earlier], 2).flatten(0, 1))
-        return torch.cat(by_offset.chunk(3), 1)
+        by_offset = super().weighted_sums(torch.stack([later, own, earlier], 1).reshape(-1, len(self.frames)))
+        return by_offset.view(-1, self.width)
 
     def matrix(self) -> Tensor:
-        return torch.cat(self._neighbours(self.frames), 2).flatten(0, 1)
+        return torch.cat(self._neighbours(self.frames.T)).flatten(1).T
 
-    def _neighbours(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the rows of the frames t − d, t and t + d, each as (B, T, columns)."""
-        own = rows.unflatten(0, self._batch_shape)
-        padded = F.pad(own, (0, 0, self._dilation, self._dilation))
-        return padded[:, : -2 * self._dilation], own, padded[:, 2 * self._dilation :]
+    def _neighbours(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the columns of the frames t − d, t and t + d, each as (height, B, T)."""
+        own = columns.unflatten(1, self._batch_shape)
+        padded = F.pad(own, (self._dilation, self._dilation))
+        return padded[..., : -2 * self._dilation], own, padded[..., 2 * self._dilation :]
 
     def _shifted_sum(self, from_earlier: Tensor, from_own: Tensor, from_later: Tensor) -> Tensor:
         total = from_own.clone(memory_format=torch.contiguous_format)
-        total[:, self._dilation :].add_(from_earlier[:, : -self._dilation])
-        total[:, : -self._dilation].add_(from_later[:, self._dilation :])
+        total[..., self._dilation :].add_(from_earlier[..., : -self._dilation])
+        total[..., : -self._dilation].add_(from_later[..., self._dilation :])
         return total
 
 

@@ -54,6 +54,7 @@ class Stack:
 
         self._totals = self._matrices.new_zeros(count, 2, 3, dtype=torch.float64)
         self._totals_of_layer = self._totals.flatten(1).unbind()
+        _, self._whole_squares, self._removed_squares = self._totals.split(1, 2)
         history = None if self.by_frames else _GRADIENT_HISTORY
         self.inputs = Preconditioners(self._totals[:, 0], first.rank_in, inputs, self.dtype, history)
         self.outputs = Preconditioners(self._totals[:, 1], first.rank_out, outputs, self.dtype, history)
@@ -94,7 +95,9 @@ class Stack:
         """
         given = [gradients[id(param)] if id(param) in gradients else torch.zeros_like(param) for param in self._params]
         torch._foreach_copy_(self._part_of_param, given)
-        matrices = self._matrices.mul_(factor)
+        matrices = self._matrices
+        if not self.by_frames:  # its estimates follow these matrices; for the others, the factor can wait for the gains
+            matrices.mul_(factor)
         with_gradient = [member for member, layer in enumerate(self.layers) if id(layer.weight) in gradients]
         for side, rows in (self.inputs, matrices), (self.outputs, matrices.mT):
             if not self.by_frames:
@@ -102,16 +105,17 @@ class Stack:
             if for_update:
                 side.start()
             side.damp_(rows)
-        gains = self._gains()
+        gains = self._gains().mul_(factor) if self.by_frames else self._gains()
+        gains = gains.to(self.dtype)
         for part, result in zip(self._parts, self._results, strict=True):
             torch.mul(part, gains, out=result)
         return self._result_of_param
 
     def _gains(self) -> Tensor:
         """Return each layer's ‖X‖ ‖G‖ / (‖X̂‖ ‖Ĝ‖). It is 1 without rows, and NaN if they were not finite."""
-        _, whole, removed = self._totals.unbind(2)
-        kept = (whole - removed).div_(whole).clamp_(min=torch.finfo(self.dtype).eps).masked_fill_(whole == 0, 1)
-        return kept.prod(1).rsqrt_().to(self.dtype).view(-1, 1, 1)
+        whole = self._whole_squares + torch.finfo(torch.float64).tiny
+        kept = (whole - self._removed_squares).div_(whole).clamp_(min=torch.finfo(self.dtype).eps)
+        return kept.prod(1, keepdim=True).rsqrt_()
 
     def clear(self, member: int | None = None) -> None:
         """Forget the rows of one layer, or of all."""
