@@ -1,6 +1,6 @@
 """Whole training steps of an4/tdnn with optim=natural_gradient, beside optim=adam, on one CPU thread or on a GPU.
 
-Both take the same batches, and take turns after every step.
+All take the same batches, and take turns after every step.
 """
 
 import argparse
@@ -19,6 +19,10 @@ from asr.compose import compose
 from asr.stages import prepared_trainer
 from asr.training.step_log import StepLog
 
+CONTENDERS = (
+    "optim=natural_gradient optim.rank_in=20 optim.rank_out=80",  # Kaldi's ranks
+    "optim=natural_gradient optim.rank_in=10 optim.rank_out=20",
+)
 WARM_UP_STEPS = 12  # the estimates are updated at each of the first 11 steps, and later at every fourth
 
 
@@ -53,13 +57,14 @@ def main() -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         common = [corpus, f"cache_dir={options.cache or scratch / 'cache'}", "train.workers=0"]
         sides = [
-            stepper("an4/tdnn", [*common, f"optim={name}", f"exp_dir={scratch / name}"], stack)
-            for name in ("natural_gradient", "adam")
+            stepper("an4/tdnn", [*common, *overrides.split(), f"exp_dir={scratch / str(number)}"], stack)
+            for number, overrides in enumerate(["optim=adam", *CONTENDERS])
         ]
         rounds = [[step() for step in sides] for _ in range(WARM_UP_STEPS + options.steps)][WARM_UP_STEPS:]
-    ours, adam = (1e3 * sum(seconds) / options.steps for seconds in zip(*rounds, strict=True))
-    print(f"{header()}; {options.steps} steps of an4/tdnn with {corpus}")
-    print(f"  natural gradient {ours:.1f} ms a step, Adam {adam:.1f} ms: {ours / adam:.2f}× as long")
+    adam, *ours = (1e3 * sum(seconds) / options.steps for seconds in zip(*rounds, strict=True))
+    print(f"{header()}; {options.steps} steps of an4/tdnn with {corpus}; optim=adam takes {adam:.1f} ms a step")
+    for overrides, milliseconds in zip(CONTENDERS, ours, strict=True):
+        print(f"  {overrides}: {milliseconds:.1f} ms, {milliseconds / adam:.2f}× as long")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ device: auto
 tuned:
   adam: 3e-3  # the peak learning rate of optim=adam
   natural_gradient: 2e-3  # the peak learning rate of optim=natural_gradient, whose loss is a sum
+  natural_gradient_rank_in: 20  # its optim.rank_in; this value is Kaldi's
+  natural_gradient_rank_out: 80  # its optim.rank_out; this value is Kaldi's
   lamb: 1e-2  # the peak learning rate of optim=lamb
   muon: 5e-3  # the peak learning rate of optim=muon
   scaled_adam: 0.045  # the peak learning rate of optim=scaled_adam; this value is icefall's

@@ -15,7 +15,7 @@ from asr.optim import NaturalGradientSgd
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kaldi")]
 STEPS, SEQUENCES, FRAMES, BINS, PDFS = 24, 4, 15, 8, 9
-CAPS = {"convolution": 0.3, "spliced": 0.7, "affine": 0.5}
+CAPS = {"convolution": 0.3, "spliced": 0.5, "affine": 0.5}
 WHOLE_CAP = 0.45
 LR = 0.01
 

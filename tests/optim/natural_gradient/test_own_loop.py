@@ -21,6 +21,10 @@ STEPS = range(16)  # these go past the first updates, to the one at step 14
 NO_CAPS = dict(max_change=torch.inf, max_change_per_layer=torch.inf)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def plain():
     return plainly_trained(STEPS)
@@ -75,8 +79,10 @@ def restated_steps(steps, rows_that_count):
     return weights(model)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-5)])
-@pytest.mark.parametrize("says_all_are_real", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "says_all_are_real"),
+    [(torch.float64, 1e-9, False), (torch.float32, 1e-5, False), slow(torch.float32, 1e-5, True)],
+)
 def test_steps_equal_a_restatement_on_the_real_rows(dtype, tolerance, says_all_are_real):
     model = new_model(dtype)
     optimizer = new_optimizer(model, momentum=0.5, weight_decay=0.3, **NO_CAPS)
@@ -106,12 +112,13 @@ def with_checkpointing(model, step):
     checkpoint(loss_of, model, step, use_reentrant=False).backward()
 
 
-@pytest.mark.parametrize("backward", [in_micro_batches, among_passes_that_do_not_count, with_checkpointing])
+@pytest.mark.parametrize("backward", [in_micro_batches, among_passes_that_do_not_count, slow(with_checkpointing)])
 def test_the_step_depends_only_on_the_batch(plain, backward):
     model = new_model()
     assert_same(train(model, new_optimizer(model), STEPS, backward), plain)
 
 
+@pytest.mark.slow
 def test_a_grad_scaler_whose_scale_grows_changes_nothing():
     model = new_model(torch.float32)
     optimizer = new_optimizer(model, max_grad_value=2.0)
@@ -124,7 +131,7 @@ def test_a_grad_scaler_whose_scale_grows_changes_nothing():
     assert_same(weights(model), plainly_trained(STEPS, torch.float32, max_grad_value=2.0), 1e-6)
 
 
-@pytest.mark.parametrize("settings", [{"momentum": 0.5}, {"backstitch": 0.3}])
+@pytest.mark.parametrize("settings", [{"momentum": 0.5}, slow({"backstitch": 0.3})])
 def test_skipped_steps_leave_no_trace(settings):
     def trained(steps):
         model = new_model(torch.float32)
@@ -140,7 +147,7 @@ def test_skipped_steps_leave_no_trace(settings):
     assert torch.equal(found, trained(STEPS)[0]) and skipped == 4
 
 
-@pytest.mark.parametrize("stop", [0, 13])
+@pytest.mark.parametrize("stop", [slow(0), 13])
 def test_a_saved_state_and_a_copy_both_go_on_exactly(stop):
     model = new_model(torch.float32)
     optimizer = new_optimizer(model, momentum=0.5)
@@ -184,6 +191,7 @@ def test_copies_of_the_model_have_only_the_users_hooks_and_a_dropped_optimizer_l
     assert list(model.first._forward_hooks.values()) == [print]
 
 
+@pytest.mark.slow
 def test_a_layer_may_be_frozen_thawed_or_converted_after_the_optimizer_is_built(plain):
     model = new_model(torch.float32)
     optimizer = new_optimizer(model)
