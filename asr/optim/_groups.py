@@ -43,6 +43,16 @@ class ParameterGroups(Rule, torch.optim.Optimizer):
             caps[slot.layer] = min(caps[slot.layer], self.param_groups[slot.group]["max_change_per_layer"])
         return tuple(caps)
 
+    @property
+    def tensor_rules(self) -> tuple[str, ...]:
+        """The name of the rule that updates each tensor, in the order of `tensor_names`."""
+        return tuple(self._slot_rule(slot)._rule_name() for slot in self._layout.slots)
+
+    @property
+    def lamb_groups(self) -> list[dict[str, Any]]:
+        """The parameter groups whose rule has trust ratios."""
+        return [group for group in self.param_groups if self._group_rule(group)._has_trust_ratios]
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if param_group.get("rule") is not None and "rule" not in self.defaults:
             param_group = self._with_own_rule(param_group)

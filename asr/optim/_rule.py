@@ -41,6 +41,7 @@ class Rule:
     _moments: ClassVar[tuple[str, ...]] = ()  # the state that a built-in rule's kernels work on
     _engines: ClassVar[dict[str, str]] = {"cpu": "asr.optim._fused_cpu", "gpu": "asr.optim._fused_gpu"}  # by body
     _mixes_with_other_rules: ClassVar[bool] = True  # whether it may serve some parameter groups, and others the rest
+    _has_trust_ratios: ClassVar[bool] = False
     _is_built_in: ClassVar[bool] = False  # if so, it is right on shards, and keeps its state through a skipped step
 
     def __init_subclass__(cls) -> None:

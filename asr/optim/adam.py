@@ -165,6 +165,8 @@ class Lamb(AdamRule, Pipeline):
         **bounds: The other bounds of `Pipeline`.
     """
 
+    _has_trust_ratios = True
+
     def __init__(
         self,
         params: ParamsT,

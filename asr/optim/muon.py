@@ -17,7 +17,12 @@ from asr.optim.adam import AdamRule, check_adam_settings
 from asr.optim.pipeline import Pipeline
 from asr.parallel import shards
 
-_ADAM = AdamRule()
+
+class AdamW(AdamRule):
+    """The rule of the tensors that Muon does not treat as matrices."""
+
+
+_ADAM = AdamW()
 
 
 class Muon(Pipeline):

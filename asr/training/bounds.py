@@ -17,10 +17,14 @@ _NEARLY_ALWAYS = 0.9
 _ENOUGH_STEPS = 20
 
 
-def _bounds(optimizer: Pipeline) -> tuple[str, ...]:
+def _bounds(optimizer: Pipeline) -> dict[str, list[dict[str, Any]]]:
+    """Return the name of each bound that the optimizer has, with the parameter groups to which it applies."""
+    bounds = dict.fromkeys(BOUNDS, optimizer.param_groups)
     if isinstance(optimizer, ScaledAdam):
-        return (*BOUNDS, "clipping_scale")
-    return (*BOUNDS, "ratio_min", "ratio_max") if "ratio_max" in optimizer.defaults else BOUNDS
+        bounds["clipping_scale"] = optimizer.param_groups
+    if optimizer.lamb_groups:
+        bounds |= dict.fromkeys(("ratio_min", "ratio_max"), optimizer.lamb_groups)
+    return bounds
 
 
 def _is_off(name: str, value: float) -> bool:
@@ -30,13 +34,23 @@ def _is_off(name: str, value: float) -> bool:
 def describe_bounds(optimizer: Pipeline) -> list[str]:
     """Return a line for each bound, defaults included, which names any tensors that have a value of their own."""
     lines = [f"Bounds in force (a layer is a {optimizer.defaults['layers']}):"]
-    for name in _bounds(optimizer):
-        usual = optimizer.defaults[name]
+    for name, groups in _bounds(optimizer).items():
+        usual = optimizer.defaults.get(name, groups[0][name])
         lines.append(f"  {name} = {usual:g}{' (off)' if _is_off(name, usual) else ''}")
-        for group in optimizer.param_groups:
+        for group in groups:
             if group[name] != usual:
                 lines[-1] += f"; {group[name]:g} for {some(group.get('param_names', ['a group']))}"
     return lines
+
+
+def describe_rules(optimizer: Pipeline) -> list[str]:
+    """Return a line for each update rule, with its tensors. An optimizer that has only one rule gets none."""
+    names_by_rule: dict[str, list[str]] = {}
+    for name, rule in zip(optimizer.tensor_names, optimizer.tensor_rules, strict=True):
+        names_by_rule.setdefault(rule, []).append(name)
+    if len(names_by_rule) == 1:
+        return []
+    return [f"{rule} updates {len(names)} of the tensors: {some(names, 40)}" for rule, names in names_by_rule.items()]
 
 
 class BoundTally:
@@ -51,8 +65,8 @@ class BoundTally:
         self._sizes = StepSizes(optimizer)
         self._in_force = [
             name
-            for name in _bounds(optimizer)
-            if not all(_is_off(name, group[name]) for group in optimizer.param_groups)
+            for name, groups in _bounds(optimizer).items()
+            if not all(_is_off(name, group[name]) for group in groups)
         ]
 
     def add(self, steps: Sequence[int], reports: StepReport) -> None:
@@ -83,11 +97,10 @@ class BoundTally:
     def _at_ratio_bound(self, name: str, reports: StepReport) -> Tensor:
         """Return (steps, tensors): whether each of LAMB's trust ratios was clamped to the bound `name`."""
         groups = self._optimizer.param_groups
-        bound_of = {
-            id(param): group[name] if group["weight_decay"] or group["trust_without_decay"] else math.nan
-            for group in groups
-            for param in group["params"]
-        }
+        bound_of = {id(param): math.nan for group in groups for param in group["params"]}
+        for group in self._optimizer.lamb_groups:
+            if group["weight_decay"] or group["trust_without_decay"]:
+                bound_of |= dict.fromkeys(map(id, group["params"]), group[name])
         return (reports.trust_ratio == torch.tensor(list(bound_of.values()))) & ~reports.skipped[:, None]
 
     def counts(self) -> dict[str, Any]:

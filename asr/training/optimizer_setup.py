@@ -25,6 +25,7 @@ class OptimizerSettings:
             `utterance`, or nothing for `sum`.
         groups: Parameter groups, each under a label of your choice. A group has `match`, a pattern of parameter names
             such as `*.bias`, and the arguments in which it differs. A parameter joins the first group that matches.
+            With `rule`, which is `adam`, `lamb`, `sgd`, `muon` or `scaled_adam`, a group has an update rule of its own.
     """
 
     optimizer_class: type[torch.optim.Optimizer]

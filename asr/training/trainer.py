@@ -23,7 +23,7 @@ from asr.devices import deterministic_algorithms
 from asr.errors import TrainingDiverged, UserError, some
 from asr.features.front_end import TrainingFrontEnd
 from asr.ops.kernels import Call, recording_calls, use_kernels
-from asr.optim import Lamb, Pipeline
+from asr.optim import Pipeline
 from asr.optim.logs.overview import Overview
 from asr.optim.schedules import Horizon, Schedule
 from asr.parallel import shards
@@ -34,7 +34,7 @@ from asr.training import health, memory, stepping
 from asr.training.accumulation import GradientAccumulator, loss_divisor
 from asr.training.average import MovingAverage
 from asr.training.block_wrappers import BlockWrappers
-from asr.training.bounds import BoundTally, describe_bounds
+from asr.training.bounds import BoundTally, describe_bounds, describe_rules
 from asr.training.callbacks import Callbacks
 from asr.training.checkpoints import CheckpointFolder
 from asr.training.health import Position
@@ -204,7 +204,8 @@ class Trainer:
 
     def fit(self, events: EventFile, checkpoints: CheckpointFolder, callbacks: Callbacks | None = None) -> None:
         """Train from `position` to the end. SIGTERM and Ctrl-C save after the step, then raise KeyboardInterrupt."""
-        note("\n".join([*describe_bounds(self.optimizer), *stepping.describe_layers(self.optimizer)]))
+        rules = [*describe_rules(self.optimizer), *stepping.describe_layers(self.optimizer)]
+        note("\n".join([*describe_bounds(self.optimizer), *rules]))
         if not self._finished() or self.position.owes_validation:
             with memory.out_of_memory_as(self._out_of_memory_message), deferred_stop() as stop_requested:
                 self._stop_requested = stop_requested
@@ -222,7 +223,7 @@ class Trainer:
         """Run the steps. Whatever ends them, the overview shows them all, and a failure to read loses none."""
         first_step = self.position.step
         self._clock_start = time.monotonic() - self.position.seconds
-        log = StepLog(events, self.log_settings, isinstance(self.optimizer, Lamb), self.ranks)
+        log = StepLog(events, self.log_settings, bool(self.optimizer.lamb_groups), self.ranks)
         callbacks.run_started()
         self.check_largest_batches_fit()
         if self.ranks.count > 1:

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from asr.compose import compose
 from asr.errors import UserError
 from asr.optim import Adam, Lamb, Muon, NaturalGradientSgd, Pipeline, ScaledAdam, SgdMaxChange, Wrapped
+from asr.training.bounds import BoundTally, describe_bounds, describe_rules
 
 UNBOUNDED = dict(max_grad_norm=math.inf, max_change_per_layer=math.inf, max_change=math.inf)
 
@@ -77,6 +79,22 @@ def test_each_group_steps_as_its_rule_would_alone_and_resumes(rule, alone):
     steps(mixed, range(3, 5), optimizer)
     assert_close(mixed, apart)
     assert_close(optimizer.report.change.item(), math.hypot(*(peer.report.change.item() for peer in peers)))
+
+
+def test_a_run_names_each_tensors_rule_and_counts_the_bounds_of_a_groups_rule():
+    matrix, vector, other = params = weights()
+    groups = [{"params": [("w", matrix), ("b", vector)]}, {"params": [("o", other)], "rule": "lamb", "ratio_max": 0.01}]
+    optimizer = Muon(groups)
+    assert describe_rules(optimizer) == [
+        "Muon updates 1 of the tensors: w",
+        "AdamW updates 1 of the tensors: b",
+        "Lamb updates 1 of the tensors: o",
+    ]
+    assert "  ratio_max = 0.01" in describe_bounds(optimizer)
+    take_steps(optimizer, params, [0])
+    tally = BoundTally(optimizer, 0)
+    tally.add([1], replace(optimizer.report, values=optimizer.report.values[None]))
+    assert tally.counts()["acted"] == {"ratio_max": {"steps": 1, "layers": {"o": 1}}}
 
 
 def test_rules_that_cannot_share_an_optimizer_are_refused():

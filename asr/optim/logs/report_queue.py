@@ -117,7 +117,7 @@ class ReportQueue:
         learning_rates = torch.tensor(_fetched([entry.learning_rate for entry in queued]))
         losses = _fetched([entry.loss for entry in queued])
         if self._curves is None:
-            has_trust_ratios = any("ratio_max" in group for group in self._optimizer.param_groups)
+            has_trust_ratios = bool(self._optimizer.lamb_groups)
             self._curves = Curves(events, self._layer_steps, has_trust_ratios)
         self._curves.write(steps, [entry.wall_time for entry in queued], {"train/lr": learning_rates}, reports)
         for entry, loss in zip(queued, losses, strict=True):
