@@ -172,7 +172,7 @@ def main() -> None:
             if takes_seconds and size > 20e6:
                 print(f"  {name:13}is left out, since its matrices need a trillion operations a step")
                 continue
-            contenders = {name: ours(fresh()).step, peer_name: peer(fresh()), without_report: baseline}
+            contenders: dict[str, Work] = {name: ours(fresh()).step, peer_name: peer(fresh()), without_report: baseline}
             times = measure(contenders, 2 if takes_seconds else 16)
             versus = ", ".join(
                 f"{times[key] / times[name]:.2f}× {key} ({times[key]:.2f} ms)" for key in (without_report, peer_name)
