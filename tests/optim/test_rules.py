@@ -108,7 +108,7 @@ def test_rules_that_cannot_share_an_optimizer_are_refused():
         Adam([{"params": named, "rule": "scaled_adam", "clipping_scale": 3.0}], 0.1)
     with pytest.raises(UserError, match="RMSprop updates all parameter groups itself"):
         Wrapped([{"params": named, "rule": "adam"}], torch.optim.RMSprop)
-    with pytest.raises(UserError, match="rule.* is not allowed"):
+    with pytest.raises(UserError, match=r"rule.* is not allowed"):
         NaturalGradientSgd(layer, 0.1, params=[{"params": named, "rule": "adam"}])
     with pytest.raises(ValueError, match="a saved group has the rule lamb"):
         Adam(named, 0.1).load_state_dict(Adam([{"params": named, "rule": "lamb"}], 0.1).state_dict())
