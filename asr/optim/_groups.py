@@ -77,10 +77,9 @@ class ParameterGroups(Rule, torch.optim.Optimizer):
         foreign = [key for key in rule._whole_model if key not in self._whole_model]
         for key in param_group.keys() & foreign:
             raise UserError(f"{key} spans all parameter groups, so it needs {rule._rule_name()} as the optimizer")
-        known = self._group_rules.setdefault(name, rule)
-        if known.__class__ is not rule.__class__:
-            raise UserError(f"rule: two different classes are called {name}, so rename one")
         lacking = {key: value for key, value in rule.defaults.items() if key not in (*self.defaults, *foreign)}
+        if type(self._group_rules.setdefault(name, rule)) is not type(rule):
+            raise UserError(f"rule: two different classes are called {name}, so rename one")
         return {**lacking, **param_group, "rule": name}
 
     def _group_rule(self, group: dict[str, Any]) -> Rule:
