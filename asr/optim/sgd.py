@@ -65,7 +65,7 @@ class SgdMaxChange(Pipeline):
         check_range("dampening", group["dampening"], 0, 1)
         check_range("weight_decay", group["weight_decay"], 0)
         check_range("l2", group["l2"], 0)
-        if group["l2"] and "rule" in group:  # only the optimizer itself is told the number of sequences
+        if group["l2"] and group.get("rule"):  # only the optimizer itself is told the number of sequences
             raise SettingError("l2", group["l2"], "0 in a group with a rule of its own; use weight_decay there")
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
             raise SettingError("nesterov", True, "false unless momentum is above 0 and dampening is 0")
@@ -113,3 +113,8 @@ class SgdMaxChange(Pipeline):
             gradient_decay=self._decay(group),
             shrink_momentum=bool(group["cap_momentum"] and group["momentum"] and not group["nesterov"]),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for settings in self.defaults, *self.param_groups:
+            settings.setdefault("l2", 0.0)  # a pickle from before this setting lacks it

@@ -72,9 +72,9 @@ class ModelPreconditioners:
         return preconditioned
 
     def _warn_of_unseen_layers(self, gradients: Mapping[int, Tensor]) -> None:
-        unseen = [tap.layer for tap in self._taps if not tap.has_rows and id(tap.layer.weight) in gradients]
+        unseen = [tap.layer for tap in self._taps if id(tap.layer.weight) in gradients and tap.is_unseen()]
         names = [layer.name for layer in unseen if gradients[id(layer.weight)].any()]
-        if names and not (dist.is_available() and dist.is_initialized()):  # another rank may have called them
+        if names:
             warnings.warn(
                 f"{some(names)} got a gradient without being called, so natural gradient cannot see the frames. Set "
                 "`used_without_calling = True` on each such module before building the optimizer.",

@@ -1,6 +1,7 @@
 """SGD with Kaldi's online natural gradient, max-change and backstitch."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -174,11 +175,19 @@ class NaturalGradientSgd(SgdMaxChange):
         """
         recording = self._preconditioners.recording
         outer = recording.masks
+        if not outer:
+            recording.frame_shapes.clear()
         recording.masks = (*outer, to_device(mask, self._layout.slots[0].param.device) != 0)
         try:
             yield
         finally:
             recording.masks = outer
+        if recording.frame_shapes and mask.shape not in recording.frame_shapes:
+            warnings.warn(
+                "the mask of real_rows fits no layer, so it has no effect. Give it the shape of a layer's output "
+                f"without its channels, such as {min(recording.frame_shapes)}.",
+                stacklevel=3,
+            )
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -246,8 +255,10 @@ class NaturalGradientSgd(SgdMaxChange):
         gradient = clipped(step, self.param_groups)
         if must_skip is not None:
             gradient.factor.masked_fill_(must_skip, torch.nan)
+        # The changes of 16-bit weights are float32, and the kernels would read them in the weights' dtype.
+        dtypes = {dtype if dtype is torch.float32 else None for dtype in step.dtypes}
         with torch.autocast(step.device.type, enabled=False):
-            self._take(replace(step, gradients=self._changes(step, gradient), grad_scale=None))
+            self._take(replace(step, gradients=self._changes(step, gradient), grad_scale=None, dtypes=dtypes))
             gradient.enter_into(self.report)
             self._preconditioners.finish_pass(self.report.skipped, frozen=this_pass.goes_back)
 

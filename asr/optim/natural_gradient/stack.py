@@ -82,6 +82,10 @@ class Stack:
             self.inputs.add_product(member, probed_inputs, real)
             self.outputs.add_product(member, probed_derivatives, real)
 
+    def frame_count(self, member: int) -> int:
+        """Return the number of frames in a layer's sums. This waits for a GPU."""
+        return int(self._totals[member, 0, 0])
+
     def sums(self, for_update: bool) -> list[Tensor]:
         """Return the tensors that hold the sums over frames. Their shapes are the same on every rank."""
         return [self._totals, *self.inputs.products(), *self.outputs.products()] if for_update else [self._totals]

@@ -6,7 +6,7 @@ So a forward pass counts only if a backward pass follows, and it counts once, ev
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,10 +25,12 @@ class Recording:
     Attributes:
         for_update: Whether the coming step updates the estimates.
         masks: The masks of real rows that the user has given, the innermost last.
+        frame_shapes: The shapes that a mask would have fitted, since the outermost one was given.
     """
 
     for_update: bool = True
     masks: tuple[Tensor, ...] = ()
+    frame_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
 
 class Tap:
@@ -40,10 +42,16 @@ class Tap:
         self._stack = stack
         self._member = member
         self._recording = recording
-        hooks = self.layer.module._forward_hooks
+        self._backward_pass = -1  # the number of the latest one that has recorded rows
+        module = self.layer.module
         # It goes first, since another hook may replace the output.
-        self.handle = self.layer.module.register_forward_hook(self, prepend=True, with_kwargs=True)
-        vars(hooks)["__reduce_ex__"] = partial(_reduce_without_taps, hooks)
+        self.handle = module.register_forward_hook(self, prepend=True, with_kwargs=True)
+        for table in module._forward_hooks, module._forward_hooks_with_kwargs:
+            vars(table)["__reduce_ex__"] = partial(_reduce_without_taps, table, module._forward_hooks)
+
+    def is_unseen(self) -> bool:
+        """Return whether no rank has shown frames to the layer, once their sums are added up. This waits for a GPU."""
+        return not self.has_rows and not self._stack.frame_count(self._member)
 
     def __call__(self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Any:
         return self.watch(args[0] if args else kwargs["input"], output)
@@ -51,23 +59,24 @@ class Tap:
     @uncompiled
     def watch(self, x: Tensor, output: Tensor, dilation: int = 0) -> Tensor:
         """Return the layer's `output` for `x`, and await its derivative. A `dilation` is that of `SplicedRows`."""
-        weight = self.layer.weight
-        if not (output.requires_grad and weight.requires_grad and output.numel()):
+        if not (output.requires_grad and self.layer.weight.requires_grad and output.numel()):
             return output
         self._stack.follow_weights()
-        in_backward_pass = torch._C._current_graph_task_id() != -1
-        if self.has_rows and weight.grad is None and not in_backward_pass:  # the model's own zero_grad has been called
-            self._stack.clear(self._member)
-            self.has_rows = False
         real = self._given_mask(output) if self._recording.masks else None
         return _Watched.apply(output, x.detach().to(output.dtype), partial(self._record, dilation, real))
 
     def _given_mask(self, output: Tensor) -> Tensor | None:
         is_convolution = isinstance(self.layer.module, nn.Conv1d)
         frames_shape = (*output.shape[:-2], output.shape[-1]) if is_convolution else output.shape[:-1]
+        self._recording.frame_shapes.add(tuple(frames_shape))
         return next((mask.flatten() for mask in reversed(self._recording.masks) if mask.shape == frames_shape), None)
 
     def _record(self, dilation: int, real: Tensor | None, x: Tensor, derivative: Tensor) -> None:
+        backward_pass = torch._C._current_graph_task_id()
+        # The rows of earlier passes count only as long as their gradient does, which the model's own zero_grad drops.
+        if self.has_rows and backward_pass != self._backward_pass and self.layer.weight.grad is None:
+            self._stack.clear(self._member)
+        self._backward_pass = backward_pass
         module = self.layer.module
         x = x.to(self._stack.dtype)
         derivative = derivative.to(self._stack.dtype)
@@ -100,6 +109,7 @@ class _Watched(torch.autograd.Function):
         return derivative, None, None
 
 
-def _reduce_without_taps(hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    """Tell `copy` and `pickle` to rebuild a module's table of hooks from all but the taps."""
-    return OrderedDict, (), None, None, iter([item for item in hooks.items() if not isinstance(item[1], Tap)])
+def _reduce_without_taps(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    """Tell `copy` and `pickle` to rebuild a table that goes by the ids of a module's `hooks`, without the taps."""
+    kept = [(key, value) for key, value in table.items() if not isinstance(hooks.get(key), Tap)]
+    return OrderedDict, (), None, None, iter(kept)

@@ -1,5 +1,7 @@
 """A small model with one layer of each kind, its padded batches, and a user's own loop."""
 
+import warnings
+
 import jobs
 import torch
 import torch.nn.functional as F
@@ -77,4 +79,16 @@ def command_and_own_loop(arguments, steps):
     part = [slice(0, 1), slice(1, 4)][torch.distributed.get_rank()]
     optimizer.loss_scale = 2  # which undoes DDP's mean
     trained = train(wrapped, optimizer, steps, lambda model, step: (2 * loss_of(model, step, part)).backward())
-    return trained.tolist(), status
+    return trained.tolist(), status, layers_said_to_be_unseen()
+
+
+def layers_said_to_be_unseen():
+    """Take a step in which only rank 0 calls one layer, and no rank calls the other."""
+    model = nn.ModuleDict({"called": nn.Linear(4, 4), "bypassed": nn.Linear(4, 4)})
+    optimizer = new_optimizer(model)
+    x = torch.randn(9, 4)
+    x = F.linear(x, model.called.weight) if torch.distributed.get_rank() else model.called(x)
+    F.linear(x, model.bypassed.weight).sum().backward()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer.step()
+    return [str(warning.message).partition(" got a gradient")[0] for warning in caught]

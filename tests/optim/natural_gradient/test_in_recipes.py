@@ -57,6 +57,7 @@ def test_two_ranks_take_the_steps_of_one_process(tmp_path):
     on_two = tone_chain_recipe(tmp_path, "parallel=ddp", "train.pass_utterances=2", *common, exp="ddp")
     (first, second), err = on_ranks(2, small_model.command_and_own_loop, on_two, range(16))
     assert first == second and first[1] == 0, err
+    assert first[2] == ["bypassed"]
     assert first[0] == pytest.approx(small_model.plainly_trained(range(16)).tolist(), abs=1e-9)
     assert "preconditioned by their gradient: input.first, input.second" in err
     found, expected = (checkpoints.load(tmp_path / exp / "checkpoints/final.pt")["model"] for exp in ("ddp", "single"))
@@ -77,13 +78,24 @@ def test_a_run_resumes_exactly(tmp_path):
     )
 
 
+def step_of_bf16_weights(device):
+    layer = torch.nn.Linear(4, 3, device=device, dtype=torch.bfloat16)
+    torch.nn.init.zeros_(layer.weight)
+    optimizer = small_model.new_optimizer(layer)
+    x = torch.randn(9, 4, generator=torch.Generator().manual_seed(0)).to(layer.weight)
+    (layer(x) * x[:, 1:]).sum().backward()
+    optimizer.step()
+    return layer.weight.detach().cpu()
+
+
 def on_the_gpu(folder):
-    """Return the steps of a recipe that wait, and the weights after a few steps in a user's own loop."""
+    """Return the steps of a recipe that wait, and the float32 and bf16 weights after steps in a user's own loop."""
     waiting = []
     with use_kernels("torch", optimizer="fused"):
         model = small_model.new_model(torch.float32)
         optimizer = small_model.new_optimizer(model, momentum=0.5)
         weights = small_model.train(model.cuda(), optimizer, range(2))
+        bf16_weights = step_of_bf16_weights("cuda")
     trainer = tone_trainer(folder, "chain", *NATURAL, "train.epochs=9", "train.precision=bf16", device="cuda")
     state = trainer.optimizer.state_dict()
     state["natural_gradient"]["passes"] = 10
@@ -95,11 +107,12 @@ def on_the_gpu(folder):
                 trainer.step(next(updates), log)
             waiting += [step] if records.waits else []
             trainer.optimizer._preconditioners._expect(step + 1)  # without kernels, a step may count as skipped
-    return waiting, weights
+    return waiting, weights, bf16_weights
 
 
 @pytest.mark.slow
 def test_a_gpu_takes_the_steps_of_the_cpu_and_waits_only_to_update_the_estimates(tmp_path):
-    waiting, weights = call_on_simulated_gpu(on_the_gpu, tmp_path)
+    waiting, weights, bf16_weights = call_on_simulated_gpu(on_the_gpu, tmp_path)
     assert waiting == [10, 14]
     torch.testing.assert_close(weights, small_model.plainly_trained(range(2), torch.float32, momentum=0.5))
+    torch.testing.assert_close(bf16_weights, step_of_bf16_weights("cpu"))

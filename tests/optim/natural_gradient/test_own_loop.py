@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import pickle
+import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -88,7 +90,7 @@ def test_steps_equal_a_restatement_on_the_real_rows(dtype, tolerance, says_all_a
     optimizer = new_optimizer(model, momentum=0.5, weight_decay=0.3, **NO_CAPS)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     for step in STEPS:
-        with optimizer.real_rows(torch.ones(4, 12) if says_all_are_real else torch.ones(0)):
+        with optimizer.real_rows(torch.ones(4, 12)) if says_all_are_real else nullcontext():
             train(model, optimizer, [step])
         schedule.step()
     expected = restated_steps(STEPS, torch.ones_like if says_all_are_real else lambda real: real)
@@ -103,7 +105,10 @@ def in_micro_batches(model, step):
 def among_passes_that_do_not_count(model, step):
     loss_of(model, 100).backward()
     model.zero_grad()
-    loss_of(model, step).backward()
+    (torch.nan * loss_of(model, 100)).backward()
+    loss = loss_of(model, step)
+    model.zero_grad()  # many loops call it between the forward and the backward pass
+    loss.backward()
     loss_of(model, 101)
     (0 * loss_of(model, 102)).backward()
 
@@ -185,6 +190,8 @@ def test_copies_of_the_model_have_only_the_users_hooks_and_a_dropped_optimizer_l
     optimizer = new_optimizer(model)
     assert b"natural_gradient.taps" not in pickle.dumps(model)
     assert list(copy.deepcopy(model).first._forward_hooks.values()) == [print]
+    # In another process, a new hook could get a leftover id, and would then be called with one argument too many.
+    assert not pickle.loads(pickle.dumps(model)).first._forward_hooks_with_kwargs
     assert len(model.first._forward_hooks) == 2
     del optimizer
     gc.collect()
@@ -241,6 +248,15 @@ def test_a_weight_that_is_used_without_its_module_is_pointed_out():
         optimizer.step()
 
 
+def test_a_mask_that_fits_no_layer_is_pointed_out():
+    layer = nn.Linear(4, 4)
+    optimizer = NaturalGradientSgd(layer, 0.1)
+    with warnings.catch_warnings(action="error"), optimizer.real_rows(torch.ones(2, 9)):
+        layer(torch.ones(2, 9, 4))
+    with pytest.warns(UserWarning, match=r"fits no layer.*such as \(2, 9\)"), optimizer.real_rows(torch.ones(2, 9, 1)):
+        layer(torch.ones(2, 9, 4))
+
+
 def test_wrong_uses_are_refused():
     model = new_model()
     with pytest.raises(UserError, match="pass the model itself"):
@@ -263,3 +279,11 @@ def test_l2_is_a_weight_decay_that_counts_the_sequences():
     optimizer.sequences = 4
     expected = train(twin, torch.optim.SGD(twin.parameters(), 0.01, weight_decay=2.0), range(2))
     assert_same(train(model, optimizer, range(2)), expected, 1e-6)
+
+
+def test_a_pickle_from_before_l2_goes_on_without_it():
+    model, twin = new_model(torch.float32), new_model(torch.float32)
+    optimizer = SgdMaxChange(model.parameters(), 0.01)
+    del optimizer.defaults["l2"], optimizer.param_groups[0]["l2"]
+    found = train(*pickle.loads(pickle.dumps((model, optimizer))), [0])
+    assert torch.equal(found, train(twin, SgdMaxChange(twin.parameters(), 0.01), [0]))
