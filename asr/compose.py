@@ -50,6 +50,7 @@ def checked_settings(merged: Merged) -> Settings:
         typed = TypedCommand(
             groups=groups,
             keys=[key for key in merged.typed if key not in groups],
+            lr_scale=next((change.value() for change in command.changes if change.key == LR_SCALE), None),
             names_the_folder=folder.path.name == name and not command.additions,
             rivals=partial(_rivals, command, folder),
         )

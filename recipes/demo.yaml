@@ -24,3 +24,5 @@ tuned:
   lamb: 1e-2
   max_change_lr: 0.5
   max_change_weight_decay: 2e-4
+  max_change_layer_cap: 0.18
+  max_change_model_cap: 0.42

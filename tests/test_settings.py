@@ -28,10 +28,11 @@ def test_every_choice_composes_builds_and_survives_being_stored(choice):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_has_a_learning_rate_for_three_optimizers_and_defaults_to_adam(recipe):
+def test_every_recipe_has_a_learning_rate_for_each_optimizer_and_defaults_to_adam(recipe):
     base, own = (yaml.safe_load((ROOT / f"{name}.yaml").read_text()) for name in ("conf/base", f"recipes/{recipe}"))
     tuned = base["tuned"] | own.get("tuned", {})
-    for name, key in {"adam": "adam", "lamb": "lamb", "max_change": "max_change_lr"}.items():
+    for name in "adam", "lamb", "muon", "scaled_adam", "natural_gradient", "max_change":
+        key = "max_change_lr" if name == "max_change" else name
         assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[key])
     assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
 

@@ -28,6 +28,10 @@ ADDED_KEYS: dict[str, Record] = {
     "asr.models.chain.TdnnfChain": {"deltas": "differences", "constraint_period": 1},
 }
 
+# The first release did not record a run's command. These learning rates have been tuned since, so its
+# `optim.lr_scale` can be told only from the value that it multiplied. They are listed by recipe and class.
+FIRST_LEARNING_RATES = {("an4/tdnn", "asr.optim.Lamb"): 0.01, ("an4/tdnn", "asr.optim.SgdMaxChange"): 0.2}
+
 # The entries that a checkpoint of version 1 may lack. Without a precision, the trainer goes by the device.
 _ADDED_TRAINING_STATE: Record = {"best_wer": math.inf, "precision": None}
 

@@ -4,6 +4,7 @@ A run keeps its settings when a default has changed. It must not keep them again
 the user would then mistake the run's for. Such a command keeps its own settings, which claiming the folder refuses.
 """
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from asr.errors import UserError
 from asr.progress import warn
 from asr.runs.changes import KEEP_CHECKPOINTS
 from asr.runs.folder import RunFolder
+from asr.runs.migrations import FIRST_LEARNING_RATES
 from asr.runs.resuming import Tree, started_config, with_started_values
 from asr.settings import Settings, affects_training, flatten, training_values
 from asr.settings.keys import LR_SCALE, PLACE_KEYS, as_override, is_under, with_values
-from asr.settings.overrides import key_of
+from asr.settings.overrides import key_of, parse_overrides
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,14 @@ class TypedCommand:
     Attributes:
         groups: The groups in which it chooses a file, such as optim for optim=lamb.
         keys: The single keys that it sets or removes.
+        lr_scale: The value that it gives to `optim.lr_scale`, if any.
         names_the_folder: Whether the folder is named after the overrides, which shows that the run started with them.
         rivals: Gives, for a group, the settings that the command would have with each file of that group.
     """
 
     groups: Collection[str]
     keys: Collection[str]
+    lr_scale: float | None
     names_the_folder: bool
     rivals: Callable[[str], Iterable[Settings]]
 
@@ -55,7 +59,7 @@ def keep_started_settings(
     if started is None or started.get("recipe") != settings.recipe:
         return settings
     try:
-        tree = with_started_values(settings.values, started, _spelled_out(command, settings, started))
+        tree = with_started_values(settings.values, started, _spelled_out(command, settings, started, folder))
         kept = Settings.parse(with_values(tree, _checkpoints_to_keep(command, settings, started)))
         check(kept)
         dropped = _dropped(command, folder)
@@ -96,7 +100,7 @@ def _decides(name: str, key: str) -> bool:
     return is_under(key, name)
 
 
-def _spelled_out(command: TypedCommand, settings: Settings, started: Tree) -> set[str]:
+def _spelled_out(command: TypedCommand, settings: Settings, started: Tree, folder: RunFolder) -> set[str]:
     """Return the keys and sections whose values are the command's to decide, and not the folder's."""
     typed = set(command.keys)
     now = flatten(settings.values)
@@ -106,12 +110,24 @@ def _spelled_out(command: TypedCommand, settings: Settings, started: Tree) -> se
     typed |= {key for key in PLACE_KEYS if _exists(now.get(key)) and not _exists(before.get(key))}
     if command.names_the_folder:
         return typed
-    if LR_SCALE in typed:
+    if LR_SCALE in typed and not _started_with_scale(command.lr_scale, started, folder):
         typed |= {key for key in now if _decides(LR_SCALE, key)}
     typed |= {group for group in command.groups if _is_another_choice(command, group, settings, started)}
     if "model" in typed:
         typed.add("encoder")
     return typed
+
+
+def _started_with_scale(scale: float | None, started: Tree, folder: RunFolder) -> bool:
+    """Return whether the run's first command had this `optim.lr_scale`. The recipe may have been tuned since."""
+    if scale is None:
+        return False
+    recorded = parse_overrides(folder.read_overrides())
+    if recorded:
+        return any(override.key == LR_SCALE and override.value() == scale for override in recorded)
+    optim = started.get("optim", {})
+    unscaled = FIRST_LEARNING_RATES.get((started["recipe"], optim.get("_target_")))
+    return unscaled is not None and math.isclose(optim["lr"], scale * unscaled)
 
 
 def _exists(path: object) -> bool:

@@ -3,5 +3,6 @@ defaults:
   - max_change
   - _self_
 
+lr: ${tuned.sgd}
 max_change_per_layer: inf
 max_change: inf

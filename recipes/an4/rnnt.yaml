@@ -28,3 +28,5 @@ tuned:
   lamb: 1e-2
   max_change_lr: 0.2
   max_change_weight_decay: 1e-3
+  max_change_layer_cap: 0.22
+  max_change_model_cap: 0.53

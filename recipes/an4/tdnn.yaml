@@ -1,6 +1,6 @@
 # @package _global_
 # A small TDNN-F with LF-MMI for AN4. Its results are in docs/results.md.
-# The learning rates are those of conf/base.yaml, and have not been tuned for this recipe.
+# Its learning rates and caps were chosen on dev, in docs/study.md.
 defaults:
   - /base
   - override /corpus: an4
@@ -23,3 +23,16 @@ train:
   epochs: 70
   global_batch: 8
   validate_epochs: 5
+
+tuned:
+  adam: 3e-3
+  lamb: 2e-2
+  muon: 5e-3
+  scaled_adam: 0.045
+  natural_gradient: 8e-3
+  natural_gradient_rank_in: 10  # Kaldi's 20 and 80 suit wider layers, and make a step 7% slower here
+  natural_gradient_rank_out: 20
+  max_change_lr: 0.2
+  max_change_layer_cap: 0.075
+  max_change_model_cap: 0.15
+  sgd: 0.05

@@ -27,3 +27,8 @@ train:
   max_seconds: auto
   min_seconds: 0.07  # a shorter clip gives a transducer no frame
   workers: auto
+
+# These caps suit an4/rnnt. See docs/optimizers.md for how to fit them to your data.
+tuned:
+  max_change_layer_cap: 0.22
+  max_change_model_cap: 0.53

@@ -35,3 +35,8 @@ train:
   validate_epochs: auto
   max_seconds: auto
   workers: auto
+
+# These caps suit an4/tdnn. See docs/optimizers.md for how to fit them to your data.
+tuned:
+  max_change_layer_cap: 0.075
+  max_change_model_cap: 0.15

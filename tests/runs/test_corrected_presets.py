@@ -1,5 +1,6 @@
 """A preset that was corrected gives new runs its source's values, and leaves a started run as it was."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def remove(tree, key):
             {"model.deltas": (ABSENT, "regression", "differences"), "model.constraint_period": (ABSENT, 2, 1)},
         ),
         ("an4/tdnn", "optim=nnet3", {"optim.l2": (ABSENT, 0.01, 0), "optim.groups.output.l2": (ABSENT, 0.005, None)}),
+        ("an4/tdnn", "optim=max_change", {"optim.max_change": (1.5, 0.15, 1.5)}),
+        ("an4/tdnn", "optim=sgd", {"optim.lr": (0.2, 0.05, 0.2)}),
         ("librispeech/rnnt", "optim=lamb", {"train.buckets": (6, 1, 6)}),
     ],
 )
@@ -44,3 +47,19 @@ def test_only_new_runs_get_the_correction(tmp_path, recipe, choice, stored_now_k
     resumed = compose(recipe, overrides).values
     for key, (_, now, kept) in stored_now_kept.items():
         assert (flatten(new)[key], flatten(resumed).get(key)) == (now, kept)
+
+
+@pytest.mark.parametrize("recorded", [{}, {"overrides": ["optim=lamb", "optim.lr_scale=3"]}])
+def test_a_scaled_learning_rate_outlasts_the_tuning_of_the_recipe(tmp_path, recorded):
+    run = tmp_path / "run"
+
+    def settings(scale):
+        return compose("an4/tdnn", ["optim=lamb", f"optim.lr_scale={scale}", f"exp_dir={run}"]).values
+
+    assert settings(3)["optim"]["lr"] == 0.06
+    config = with_values(settings(3), {"optim.lr": 0.03})
+    shutil.copytree(STOPPED / "checkpoints", run / "checkpoints")
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    (run / "run.json").write_text(json.dumps({"format": 1, **recorded}))
+    assert settings(3)["optim"]["lr"] == 0.03
+    assert settings(4)["optim"]["lr"] == 0.08  # another command keeps its own value, which the folder then refuses

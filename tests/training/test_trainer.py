@@ -74,7 +74,8 @@ def test_each_optimizer_learns_and_logs_every_step(run, tmp_path, overrides):
 
 
 def test_the_logged_change_is_the_difference_between_checkpoints(run, tmp_path):
-    run("optim=max_change", "optim.lr=50", "train.checkpoint_steps=1", "train.max_steps=2")
+    caps = "optim.max_change_per_layer=0.75", "optim.max_change=1.5"
+    run("optim=max_change", *caps, "optim.lr=50", "train.checkpoint_steps=1", "train.max_steps=2")
     before, after = (checkpoints.load(path)["model"] for path in sorted((tmp_path / "run/checkpoints").glob("step*")))
     curves = scalars(tmp_path / "run")
     moved = (after["to_joint.weight"] - before["to_joint.weight"]).norm().item()
