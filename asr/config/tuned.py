@@ -47,8 +47,19 @@ def complete_tuned(config: DictConfig, catalogue: Catalogue, merged_files: Calla
         other = new if deciding == old else old
         if other not in tuned or not _refers_to(tuned[deciding], other):
             tuned[other] = f"${{tuned.{deciding}}}"
+    if _old_name_decides_sgd(files) and not _refers_to(tuned["max_change"], "sgd"):
+        tuned["sgd"] = "${tuned.max_change}"
     with open_dict(config):
         config.tuned = tuned
+
+
+def _old_name_decides_sgd(files: list[MergedFile]) -> bool:
+    """Return whether `max_change` is set in a later file than `sgd`. That old name stands for both learning rates."""
+    for file in reversed(files):
+        keys = _tuned_of(file).keys() & {"max_change", "sgd"}
+        if keys:
+            return "sgd" not in keys
+    return False
 
 
 def _deciding_name(old: str, new: str, files: list[MergedFile], catalogue: Catalogue) -> str:

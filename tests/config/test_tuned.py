@@ -26,6 +26,12 @@ def test_old_names_replace_the_values_of_a_shipped_recipe_without_a_word(tmp_pat
     assert "two names" not in caplog.text
 
 
+@pytest.mark.parametrize(("more", "expected"), [("", 0.07), (", sgd: 0.01", 0.01)])
+def test_the_old_name_also_replaces_a_shipped_recipes_rate_of_plain_sgd(tmp_path, more, expected):
+    write(tmp_path, "old", f"tuned: {{max_change: 0.07{more}}}", parent="an4/tdnn")
+    assert merge(Command.parse("old", ["optim=sgd"], [tmp_path])).tree["optim"]["lr"] == expected
+
+
 def test_a_recipe_sets_the_caps_and_an_old_name_reads_the_new_value(tmp_path):
     write(tmp_path, "new", "tuned: {max_change_lr: 0.07, max_change_layer_cap: 0.1, max_change_model_cap: 0.2}")
     optim = optim_of(tmp_path, "new", "optim.momentum=${tuned.max_change}")
