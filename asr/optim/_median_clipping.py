@@ -38,6 +38,7 @@ class MedianClipping:
         middle = period - recorded + 2 * (recorded // 4)  # the empty places hold 0, and so sort first
         median = self._norms.sort().values.index_select(0, middle[None])[0]
         limit = scale * median * (1 + is_early)
+        limit = limit.where(median > 0, math.inf)  # a limit of 0 would stop all learning until the next median
         torch.where(counts & (is_early | (step % period == 0)), limit, self._limit, out=self._limit)
         self._steps += finite
         return torch.where(finite & (norm > self._limit), self._limit / norm, 1)

@@ -115,3 +115,11 @@ def test_eden(step, finished_epochs):
     warmup = min(1, 0.1 + 0.9 * step / 500)
     expected = 0.045 * ((1 + (step / 7500) ** 2) * (1 + (finished_epochs / 3.5) ** 2)) ** -0.25 * warmup
     assert Eden().rate(0.045, step, Horizon(500, 10_000)) == pytest.approx(expected, rel=1e-12)
+
+
+def test_a_start_without_any_gradient_sets_no_limit():
+    params = weights()
+    optimizer = ScaledAdam(params)
+    take_steps(optimizer, params, range(11), scale=0.0)
+    take_steps(optimizer, params, [11])
+    assert optimizer.report.clip_factor == 1 and optimizer.report.change > 0
