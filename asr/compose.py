@@ -49,6 +49,7 @@ def checked_settings(merged: Merged) -> Settings:
         groups = [key for key in merged.typed if key in command.catalogue.groups]
         typed = TypedCommand(
             groups=groups,
+            choices={choice.key: str(choice) for choice in command.choices},
             keys=[key for key in merged.typed if key not in groups],
             lr_scale=next((change.value() for change in command.changes if change.key == LR_SCALE), None),
             names_the_folder=folder.path.name == name and not command.additions,
@@ -103,17 +104,18 @@ def _overrides_to_record(command: Command, exp_dir: str) -> tuple[str, ...]:
     return tuple({key_of(word): word for word in words}.values())
 
 
-def _rivals(command: Command, folder: RunFolder, group: str) -> Iterator[Settings]:
-    """Yield the settings that the command would give with each file of a group that suits it."""
+def _rivals(command: Command, folder: RunFolder, group: str) -> Iterator[tuple[str, Settings]]:
+    """Yield each choice in a group that suits the command, with the settings that it would give."""
     others = [choice for choice in command.choices if choice.key != group]
     for option in command.catalogue.groups[group]:
+        choice = Override(group, option)
         try:
             with without_messages():
-                rival = merge(replace(command, choices=[*others, Override(group, option)]))
+                rival = merge(replace(command, choices=[*others, choice]))
                 settings = automatic.resolve(rival.tree, rival.decided, folder)
         except UserError:
             continue
-        yield settings
+        yield str(choice), settings
 
 
 # The last checks, which need all sections together.

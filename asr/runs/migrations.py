@@ -32,6 +32,18 @@ ADDED_KEYS: dict[str, Record] = {
 # `optim.lr_scale` can be told only from the value that it multiplied. They are listed by recipe and class.
 FIRST_LEARNING_RATES = {("an4/tdnn", "asr.optim.Lamb"): 0.01, ("an4/tdnn", "asr.optim.SgdMaxChange"): 0.2}
 
+# Nor did it record which files a run had chosen, so these are told by their values. This lists, for each choice, the
+# first release's values that have changed since, in some recipe. None stands for a key that the file did not have.
+FIRST_VALUES: dict[str, Record] = {
+    "model=chain_s10": {"model.deltas": "differences", "model.constraint_period": 1},
+    "optim=max_change": {"optim.max_change_per_layer": 0.75, "optim.max_change": 1.5},
+    "optim=nnet3": {"optim.l2": 0.0, "optim.groups.output.l2": None},
+    "optim=lamb": {"optim.lr": 0.01},
+    "optim=lamb_unclipped": {"optim.lr": 0.01},
+    "optim=sgd": {"optim.lr": 0.2},
+    "optim=sgd_clipped": {"optim.lr": 0.2},
+}
+
 # The entries that a checkpoint of version 1 may lack. Without a precision, the trainer goes by the device.
 _ADDED_TRAINING_STATE: Record = {"best_wer": math.inf, "precision": None}
 

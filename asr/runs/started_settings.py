@@ -6,14 +6,14 @@ the user would then mistake the run's for. Such a command keeps its own settings
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from asr.errors import UserError
 from asr.progress import warn
 from asr.runs.changes import KEEP_CHECKPOINTS
 from asr.runs.folder import RunFolder
-from asr.runs.migrations import FIRST_LEARNING_RATES
+from asr.runs.migrations import FIRST_LEARNING_RATES, FIRST_VALUES
 from asr.runs.resuming import Tree, started_config, with_started_values
 from asr.settings import Settings, affects_training, flatten, training_values
 from asr.settings.keys import LR_SCALE, PLACE_KEYS, as_override, is_under, with_values
@@ -26,17 +26,19 @@ class TypedCommand:
 
     Attributes:
         groups: The groups in which it chooses a file, such as optim for optim=lamb.
+        choices: The override that chooses each of those files, unless an experiment does.
         keys: The single keys that it sets or removes.
         lr_scale: The value that it gives to `optim.lr_scale`, if any.
         names_the_folder: Whether the folder is named after the overrides, which shows that the run started with them.
-        rivals: Gives, for a group, the settings that the command would have with each file of that group.
+        rivals: Gives, for a group, each possible choice and the settings that the command would have with it.
     """
 
     groups: Collection[str]
+    choices: Mapping[str, str]
     keys: Collection[str]
     lr_scale: float | None
     names_the_folder: bool
-    rivals: Callable[[str], Iterable[Settings]]
+    rivals: Callable[[str], Iterable[tuple[str, Settings]]]
 
     @property
     def names(self) -> set[str]:
@@ -112,7 +114,7 @@ def _spelled_out(command: TypedCommand, settings: Settings, started: Tree, folde
         return typed
     if LR_SCALE in typed and not _started_with_scale(command.lr_scale, started, folder):
         typed |= {key for key in now if _decides(LR_SCALE, key)}
-    typed |= {group for group in command.groups if _is_another_choice(command, group, settings, started)}
+    typed |= {group for group in command.groups if _is_another_choice(command, group, settings, started, folder)}
     if "model" in typed:
         typed.add("encoder")
     return typed
@@ -134,23 +136,29 @@ def _exists(path: object) -> bool:
     return isinstance(path, str) and os.path.exists(os.path.expanduser(path))
 
 
-def _is_another_choice(command: TypedCommand, group: str, settings: Settings, started: Tree) -> bool:
+def _is_another_choice(command: TypedCommand, group: str, settings: Settings, started: Tree, folder: RunFolder) -> bool:
     """Return whether a choice such as optim=lamb is not the one that the run started with.
 
-    The first command may have left the choice to the recipe, so only values can be compared. If they differ, either
-    the chosen file has changed since, or another one was chosen. It is the latter if the class differs, or if another
-    file of the group fits better.
+    If the first command left the choice to the recipe, or was not recorded, only values can be compared. If they
+    differ, either the chosen file has changed since, or another one was chosen. It is the latter if the class differs,
+    or if another file of the group fits better.
     """
     stored = {key: value for key, value in flatten(started).items() if is_under(key, group)}
+    recorded = folder.read_overrides()
+    first_values = {} if recorded else FIRST_VALUES
 
-    def differences(candidate: Settings) -> set[str]:
+    def differences(choice: str, candidate: Settings) -> set[str]:
         values = {key: value for key, value in training_values(candidate).items() if is_under(key, group)}
         keys = (stored.keys() | values.keys()) - command.names
+        keys -= {key for key, first in first_values.get(choice, {}).items() if stored.get(key) == first}
         return {key for key in keys if as_override(key, stored.get(key)) != as_override(key, values.get(key))}
 
     if not affects_training(group):
         return False
-    own = differences(settings)
+    chosen = command.choices.get(group, "")
+    if chosen and group in map(key_of, recorded):
+        return chosen not in recorded
+    own = differences(chosen, settings)
     if not own or f"{group}._target_" in own:
         return bool(own)
-    return any(len(differences(rival)) < len(own) for rival in command.rivals(group))
+    return any(len(differences(choice, rival)) < len(own) for choice, rival in command.rivals(group))

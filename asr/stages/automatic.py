@@ -50,6 +50,7 @@ _STAND_INS = {
 }
 _INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
 _NOT_INHERITED = "features.train_from"
+_DELTAS = "model.deltas"  # both kinds have the same shape, so the wrong one would spoil the weights unnoticed
 
 
 def stand_ins() -> dict[str, Any]:
@@ -122,6 +123,9 @@ def _inherit(tree: Tree, source: Tree, overridden: Collection[str]) -> Tree:
             continue
         own = {name: value for name, value in given.items() if f"{section}.{name}" in own_keys}
         tree[section] = source.get(section, {}) | own
+    source_deltas = flatten(source).get(_DELTAS)
+    if source_deltas and _DELTAS in flatten(tree) and _DELTAS not in overridden:
+        tree = with_values(tree, {_DELTAS: source_deltas})
     return tree
 
 

@@ -12,7 +12,7 @@ from released.stored_runs import STEPS, STOP_STEP
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
 each_stored_run = pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 # A new run gets the corrected value of these settings, and a stored run keeps its own.
-CORRECTED_SINCE = {"lstm": ["train.buckets=6"]}
+CORRECTED_SINCE = {"lstm": ["train.buckets=6"], "chain": ["optim.max_change_per_layer=0.75", "optim.max_change=1.5"]}
 
 
 @pytest.fixture(autouse=True)
