@@ -27,9 +27,9 @@ train:
 tuned:
   adam: 3e-3
   lamb: 2e-2
-  muon: 5e-3
+  muon: 2.5e-3
   scaled_adam: 0.045
-  natural_gradient: 8e-3
+  natural_gradient: 4e-3
   natural_gradient_rank_in: 10  # Kaldi's 20 and 80 suit wider layers, and make a step 7% slower here
   natural_gradient_rank_out: 20
   max_change_lr: 0.2
