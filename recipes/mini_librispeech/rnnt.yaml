@@ -20,3 +20,7 @@ train:
   epochs: 16
   global_batch: 8
   validate_epochs: 4
+
+tuned:
+  max_change_layer_cap: 0.16
+  max_change_model_cap: 0.36
