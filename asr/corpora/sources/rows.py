@@ -35,6 +35,7 @@ class Row:
     channel: int | None = None
     is_command: bool = False
     stated_seconds: float | None = None  # a whole file's duration, which is only compared with the real one
+    fault: str | None = None  # why the utterance cannot be used, if that is known before its audio is checked
 
 
 @dataclass(frozen=True)
