@@ -23,7 +23,8 @@ from asr.data.manifests import make_recording
 from asr.data.utterance import SETS
 from asr.errors import SettingError, UserError, check_choice, check_fields, check_range
 from asr.files import unless_read_only, write_text
-from asr.text.normalise import Normaliser
+from asr.text.normalise import TEXT_RULES, Normaliser
+from asr.text.survey import TextSurvey, survey_text
 
 HELD_OUT = "held-out"
 _SHOWN_FAULTS = 100
@@ -39,7 +40,7 @@ class Survey:
         notes: Messages to print.
         warnings: Messages to print as warnings.
         hold_out: Whether "speakers" or "utterances" are held out.
-        in_capitals: Whether the training text, before normalisation, has no lower-case letters.
+        text: The normalisation settings that suit the training text.
     """
 
     sets: dict[str, list[Clip]] = field(default_factory=dict)
@@ -47,7 +48,7 @@ class Survey:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     hold_out: str = "speakers"
-    in_capitals: bool = False
+    text: TextSurvey = field(default_factory=TextSurvey)
 
 
 class _LocatedSet(NamedTuple):
@@ -91,6 +92,11 @@ class Custom(Corpus):
         case: The case that text is converted to: `lower`, `upper`, or `keep` for none. `auto` is `upper` if the
             training text has no lower-case letters, and `lower` otherwise.
         punctuation: Whether to `remove` punctuation from the text or to `keep` it.
+        language: The code of the language whose case rules apply, such as `tr`. If it is null, Unicode's default rules
+            do. `auto` is `tr` or `az` if the training text has their letters, and null otherwise.
+        markers: Whether to `remove` or `keep` those markers of TED-LIUM and GigaSpeech that other corpora use as tags,
+            such as `<unk>`. `auto` removes them if the training text has other markers of those two corpora.
+        text_rules: The version of the rules by which text is normalised. A run keeps the one that it began with.
     """
 
     train: str = ""
@@ -112,6 +118,9 @@ class Custom(Corpus):
     unicode_form: str = "NFKC"
     case: str = "lower"
     punctuation: str = "remove"
+    language: str | None = None
+    markers: str = "keep"
+    text_rules: int = TEXT_RULES
 
     names_its_files: ClassVar[bool] = True
     # This is no setting: `for_started_run` gives it a value.
@@ -131,11 +140,11 @@ class Custom(Corpus):
         check_range("channel", self.channel, 0)
         check_range("hold_out_share", self.hold_out_share, 0, 0.3, above=True)
         check_choice("hold_out", self.hold_out, "auto", "speakers", "utterances")
-        _ = self._normaliser  # building it checks its three settings
+        _ = self._normaliser  # building it checks its settings
 
     @cached_property
     def _normaliser(self) -> Normaliser:
-        return Normaliser(self.unicode_form, self.case, self.punctuation)
+        return Normaliser(self.unicode_form, self.case, self.punctuation, self.language, self.markers, self.text_rules)
 
     def for_started_run(self, set_aside: Mapping[str, Mapping[str, str]]) -> Self:
         """Return a corpus that goes on skipping the audio that the run could not read, though a newer decoder can."""
@@ -149,7 +158,7 @@ class Custom(Corpus):
         return self._normaliser(text)
 
     def normalisation(self) -> dict[str, str]:
-        return dict(vars(self._normaliser))
+        return self._normaliser.settings()
 
     def part(self, name: str) -> str:
         return name
@@ -188,7 +197,7 @@ class Custom(Corpus):
             checked_sets[name] = checks.check_rows(located, row_settings)
             survey.notes.append(f"corpus.{name} is {' and '.join(dict.fromkeys(each.kind for each in sources))}")
             if name == "train":
-                survey.in_capitals = _is_in_capitals(located)
+                survey.text = survey_text(each.row.text or "" for each in located)
         self._refuse_faults(checked_sets, store)
         for name, checked in checked_sets.items():
             survey.sets[name] = checked.clips
@@ -290,12 +299,6 @@ class Custom(Corpus):
             survey.warnings.append(
                 f"the speakers of {held} may also be in training, so expect higher error rates on new speakers"
             )
-
-
-def _is_in_capitals(located: list[LocatedRow]) -> bool:
-    """Tell whether the transcripts have no lower-case letters, apart from those in tags such as [noise]."""
-    words = (word for each in located for word in (each.row.text or "").split() if word[0] not in "<[")
-    return " ".join(words).isupper()
 
 
 def _cut(clip: Clip) -> MonoCut:

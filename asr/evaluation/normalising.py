@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from typing import Any
 
 from asr.data.corpus import Corpus
 from asr.errors import UserError
@@ -9,12 +10,14 @@ from asr.families import Lang
 from asr.families.trained import TrainedRun
 from asr.progress import warn
 from asr.settings.sections import build_section, section_values
+from asr.text.markers import without_markers
 from asr.text.normalise import Normaliser
+from asr.text.survey import survey_text
 
 NORMALISING_KEYS = tuple(each.name for each in fields(Normaliser))
 
 
-def normaliser_of(run: TrainedRun, lang: Lang, given: Mapping[str, str]) -> Callable[[str], str]:
+def normaliser_of(run: TrainedRun, lang: Lang, given: Mapping[str, Any]) -> Callable[[str], str]:
     """Return the function that normalises a transcript for this run. `given` overrides keys of `Normaliser`."""
     stored = run.folder.read_config().get("corpus") or {}
     corpus = _corpus(stored | {key: value for key, value in given.items() if key in stored})
@@ -23,14 +26,14 @@ def normaliser_of(run: TrainedRun, lang: Lang, given: Mapping[str, str]) -> Call
     # A published corpus comes normalised, by rules that only its text shows.
     learnt = [word for word in run.family.learnt_words(lang) if not set(word) & set("<[")]  # not <unk> or [noise]
     text = " ".join(learnt)
-    normalise = Normaliser(**{"case": _case_of(text), **given})
+    normalise = Normaliser(**{"case": _case_of(text), "language": survey_text(learnt).language, **given})
     if given:
         return normalise
     alphabet = {" ", *text}
 
     def fit_to_the_model(transcript: str) -> str:
         # A transcript in the model's own characters may be from the same source, with such words as GOIN'.
-        spaced = " ".join(transcript.split())
+        spaced = " ".join(without_markers(transcript, has_markers=False).split())
         return spaced if alphabet.issuperset(spaced) else normalise(spaced)
 
     return fit_to_the_model

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from asr.text.normalise import is_unspaced
+from asr.text.scripts import is_unspaced
 
 if TYPE_CHECKING:
     from asr.corpora.checks import Clip  # which loads lhotse

@@ -13,7 +13,7 @@ from asr.inference.transcript import Word
 from asr.models.transducer import Transducer
 from asr.scoring.transcripts import characters
 from asr.search.token_times import align_tokens
-from asr.text.normalise import is_unspaced
+from asr.text.scripts import is_unspaced
 from asr.text.units import WORD_START, Units
 
 _REACH = 30  # the loudness frames by which a token may miss its word's sound

@@ -30,6 +30,8 @@ Tree = dict[str, Any]
 _STAND_INS = {
     "corpus.case": "lower",
     "corpus.hold_out": AUTO,
+    "corpus.language": None,
+    "corpus.markers": "keep",
     "corpus.reserve_test": True,
     "decode.choose_by": "wer",
     "features.sample_rate": 16000,
@@ -137,14 +139,19 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
         corpus = replace(corpus, reserve_test=corpus.test == HELD_OUT)
     survey = corpus.survey(corpus.home(audio_store(settings.cache_path)))
     if "corpus.case" in keys:
-        own_case = "upper" if survey.in_capitals else "lower"
         source_case = _case_learnt_by(source) if source else None
-        corpus = replace(corpus, case=source_case or own_case)
+        corpus = replace(corpus, case=source_case or survey.text.case)
+    if "corpus.language" in keys:
+        corpus = replace(corpus, language=survey.text.language)
+    if "corpus.markers" in keys and corpus.text_rules > 1:
+        corpus = replace(corpus, markers=survey.text.markers)
     profile = Profile(survey.sets["train"])
     family = family_of(settings)
     chosen = {
         "corpus.case": corpus.case,
         "corpus.hold_out": survey.hold_out,
+        "corpus.language": corpus.language,
+        "corpus.markers": corpus.markers,
         "corpus.reserve_test": corpus.reserve_test,
         **sizing.model_sizes(settings.family, profile.hours),
         **sizing.training_settings(profile),
