@@ -1,7 +1,6 @@
 """Reading users' text files, and writing our own so that a crash leaves the old file whole."""
 
 import errno
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -30,12 +29,12 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def all_lines(path: Path, max_bytes: int | None = None) -> list[str]:
+def all_lines(path: Path, max_bytes: int | None = None, cure: str = "Split it.") -> list[str]:
     """Return every line of a user's text file, blank ones too, without the line ends.
 
-    A file that is larger than `max_bytes`, before or after decompression, is refused.
+    A file that is larger than `max_bytes`, before or after decompression, is refused, and `cure` says what to do.
     """
-    content = _read_decompressed(path, max_bytes)
+    content = _read_decompressed(path, max_bytes, cure)
     try:
         # Despite its home, this function is not about JSON: it names the Unicode encoding from the first four bytes.
         text = content.decode(json.detect_encoding(content))
@@ -55,25 +54,39 @@ def _split_lines(text: str) -> list[str]:
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
-def _read_decompressed(path: Path, max_bytes: int | None) -> bytes:
+def first_lines(path: Path, size: int) -> list[str]:
+    """Return the lines in the first `size` bytes of a user's text, without reading the rest. The last may be cut off.
+
+    This is for a look at a header, so bytes that are no text are left for `all_lines` to report.
+    """
+    content = _unpack(path, size)
+    text = content.decode(json.detect_encoding(content), "replace")
+    return [line.lstrip(_BYTE_ORDER_MARK) for line in _split_lines(text)]
+
+
+def _read_decompressed(path: Path, max_bytes: int | None, cure: str) -> bytes:
+    if max_bytes is None:
+        return _unpack(path, -1)
+    if not (os.path.isfile(path) and os.path.getsize(path) > max_bytes):
+        content = _unpack(path, max_bytes + 1)
+        if len(content) <= max_bytes:
+            return content
+    raise UserError(f"{path}: is over the limit of {max_bytes / 2**20:g} MiB for one such file. {cure}")
+
+
+def _unpack(path: Path, size: int) -> bytes:
+    """Return the first `size` bytes of a file that may be compressed, or all of them if `size` is -1."""
     try:
-        _check_size(path, path.stat().st_size, max_bytes)
-        stored = path.read_bytes()
+        stored = path.open("rb")
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    try:
-        # Given no name, xopen goes by the content, so a missing or wrong `.gz` makes no difference.
-        with xopen(io.BytesIO(stored), "rb", threads=0) as file:
-            content = file.read(-1 if max_bytes is None else max_bytes + 1)
-    except Exception as error:  # each of the decompressors that xopen may choose has its own class of error
-        raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
-    _check_size(path, len(content), max_bytes)
-    return content
-
-
-def _check_size(path: Path, size: int, max_bytes: int | None) -> None:
-    if max_bytes is not None and size > max_bytes:
-        raise UserError(f"{path}: is over the limit of {max_bytes / 2**20:g} MiB for one such file. Split it.")
+    # Given no name, xopen goes by the content, so a missing or wrong `.gz` makes no difference.
+    with stored, open(stored.fileno(), "rb", closefd=False) as nameless:
+        try:
+            with xopen(nameless, "rb", threads=0) as file:
+                return file.read(size)
+        except Exception as error:  # each of the decompressors that xopen may choose has its own class of error
+            raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`asr score` prints the WER or CER of a file of hypotheses, as Kaldi's compute-wer does."""
+"""`asr score` prints the WER, CER or mixed error rate of a file of hypotheses, as Kaldi's compute-wer does."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -9,6 +9,7 @@ from unicodedata import is_normalized
 from asr.errors import UserError, some
 from asr.files import make_folder
 from asr.progress import note, warn
+from asr.text.tags import TAG, cut_at_tags, is_tag
 
 if TYPE_CHECKING:
     import torch
@@ -19,11 +20,17 @@ if TYPE_CHECKING:
 # below that, since it first needs a context, and Triton must compile the kernel.
 _FEWEST_CELLS_FOR_A_GPU = 300_000_000
 
+Texts = dict[str, list[str]]  # the words or tokens of each utterance
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("ref", metavar="REF", help="the references: on each line an utterance id, then its words")
     parser.add_argument("hyp", metavar="HYP", help="the hypotheses, in the same format")
     parser.add_argument("--cer", action="store_true", help="count characters instead of words")
+    mixed = "count characters in scripts without spaces, such as Chinese, and words in the others"
+    parser.add_argument("--mixed", action="store_true", help=mixed)
+    ignore = "drop these words, tags or characters from both files first"
+    parser.add_argument("--ignore", metavar="TOKEN,...", action="append", default=[], help=ignore)
     modes = "a missing hypothesis is an error (strict, the default), counts as empty (all) or is left out (present)"
     parser.add_argument("--mode", choices=["strict", "all", "present"], default="strict", help=modes)
     parser.add_argument("--out", metavar="DIR", help="write the detail files and the bootstrap interval here")
@@ -41,10 +48,14 @@ def main(options: Namespace) -> int:
     hyps = read_transcripts(Path(options.hyp))
     if not any(refs.values()):
         raise UserError(f"{options.ref} has no words. Each line must be an utterance id, a space and its words.")
-    device = _choose_device(options.device, refs, hyps, options.cer)
+    metric = "mer" if options.mixed else "cer" if options.cer else "wer"
+    ref_tokens, hyp_tokens = _tokens(refs, hyps, metric, _ignored_tokens(options.ignore))
+    if not any(ref_tokens.values()):
+        raise UserError(f"--ignore leaves no word of {options.ref}, so there is no error rate. Ignore fewer tokens.")
+    device = _choose_device(options.device, ref_tokens, hyp_tokens)
     try:
         with use_kernels(edit_distance="auto"):  # stock torch takes over, with a warning, where Triton cannot run
-            result = score(refs, hyps, options.cer, options.mode, device)
+            result = score(ref_tokens, hyp_tokens, mode=options.mode, device=device)
     except UserError as error:
         raise UserError(f"{options.hyp}: {error}") from None
     if not result.pairs:
@@ -60,27 +71,52 @@ def main(options: Namespace) -> int:
     if options.out:
         speakers = _speakers(Path(options.utt2spk), result) if options.utt2spk else None
         make_folder(Path(options.out), "--out")
-        note(str(write_details(Path(options.out), "cer" if options.cer else "wer", result, speakers)))
+        note(str(write_details(Path(options.out), metric, result, speakers)))
     elif options.utt2spk:
         raise UserError("--utt2spk serves the detail files only: add --out DIR")
     print("\n".join(result.summary()))
     return 0
 
 
-def _choose_device(name: str, refs: dict[str, list[str]], hyps: dict[str, list[str]], cer: bool) -> "torch.device":
+def _ignored_tokens(lists: list[str]) -> set[str]:
+    """Split the values of --ignore at their commas. A comma inside a tag, or one that stands alone, is kept."""
+    tokens = set()
+    for listed in lists:
+        if listed == ",":
+            tokens.add(listed)
+        tokens.update(match[0] for match in re.finditer(rf"(?:{TAG.pattern}|[^, \t])+", listed))
+    return tokens
+
+
+def _tokens(refs: Texts, hyps: Texts, metric: str, ignored: set[str]) -> tuple[Texts, Texts]:
+    """Return the tokens that `metric` counts in each file. An ignored token that neither file has gets a warning."""
+    from asr.scoring.tokens import Splitter, characters, mixed_tokens, tokens_without
+
+    splitters: dict[str, Splitter] = {"wer": list, "cer": characters, "mer": mixed_tokens}
+    split = splitters[metric]
+    if ignored:
+        words = list({word for file in (refs, hyps) for words in file.values() for word in words})
+        tags = [part for word in words for part in cut_at_tags(word) if is_tag(part)]
+        absent = sorted(ignored.difference(words, tags, split(words)))
+        if absent:
+            warn(f"--ignore names {some(absent)}, which neither file has as a token. Case counts.")
+    ref_tokens = {name: tokens_without(words, split, ignored) for name, words in refs.items()}
+    hyp_tokens = {name: tokens_without(words, split, ignored) for name, words in hyps.items()}
+    return ref_tokens, hyp_tokens
+
+
+def _choose_device(name: str, refs: Texts, hyps: Texts) -> "torch.device":
     """Return the device that --device names. "auto" is the CPU unless the input is large enough to repay a GPU."""
     from asr.devices import choose_device
-    from asr.scoring.transcripts import characters
 
     if name == "auto":
-        split = characters if cer else list
-        cells = sum(len(split(refs[key])) * len(split(hyps[key])) for key in refs.keys() & hyps.keys())
+        cells = sum(len(refs[key]) * len(hyps[key]) for key in refs.keys() & hyps.keys())
         if cells < _FEWEST_CELLS_FOR_A_GPU:
             return choose_device("cpu")
     return choose_device(name)
 
 
-def _warn_of_lookalikes(*files: dict[str, list[str]]) -> None:
+def _warn_of_lookalikes(*files: Texts) -> None:
     """Warn of differences that cannot be seen. Tokens are compared exactly, as in Kaldi, so they count as errors."""
     refs, hyps = ("\0".join(word for words in file.values() for word in words) for file in files)
     if {is_normalized("NFC", text) for text in (refs, hyps) if not text.isascii()} == {True, False}:

@@ -18,6 +18,7 @@ from asr.families.transfer import SharedRows
 from asr.inference.decoding import DecodedBatch, Decoder, ModelT
 from asr.runs import RunFolder
 from asr.settings import ModelSettings
+from asr.text import arpa
 
 
 class Lang(Protocol):
@@ -197,6 +198,12 @@ class Family(ABC, Generic[LangT, ModelT]):
     def uses_lm(self) -> bool:
         """Return whether the decode stage uses the `lm` section."""
         return False
+
+    def check_lm_size(self) -> None:
+        """Raise `UserError` if `lm.arpa` is over its limit. Only the file's header is read."""
+        lm = self.settings.lm
+        if self.uses_lm() and lm.arpa and Path(lm.arpa).expanduser().is_file():
+            arpa.check_size(Path(lm.arpa).expanduser(), lm.max_ngrams)
 
     def decoding_data(self, lang: LangT, corpus: PreparedCorpus) -> dict[str, str]:
         """Return fingerprints of the language model. A set is decoded again when they change."""

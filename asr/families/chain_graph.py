@@ -103,7 +103,7 @@ def graph_of_arpa(settings: ModelSettings, lang: ChainLang) -> DecodingGraph:
     path = settings.lm.arpa_file()
     if path is None:
         raise UserError("lm.arpa=null: a chain model needs a language model. Leave it out to use the run's own.")
-    model = NgramModel.read(path)
+    model = NgramModel.read(path, settings.lm.max_ngrams)
     with tempfile.TemporaryDirectory() as folder:
         hclg.build(lang, settings.lang, model, Path(folder))
         mapped = DecodingGraph.load(Path(folder))
@@ -141,7 +141,7 @@ def _word_model(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang
     sentences = [pronouncer.split(text) for text in texts]
     counts = Counter(word for sentence in sentences for word in sentence)
     if lm.arpa:
-        model = NgramModel.read(input_file("lm.arpa", lm.arpa))
+        model = NgramModel.read(input_file("lm.arpa", lm.arpa), lm.max_ngrams)
         unusable = {word: counts[word] for word in model.words if not hclg.usable_pronunciations(lang, word)}
         return model, Counter(unusable)
     if not counts:

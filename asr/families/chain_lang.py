@@ -3,7 +3,6 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,8 @@ from asr.runs.cache import Entry, content_digest
 from asr.runs.migrations import current_format, upgrade
 from asr.settings import ModelSettings
 from asr.text.lexicon import Lexicon
+from asr.text.respelling import respell
+from asr.text.tags import cut_at_tags
 
 VERSION = 1
 _BUILT_IN_LEXICONS = ("auto", "letters", "words")
@@ -39,7 +40,8 @@ def input_file(key: str, name: str) -> Path:
 def list_words(path: Path, counts: Counter[str]) -> str:
     """Write words and their counts to a file. Return the first few of them and the file's name, for a message."""
     write_text(path, "".join(f"{word} {count}\n" for word, count in counts.most_common()))
-    shown = some([f"{word} ({count}×)" if count else word for word, count in counts.most_common()])
+    visible = {word: word if word.split() == [word] else repr(word) for word in counts}  # an ARPA word may be a space
+    shown = some([f"{visible[word]} ({count}×)" if count else visible[word] for word, count in counts.most_common()])
     return f"{shown}; see {path.name}"
 
 
@@ -84,8 +86,8 @@ def make_lang(settings: ModelSettings, corpus: PreparedCorpus) -> None:
 
 
 def write_lang(lang: ChainLang, folder: Path) -> None:
-    """Save a lang with the version of its format."""
-    lang.save(folder, {"format": current_format("chain lang")})
+    """Save a lang with the oldest format that can hold it. A stored lang can then be written again byte for byte."""
+    lang.save(folder, {"format": current_format("chain lang") if lang.pronouncer.weights else 1})
 
 
 def read_lang(folder: Path) -> ChainLang:
@@ -102,7 +104,7 @@ def _read_upgraded(path: Path) -> dict[str, Any]:
 def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dict[str, Any]:
     texts = corpus.training_texts()
     with bar("lang", 2, "step") as progress:
-        pronouncer = _pronouncer(settings, corpus, texts)
+        pronouncer, clashing = _pronouncer(settings, corpus, texts)
         sentences = [pronouncer.split(text) for text in texts]
         warnings = _check_pronunciations(pronouncer, sentences, folder)
         progress.update()
@@ -119,14 +121,22 @@ def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dic
         f"{len(pronouncer.words)} words in {phones} {kind_of_phones(settings, pronouncer)}, {lang.pdfs} pdfs; "
         f"the denominator has {lang.denominator.states} states and {len(lang.denominator.pdf)} arcs"
     )
+    if pronouncer.weights:
+        summary += f"; {len(pronouncer.weights)} words have probabilities from the lexicon"
+    if clashing:
+        listing = list_words(folder / "clashing_words.txt", Counter(dict.fromkeys(clashing, 0)))
+        fate = "add their pronunciations to it" if _has_first_rules(corpus) else "are left out"
+        warnings.append(f"{len(clashing)} lexicon words differ from another only by punctuation, and {fate}: {listing}")
     return {"summary": summary, "warnings": warnings}
 
 
-def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str]) -> Pronouncer:
+def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str]) -> tuple[Pronouncer, list[str]]:
+    """Return the pronunciations, and the words of the lexicon that normalisation turns into another of its words."""
     choice = settings.lang.lexicon
     if choice == "words":
         feature_frames = [round(seconds / settings.features.frame_shift) for seconds in corpus.train.durations]
-        return Pronouncer.of_words(texts, [math.ceil(count / settings.model.subsampling) for count in feature_frames])
+        frames = [math.ceil(count / settings.model.subsampling) for count in feature_frames]
+        return Pronouncer.of_words(texts, frames), []
     if choice == "letters":
         path = None
     elif choice == "auto":
@@ -134,17 +144,17 @@ def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str
     else:
         path = input_file("lang.lexicon", choice)
     if path is None:
-        return Pronouncer.of_letters(texts, settings.lang.split_words)
-    return Pronouncer.of_lexicon(_normalised(Lexicon.read(path), corpus.normalise), settings.lang.split_words)
+        if not _has_first_rules(corpus):
+            # The spaces around a tag do not show that a line has been cut into words.
+            texts = [stretch for text in texts for stretch in cut_at_tags(text)]
+        return Pronouncer.of_letters(texts, settings.lang.split_words), []
+    lexicon, clashing = respell(Lexicon.read(path), corpus.normalise, merge_all=_has_first_rules(corpus))
+    return Pronouncer.of_lexicon(lexicon, settings.lang.split_words), clashing
 
 
-def _normalised(lexicon: Lexicon, normalise: Callable[[str], str]) -> Lexicon:
-    """Return the lexicon with its words spelt as the transcripts would spell them."""
-    merged: dict[str, list[list[str]]] = {}
-    for word, variants in lexicon.pronunciations.items():
-        spelt = normalise(word).split()
-        merged.setdefault(spelt[0] if len(spelt) == 1 else word, []).extend(variants)
-    return Lexicon(merged)
+def _has_first_rules(corpus: PreparedCorpus) -> bool:
+    """Return whether the lang must be made as under `corpus.text_rules=1`, which a run may have begun with."""
+    return "text_rules" not in corpus.normalisation
 
 
 def _check_pronunciations(pronouncer: Pronouncer, sentences: list[list[str]], folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ from asr.settings.catalogue import Catalogue
 from asr.settings.overrides import Override, parse_overrides
 from asr.training.checkpoints import DamagedCheckpoint
 
-_CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.arpa|device|cache_dir")
+_CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.(arpa|max_ngrams)|device|cache_dir")
 
 
 class LoadedModel(NamedTuple):

@@ -149,7 +149,7 @@ class TransducerFamily(Family[Lang, Transducer]):
         settings = self.settings.decode
         if arpa is None:
             return TransducerDecoder(units, settings)
-        model = NgramModel.read(arpa)
+        model = NgramModel.read(arpa, self.settings.lm.max_ngrams)
         fusion = Fusion(model, units, settings.fusion_weight, settings.fusion_bonus)
         lost = [word for word in model.words if word not in fusion.words and word.lower() != UNKNOWN_WORD]
         if all(word.lower() == UNKNOWN_WORD for word in fusion.words):

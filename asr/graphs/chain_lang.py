@@ -21,6 +21,7 @@ from asr.graphs.pronouncer import Pronouncer
 from asr.graphs.tree import tie_by_count
 from asr.integrity import DamagedFile
 from asr.ops.lfmmi import Graph
+from asr.text.lexicon_file import Weights
 from asr.text.symbols import write_symbols
 
 
@@ -40,7 +41,7 @@ class LangSettings:
         phone_order: The order of the denominator's phone n-gram, from 2 to 4.
         extra_histories: At order 4, the phone n-gram has this many histories of three phones besides all those of two.
         silence_at_edges: The probability of a silence at the start and at the end of an utterance.
-        silence_between: The probability of a silence between two words.
+        silence_between: The probability of a silence between two words. In decoding, a lexicon may give a word its own.
     """
 
     lexicon: str = "auto"
@@ -76,7 +77,7 @@ class ChainLang:
     @classmethod
     def fit(cls, pronouncer: Pronouncer, sentences: Sequence[Sequence[str]], settings: LangSettings) -> "ChainLang":
         """Estimate the tree and the denominator from the training transcripts."""
-        pronounced = map(pronouncer.alternatives, sentences)
+        pronounced = map(pronouncer.choices, sentences)
         counts = phone_lm.expected_counts(pronounced, settings.silence_at_edges, settings.silence_between)
         tree = tie_by_count(
             phone_lm.shorten_histories(counts, 1),
@@ -121,6 +122,8 @@ class ChainLang:
             stored = read(path)
             stored.pop("format", None)
             stored["words"] = {word: list(map(tuple, variants)) for word, variants in stored["words"].items()}
+            weights = stored.get("weights", {})
+            stored["weights"] = {word: [Weights(*each) for each in variants] for word, variants in weights.items()}
             pronouncer = Pronouncer(**stored)
         with _reading(folder / "graphs.npz") as path, path.open("rb") as file:
             arrays = dict(np.load(file))
@@ -146,4 +149,7 @@ def _reading(path: Path) -> Iterator[Path]:
 
 
 def _stored(pronouncer: Pronouncer) -> dict[str, object]:
-    return {field.name: getattr(pronouncer, field.name) for field in fields(pronouncer)}
+    stored = {field.name: getattr(pronouncer, field.name) for field in fields(pronouncer)}
+    if not pronouncer.weights:
+        del stored["weights"]  # so that such a lang has the fingerprint and the bytes of one in the first format
+    return stored

@@ -1,13 +1,10 @@
 """Builds and loads the decoding graph, HCLG: the topology and context, composed with the lexicon and n-gram."""
 
 import contextlib
-import itertools
-import math
 import os
 import struct
 import sys
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +18,12 @@ from numpy.typing import NDArray
 from asr.errors import SettingError, UserError, check_range, explaining_full_disk
 from asr.files import atomic, check_room
 from asr.graphs.chain_lang import ChainLang, LangSettings
-from asr.graphs.pronouncer import NO_PHONE, NOISE, SILENCE, Phones
+from asr.graphs.lexicon_fst import lexicon_fst
+from asr.graphs.pronouncer import NO_PHONE, NOISE, Phones
 from asr.graphs.tree import UNSEEN
 from asr.integrity import DamagedFile
+from asr.text.arpa import MAX_NGRAMS
+from asr.text.lexicon_file import Weights
 from asr.text.ngrams import END, START, NgramModel
 from asr.text.symbols import read_symbols, write_symbols
 
@@ -47,14 +47,17 @@ class LmSettings:
         text: The path of a Kaldi text file from which a chain model's n-gram is estimated, in place of the training
             transcripts.
         order: The order of the estimated n-gram, from 1 to 6.
+        max_ngrams: An ARPA file with more n-grams than this is refused, since all of them are held in memory.
     """
 
     arpa: str | None = None
     text: str | None = None
     order: int = 3
+    max_ngrams: int | None = MAX_NGRAMS
 
     def __post_init__(self) -> None:
         check_range("order", self.order, 1, 6)
+        check_range("max_ngrams", self.max_ngrams, 1)
         if self.arpa and self.text:
             raise SettingError("text", self.text, "null when lm.arpa is set")
 
@@ -124,10 +127,14 @@ def _read_header(path: Path) -> tuple[int, int, int]:
     return start, states, arcs
 
 
-def usable_pronunciations(lang: ChainLang, word: str) -> list[Phones]:
+def usable_pronunciations(lang: ChainLang, word: str) -> dict[Phones, Weights]:
     """Return the word's pronunciations that hold speech and use only phones that occurred in training."""
-    variants = [] if word in _RESERVED_SYMBOLS else lang.pronouncer.variants(word)
-    return [each for each in variants if max(each) > NOISE and all(lang.tree[0, phone] != UNSEEN for phone in each)]
+    variants = {} if word in _RESERVED_SYMBOLS else lang.pronouncer.weighted_variants(word)
+    return {
+        phones: weights
+        for phones, weights in variants.items()
+        if max(phones) > NOISE and all(lang.tree[0, phone] != UNSEEN for phone in phones)
+    }
 
 
 def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path) -> None:
@@ -141,7 +148,7 @@ def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path)
     symbols = ["<eps>", *entries, _BACKOFF, START, END]
     write_symbols(folder / "words.txt", symbols)
     lm.restricted(entries).write(folder / "lm.arpa")
-    lexicon, disambiguation_symbols = _lexicon_fst(list(entries.values()), len(lang.tree), settings)
+    lexicon, disambiguation_symbols = lexicon_fst(list(entries.values()), len(lang.tree), settings)
     graph = _compose(lexicon, _grammar_fst(folder))
     if not graph.num_states:
         raise UserError("the language model allows no sentence of words that have a pronunciation. Check lm.arpa.")
@@ -194,53 +201,6 @@ def _grammar_fst(folder: Path) -> Any:
         return grammar
     finally:
         path.unlink(missing_ok=True)
-
-
-def _lexicon_fst(entries: list[list[Phones]], phones: int, settings: LangSettings) -> tuple[Any, range]:
-    """Build L, which maps phones to words, from each word's pronunciations. Also return its disambiguation symbols.
-
-    The symbols are numbered after the phones, and keep the graph determinisable. The first stands for the n-gram's
-    back-off, and the second follows an optional silence if a word can begin with a silence too. The others tell
-    homophones apart, and end a word whose pronunciation is the start of another's.
-    """
-    uses = Counter(each for variants in entries for each in variants)
-    prefixes = {each[:size] for each in uses for size in range(1, len(each))}
-    backoff_symbol = phones
-    silence_symbol = phones + 1
-    start, between_words, before_silence = range(3)
-    new_states = itertools.count(3)
-    lines: list[str] = []
-
-    def end_word(source: int, phone: int, word: int, silence_probability: float) -> None:
-        lines.append(f"{source} {between_words} {phone} {word} {-math.log1p(-silence_probability)}")
-        lines.append(f"{source} {before_silence} {phone} {word} {-math.log(silence_probability)}")
-
-    end_word(start, 0, 0, settings.silence_at_edges)
-    symbols_used: Counter[Phones] = Counter()
-    for word, variants in enumerate(entries, 1):
-        for pronunciation in variants:
-            labels = pronunciation
-            if uses[pronunciation] > 1 or pronunciation in prefixes:
-                symbols_used[pronunciation] += 1
-                labels = (*pronunciation, silence_symbol + symbols_used[pronunciation])
-            source = between_words
-            output = word  # only the first arc puts the word out
-            for label in labels[:-1]:
-                target = next(new_states)
-                lines.append(f"{source} {target} {label} {output}")
-                source = target
-                output = 0
-            end_word(source, labels[-1], output, settings.silence_between)
-    if any(pronunciation[0] == SILENCE for pronunciation in uses):
-        after_silence = next(new_states)
-        lines.append(f"{before_silence} {after_silence} {SILENCE} 0")
-        lines.append(f"{after_silence} {between_words} {silence_symbol} 0")
-    else:
-        lines.append(f"{before_silence} {between_words} {SILENCE} 0")
-    lines.append(f"{between_words} {between_words} {backoff_symbol} {len(entries) + 1}")
-    lines.append(str(between_words))  # the final state
-    last_symbol = silence_symbol + max(symbols_used.values(), default=0)
-    return kaldifst.compile("\n".join(lines)), range(backoff_symbol, last_symbol + 1)
 
 
 def _context_fst(tree: NDArray, disambiguation_symbols: range) -> Any:

@@ -6,7 +6,7 @@ seed is needed, and each variant of a training transcript has a path.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from asr.graphs.pronouncer import NO_PHONE, SILENCE, Phones
 
@@ -18,11 +18,11 @@ def _empty_counts() -> Counts:
     return defaultdict(lambda: defaultdict(float))
 
 
-def expected_counts(transcripts: Iterable[Sequence[Sequence[Phones]]], at_edges: float, between: float) -> Counts:
+def expected_counts(transcripts: Iterable[Sequence[Mapping[Phones, float]]], at_edges: float, between: float) -> Counts:
     """Count phone 4-grams, weighting each pronunciation and optional silence by its probability.
 
-    A transcript is a list with the pronunciations of each word. `at_edges` is the probability of a silence at either
-    end of an utterance, and `between` that of one between two words.
+    A transcript is a list with the probabilities of each word's pronunciations. `at_edges` is the probability of a
+    silence at either end of an utterance, and `between` that of one between two words.
     """
     spoken: dict[tuple[Phones, Phones], float] = defaultdict(float)  # (history, stretch of phones) -> count
 
@@ -41,7 +41,7 @@ def expected_counts(transcripts: Iterable[Sequence[Sequence[Phones]]], at_edges:
         for index, variants in enumerate(words):
             silence = between if index else at_edges
             histories = advance(histories, [((SILENCE,), silence), ((), 1 - silence)])
-            histories = advance(histories, [(phones, 1 / len(variants)) for phones in variants])
+            histories = advance(histories, list(variants.items()))
         advance(histories, [((SILENCE,), at_edges if words else 1.0)])
     counts = _empty_counts()
     for (history, phones), count in spoken.items():

@@ -1,12 +1,13 @@
 """Turns transcripts into phones, by a lexicon or by spelling."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from asr.scoring.transcripts import characters
 from asr.text.lexicon import Lexicon
+from asr.text.lexicon_file import NO_WEIGHTS, Weights
 from asr.text.ngrams import END, START
 
 NO_PHONE = 0  # the left context at the start of an utterance
@@ -18,6 +19,8 @@ _ALIASES = {"sil": "<sil>", "<sil>": "<sil>", "spn": "<spn>", "<spn>": "<spn>"}
 _PHONES_PER_WORD = 3
 _FREQUENT_WORD_COUNT = 20
 _MOST_FREQUENT_WORDS = 500
+# A word that holds a tag is one phone. Stored models depend on this rule, so it does not follow that of CER.
+_HOLDS_A_TAG = re.compile(r"\[.*\]|<.*>|!SIL")
 
 Phones = tuple[int, ...]
 
@@ -30,6 +33,7 @@ class Pronouncer:
     words: dict[str, list[Phones]]
     spells: bool  # the phones are letters, so any word that is made of them has a pronunciation
     splits: bool  # an unknown word is cut into the longest known ones
+    weights: dict[str, list[Weights]] = field(default_factory=dict)  # in the order of `words`, for those that have any
 
     @classmethod
     def of_lexicon(cls, lexicon: Lexicon, splits: bool = False, spells: bool = False) -> "Pronouncer":
@@ -38,11 +42,14 @@ class Pronouncer:
         phones = _RESERVED + sorted(phone for phone in used if phone.lower() not in _ALIASES)
         ids = {phone: index for index, phone in enumerate(phones)}
         ids |= {phone: ids[_ALIASES[phone.lower()]] for phone in used if phone.lower() in _ALIASES}
-        words = {
-            word: list(dict.fromkeys(tuple(ids[phone] for phone in variant) for variant in variants))
-            for word, variants in lexicon.pronunciations.items()
-        }
-        return cls(phones, words, spells, splits)
+        words = {}
+        weights = {}
+        for word, variants in lexicon.pronunciations.items():
+            numbered = {tuple(ids[phone] for phone in each): lexicon.weights_of(word, each) for each in variants}
+            words[word] = list(numbered)
+            if any(each != NO_WEIGHTS for each in numbered.values()):
+                weights[word] = list(numbered.values())
+        return cls(phones, words, spells, splits, weights)
 
     @classmethod
     def of_letters(cls, texts: Iterable[str], splits: bool = False) -> "Pronouncer":
@@ -55,8 +62,8 @@ class Pronouncer:
             if len(line) > 1 or not splits:
                 words.update(line)
             if splits:
-                words.update(characters(line))
-        return cls.of_lexicon(Lexicon({word: [characters([word])] for word in sorted(words)}), splits, spells=True)
+                words.update(letter for word in line for letter in _letters(word))
+        return cls.of_lexicon(Lexicon({word: [_letters(word)] for word in sorted(words)}), splits, spells=True)
 
     @classmethod
     def of_words(cls, texts: Sequence[str], frames: Sequence[int]) -> "Pronouncer":
@@ -73,7 +80,7 @@ class Pronouncer:
         }
 
         def pronounce(word: str) -> list[str]:
-            letters = characters([word])
+            letters = _letters(word)
             if word not in own_phones:
                 return letters
             return [f"{word}_{position}" for position in range(min(own_phones[word], len(letters) + 1))]
@@ -97,8 +104,13 @@ class Pronouncer:
         """Return the pronunciations of a word. The list is empty if it has none."""
         if word in self.words or not self.spells:
             return self.words.get(word, [])
-        letters = tuple(self._ids.get(letter, NO_PHONE) for letter in characters([word]))
+        letters = tuple(self._ids.get(letter, NO_PHONE) for letter in _letters(word))
         return [] if NO_PHONE in letters else [letters]
+
+    def weighted_variants(self, word: str) -> dict[Phones, Weights]:
+        """Return the pronunciations of a word, each with its weights."""
+        variants = self.variants(word)
+        return dict(zip(variants, self.weights.get(word, [NO_WEIGHTS] * len(variants)), strict=True))
 
     def split(self, text: str) -> list[str]:
         """Split a transcript into its words, leaving out <s> and </s>."""
@@ -109,7 +121,7 @@ class Pronouncer:
         """Cut a word into the longest known words, from the left. Where none fits, cut off one character."""
         while word:
             sizes = range(min(len(word), self._longest), 0, -1)
-            size = next((size for size in sizes if word[:size] in self.words), len(characters([word])[0]))
+            size = next((size for size in sizes if word[:size] in self.words), len(_letters(word)[0]))
             yield word[:size]
             word = word[size:]
 
@@ -117,9 +129,23 @@ class Pronouncer:
         """Return each word's pronunciations. A word that has none is pronounced as noise."""
         return [self.variants(word) or [(NOISE,)] for word in words]
 
+    def choices(self, words: Sequence[str]) -> list[dict[Phones, float]]:
+        """Return the `alternatives` of each word with their probabilities, which sum to 1."""
+        choices = []
+        for word in words:
+            variants = self.weighted_variants(word) or {(NOISE,): NO_WEIGHTS}
+            total = sum(weights.probability for weights in variants.values())
+            choices.append({phones: weights.probability / total for phones, weights in variants.items()})
+        return choices
+
     def lexicon(self) -> Lexicon:
         """Return the pronunciations with the names of their phones."""
-        named = {
-            word: [[self.phones[phone] for phone in each] for each in variants] for word, variants in self.words.items()
-        }
-        return Lexicon(named)
+        return Lexicon.of_entries(
+            (word, [self.phones[phone] for phone in phones], weights)
+            for word in self.words
+            for phones, weights in self.weighted_variants(word).items()
+        )
+
+
+def _letters(word: str) -> list[str]:
+    return [word] if _HOLDS_A_TAG.search(word) else list(word)

@@ -11,7 +11,7 @@ from torch import Tensor
 from asr.inference.pauses import LOUDNESS_FRAME_SECONDS, runs
 from asr.inference.transcript import Word
 from asr.models.transducer import Transducer
-from asr.scoring.transcripts import characters
+from asr.scoring.tokens import characters
 from asr.search.token_times import align_tokens
 from asr.text.scripts import is_unspaced
 from asr.text.units import WORD_START, Units

@@ -25,6 +25,7 @@ Record = dict[str, Any]
 ADDED_KEYS: dict[str, Record] = {
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
     "asr.local.custom.Custom": {"language": None, "markers": "keep", "text_rules": 1},
+    "lm": {"max_ngrams": None},
     "asr.optim.SgdMaxChange": {"l2": 0.0},
     "asr.models.chain.TdnnfChain": {"deltas": "differences", "constraint_period": 1},
 }
@@ -53,7 +54,7 @@ UPGRADES: dict[str, list[Callable[[Record], Record]]] = {
     "info": [],
     "results": [],
     "checkpoint": [],
-    "chain lang": [],
+    "chain lang": [lambda record: record | {"weights": {}}],
     "lengths": [],
     "language model": [],
     "data report": [],

@@ -17,7 +17,7 @@ _KINDS = {"C": "correct", "D": "deletion", "I": "insertion", "S": "substitution"
 def write_details(
     folder: Path, metric: str, score: Score, speakers: Mapping[str, str] | None = None, summary: str | None = None
 ) -> Interval:
-    """Write the detail files for `metric`, which is "wer" or "cer", and return the bootstrap interval.
+    """Write the detail files for `metric`, which is "wer", "cer" or "mer", and return the bootstrap interval.
 
     Without `speakers`, each utterance is its own speaker. `summary` names the file for compute-wer's three lines; by
     default it is named after the metric.

@@ -12,7 +12,8 @@ from torch import Tensor
 from asr.errors import UserError, check_choice, some
 from asr.ops.edit_distance import MAX_TOKENS, edit_distance
 from asr.ops.transfer import to_device
-from asr.scoring.transcripts import Transcripts, characters
+from asr.scoring.tokens import characters
+from asr.scoring.transcripts import Transcripts
 
 MODES = ("strict", "all", "present")
 _BATCH_TOKENS = 2**22

@@ -10,7 +10,6 @@ from asr.files import read_lines, write_text
 Transcripts = Mapping[str, Sequence[str]]
 
 _BLANKS = re.compile(r"[ \t\f\v]+")  # as in Kaldi, only ASCII white space separates tokens
-_KEPT_WHOLE = re.compile(r"\[.*\]|<.*>|!SIL")
 
 
 def read_transcripts(path: Path) -> dict[str, list[str]]:
@@ -34,8 +33,3 @@ def read_transcripts(path: Path) -> dict[str, list[str]]:
 def write_transcripts(path: Path, transcripts: Transcripts) -> None:
     """Write one line for each utterance, sorted by id."""
     write_text(path, "".join(" ".join([name, *transcripts[name]]) + "\n" for name in sorted(transcripts)))
-
-
-def characters(words: Sequence[str]) -> list[str]:
-    """Split words into the tokens of CER. These are code points, but words such as [noise] and <unk> stay whole."""
-    return [piece for word in words for piece in ([word] if _KEPT_WHOLE.search(word) else word)]

@@ -57,6 +57,8 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
     ranks = context.ranks
     if settings.backend == "k2" and numbers[0] <= _number("train"):
         k2_backend.check_device(context.device)
+    if numbers[-1] >= _number("lang") and not context.folder.has_started():
+        context.family.check_lm_size()  # the stages before the one that reads the model may take hours
     with interruptible(), ranks.explaining_lost_contact(), ExitStack() as stack:
         _check_ranks_have_same_settings(context)
         after_training = numbers[0] > _number("train")

@@ -65,8 +65,10 @@ def check_done(context: Context) -> None:
 
 
 def lm_in_use(context: Context) -> dict[str, Any] | None:
-    """Return the `lm` section, if decoding uses it."""
-    return asdict(context.settings.lm) if context.family.uses_lm() else None
+    """Return the keys of the `lm` section that transcripts depend on, if decoding uses that section."""
+    if not context.family.uses_lm():
+        return None
+    return {key: value for key, value in asdict(context.settings.lm).items() if key != "max_ngrams"}
 
 
 def _checkpoint(context: Context) -> Path:

@@ -17,7 +17,7 @@ _INCIDENTAL = re.compile(
     r"device|log\..*|decode\.batch_seconds|train\.(workers|validate_epochs|checkpoint_steps|keep_checkpoints)"
     r"|train\.max_skipped_steps|loss\.k2_max_arcs|parallel\.timeout|corpus\.(root|url|\w*sha256)"
 )
-_IGNORED = ("seed", "exp_dir", "cache_dir")
+_IGNORED = ("seed", "exp_dir", "cache_dir", "lm.max_ngrams")
 TIE = 1e-9  # mean error rates that are this close differ only by rounding
 
 _Item = TypeVar("_Item")

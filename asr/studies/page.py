@@ -6,7 +6,7 @@ import jinja2
 from markupsafe import Markup
 
 from asr.scoring import align
-from asr.scoring.transcripts import characters
+from asr.scoring.tokens import characters
 from asr.studies import sections
 from asr.studies.comparison import Comparison
 from asr.studies.plots import Plots

@@ -1,54 +1,89 @@
-"""Pronunciations, in the format of Kaldi's lexicon.txt or of the CMU dictionary."""
+"""The pronunciations of words, with their probabilities."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from asr.errors import UserError
-from asr.files import read_lines, write_text
+from asr.files import write_text
+from asr.text.lexicon_file import NO_WEIGHTS, Weights, read_entries
 
+MAX_PRONUNCIATIONS = 1000  # of one word; counting the phone n-gram takes time by their square
+MAX_PHONES = 20_000  # the context tree has a cell for each pair of phones
 
-def _check_entry(where: str, line: str, word: str, phones: list[str]) -> None:
-    """Refuse a line without phones, or one from a related format such as lexiconp.txt."""
-    if not phones:
-        raise UserError(f"{where}: '{word}' has no phones. Write a word, then its phones.")
-    if re.fullmatch(r"\d*[.,]\d+(e-?\d+)?|\d+e-\d+", phones[0]):
-        raise UserError(f"{where}: {phones[0]} is a probability, not a phone. Remove that column.")
-    if re.fullmatch(r"#\d+", phones[-1]):
-        raise UserError(
-            f"{where}: {phones[-1]} is a disambiguation symbol, not a phone. Give the lexicon without them."
-        )
-    phrase = re.fullmatch(r"(\S+( +\S+)+) *\t\s*[^\s#].*", line)
-    if phrase:
-        raise UserError(f"{where}: the word '{phrase[1]}' holds a space. Join its parts, here and in the transcripts.")
+Entry = tuple[str, list[str], Weights]
 
 
 @dataclass(frozen=True)
 class Lexicon:
-    """The pronunciations of each word. A pronunciation is a list of phones."""
+    """The pronunciations of each word.
+
+    Attributes:
+        pronunciations: For each word, its pronunciations. Each is a list of phones.
+        weights: The numbers of those pronunciations that have any, by the word and the phones.
+    """
 
     pronunciations: dict[str, list[list[str]]]
+    weights: dict[tuple[str, tuple[str, ...]], Weights] = field(default_factory=dict)
+
+    @classmethod
+    def of_entries(cls, entries: Iterable[Entry]) -> "Lexicon":
+        """Gather words with their phones and weights. A repeated pronunciation keeps its likeliest weights."""
+        lexicon = cls({})
+        for word, phones, weights in entries:
+            variants = lexicon.pronunciations.setdefault(word, [])
+            if len(variants) == MAX_PRONUNCIATIONS:
+                raise UserError(
+                    f"the lexicon's word '{word}' is over the limit of {MAX_PRONUNCIATIONS:,} pronunciations. "
+                    "Keep only its likeliest ones."
+                )
+            if phones not in variants or weights.probability > lexicon.weights_of(word, phones).probability:
+                lexicon.weights.pop((word, tuple(phones)), None)
+                if weights != NO_WEIGHTS:
+                    lexicon.weights[word, tuple(phones)] = weights
+            variants.append(phones)
+        return lexicon
 
     @classmethod
     def read(cls, path: Path) -> "Lexicon":
-        """Read a lexicon file, which has a word and then its phones on each line."""
-        pronunciations: dict[str, list[list[str]]] = {}
-        for number, line in read_lines(path):
-            if line.startswith(";;;"):
-                continue
-            word, *phones = re.sub(r"\s#\s.*", "", line).split()  # both kinds of comment are the CMU dictionary's
-            _check_entry(f"{path}:{number}", line, word, phones)
-            pronunciations.setdefault(re.sub(r"(?<=.)\(\d+\)$", "", word), []).append(phones)
-        if not pronunciations:
+        """Read a lexicon file, which has on each line a word, perhaps some probabilities, and the word's phones."""
+        lexicon = cls.of_entries(read_entries(path))
+        if not lexicon.pronunciations:
             raise UserError(f"{path} has no pronunciations. Write a word, then its phones, on each line.")
-        if all(len(phones) > 1 and phones[0] == "1" for variants in pronunciations.values() for phones in variants):
-            raise UserError(f"{path}: the 1 on every line is a probability, not a phone. Remove that column.")
-        return cls(pronunciations)
+        if len(lexicon.phone_ids) > MAX_PHONES:
+            raise UserError(
+                f"{path} has {len(lexicon.phone_ids):,} different phones, over the limit of {MAX_PHONES:,}. "
+                "Put a space between the phones of a word."
+            )
+        return lexicon
 
     def write(self, path: Path) -> None:
-        entries = ([word, *phones] for word, variants in self.pronunciations.items() for phones in variants)
-        write_text(path, "".join(" ".join(entry) + "\n" for entry in entries))
+        """Write a line for each pronunciation. Unless the lexicon has weights, that is Kaldi's lexicon.txt."""
+        lines = []
+        for word, phones, weights in self.entries():
+            if not self.weights:
+                lines.append(" ".join([word, *phones]))
+                continue
+            numbers = [weights.probability]
+            if weights != Weights(weights.probability):
+                numbers += [weights.silence_follows or 0.0, weights.after_silence, weights.after_speech]
+            lines.append("\t".join([word, *map(str, numbers), " ".join(phones)]))
+        write_text(path, "".join(f"{line}\n" for line in lines))
+
+    def entries(self) -> Iterator[Entry]:
+        """Yield the word, the phones and the weights of each pronunciation."""
+        for word, variants in self.pronunciations.items():
+            for phones in variants:
+                yield word, phones, self.weights_of(word, phones)
+
+    def weights_of(self, word: str, phones: list[str]) -> Weights:
+        return self.weights.get((word, tuple(phones)), NO_WEIGHTS)
+
+    @property
+    def content(self) -> object:
+        """This is the whole lexicon as plain data, for fingerprints."""
+        return list(self.entries()) if self.weights else self.pronunciations
 
     @cached_property
     def phone_ids(self) -> dict[str, int]:
@@ -57,5 +92,8 @@ class Lexicon:
         return {phone: index for index, phone in enumerate(sorted(phones), 1)}
 
     def encode(self, text: str) -> list[int]:
-        """Return the phone ids of a text, using each word's first pronunciation."""
-        return [self.phone_ids[phone] for word in text.split() for phone in self.pronunciations[word][0]]
+        """Return the phone ids of a text, using each word's likeliest pronunciation, and of several the first."""
+        return [self.phone_ids[phone] for word in text.split() for phone in self._likeliest(word)]
+
+    def _likeliest(self, word: str) -> list[str]:
+        return max(self.pronunciations[word], key=lambda phones: self.weights_of(word, phones).probability)

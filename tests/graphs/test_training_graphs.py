@@ -39,8 +39,9 @@ def phones_of(lang, pdfs):
 
 @given(st.lists(st.lists(st.sampled_from(sorted(WORDS)), max_size=3), min_size=1, max_size=3))
 def test_expected_counts_are_those_of_all_spellings(sentences):
-    transcripts, expected = list(map(small_lang().pronouncer.alternatives, sentences)), Counter()
-    for phones, chance in itertools.chain(*map(spellings, transcripts)):
+    pronouncer, expected = small_lang().pronouncer, Counter()
+    transcripts = list(map(pronouncer.choices, sentences))
+    for phones, chance in itertools.chain(*map(spellings, map(pronouncer.alternatives, sentences))):
         for index in range(len(phones)):
             expected[(0, 0, 0, *phones)[index : index + 4]] += chance
     counts = phone_lm.expected_counts(transcripts, 0.8, 0.2)
@@ -131,6 +132,6 @@ def test_a_lang_survives_its_folder(tmp_path):
     again = ChainLang.load(tmp_path)
     assert again.pronouncer == lang.pronouncer and again.fingerprint == lang.fingerprint
     np.testing.assert_equal(again.numerators.graph("A NICE EYE").arrays(), lang.numerators.graph("A NICE EYE").arrays())
-    (tmp_path / "lang.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format version 2"):
+    (tmp_path / "lang.json").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="format version 3"):
         read_lang(tmp_path)

@@ -13,6 +13,7 @@ from asr.errors import UserError
 from asr.families import chain_lang
 from asr.runs import RunFolder, migrations
 from asr.settings import training_values
+from asr.text.lexicon_file import Weights
 from asr.training.settings import TrainSettings
 
 pytestmark = pytest.mark.xdist_group("runs")
@@ -156,8 +157,11 @@ def test_a_checkpoint_that_is_written_after_an_upgrade_was_added_is_not_upgraded
 
 def test_only_a_chain_lang_of_an_older_format_is_upgraded(tmp_path, monkeypatch):
     upgraded = []
-    chain_lang.write_lang(small_lang(), tmp_path / "old")
-    monkeypatch.setitem(migrations.UPGRADES, "chain lang", [lambda record: upgraded.append(record["format"]) or record])
-    chain_lang.write_lang(small_lang(), tmp_path / "new")
+    lang = small_lang()
+    lang.pronouncer.weights["I"] = [Weights(0.5)]  # without weights, a lang is written in the first format
+    chain_lang.write_lang(lang, tmp_path / "old")
+    steps = [*migrations.UPGRADES["chain lang"], lambda record: upgraded.append(record["format"]) or record]
+    monkeypatch.setitem(migrations.UPGRADES, "chain lang", steps)
+    chain_lang.write_lang(lang, tmp_path / "new")
     assert chain_lang.read_lang(tmp_path / "old").fingerprint == chain_lang.read_lang(tmp_path / "new").fingerprint
-    assert upgraded == [1]
+    assert upgraded == [2]

@@ -13,7 +13,7 @@ from simulated_gpu import run_on_simulated_gpu
 from support import shared
 
 from asr.scoring import align, bootstrap_interval, describe_rate, score
-from asr.scoring.transcripts import characters
+from asr.scoring.tokens import characters
 
 REF = "u1 a b c d\nu2 a b\nu3 é ü\nu4\n"
 HYP = "u1 a x c d e\nu2 b a\nu3 é ü\nu4\n"

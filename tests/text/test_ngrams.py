@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import math
+import os
 import random
 import re
 
@@ -11,7 +12,6 @@ from support import shared
 
 from asr.errors import UserError
 from asr.text.kneser_ney import discounts, estimate
-from asr.text.lexicon import Lexicon
 from asr.text.ngrams import NgramModel
 
 ARPA = """A comment that mentions \\data\\
@@ -101,6 +101,8 @@ def test_an_arpa_file_is_read_with_its_back_offs(tmp_path, save):
         ("\n\\data\\", "", "no line .data"),
         ("\\end\\", "", "cut short"),
         ("ngram 2=1", "ngram 2=2", "promises 2 2-grams and holds 1"),
+        ("ngram 1=4", "ngram 1=3", "promises 3 1-grams and holds more"),
+        ("-0.7 b", "-0.7\u00a0b", r"lm:11: .* holds U\+00A0"),
         ("ngram 2=1", "ngram two", r"lm:4: expected a line such as"),
         ("-0.7 b", "0.7 b", r"lm:11: expected a log-probability"),
         ("-0.7 b", "-0,7 b", r"lm:11: expected a log-probability"),
@@ -131,17 +133,29 @@ def test_other_toolkits_arpa_files():
             assert len(NgramModel.read(path).words) + 2 == int(re.search(r"ngram 1=(\d+)", path.read_text())[1])
 
 
-def test_lexicons_may_have_comments_but_no_probabilities(tmp_path):
-    (path := tmp_path / "lexicon").write_text(";;; a comment\nA AH # the article\nA(2)\tEY\n# HH AE SH\n")
-    assert Lexicon.read(path).pronunciations == {"A": [["AH"], ["EY"]], "#": [["HH", "AE", "SH"]]}
-    for text, message in [
-        ("A 1.0 AH\n", "lexicon:1: 1.0 is a probability"),
-        ("A 1 AH\nB 1e-05 B IY\n", "lexicon:2: 1e-05 is a probability"),
-        ("A 1 AH\nB 1 B IY\n", "the 1 on every line"),
-        ("A AH #1\n", "disambiguation symbol"),
-        ("NEW YORK\tN UW Y AO R K\n", "'NEW YORK' holds a space"),
-        ("\n", "no pronunciations"),
-    ]:
-        path.write_text(text)
-        with pytest.raises(UserError, match=message):
-            Lexicon.read(path)
+@given(st.sampled_from("\u00a0\u3000\u2009\u202f\u0085\u2028\x1c"), st.sampled_from(["{}", "b{}", "{}b", "b{}b"]))
+def test_only_ascii_blanks_separate_fields(tmp_path_factory, space, pattern):
+    word = pattern.format(space)
+    path = tmp_path_factory.mktemp("arpa") / "lm"
+    text = f"\\data\\\nngram 1=4\nngram 2=2\n\\1-grams:\n-9 <s>\n-1 </s>\n-2 b\n-3\t{word}\n"
+    path.write_text(f"{text}\\2-grams:\n-0.5 b b\n-0.25 b {word}\n\\end\\\n", "utf-8")
+    model = NgramModel.read(path)
+    assert model.words == ["b", word] and (model.log10(["b"], "b"), model.log10(["b"], word)) == (-0.5, -0.25)
+
+
+@pytest.mark.parametrize("save", [str.encode, lambda text: gzip.compress(text.encode("utf-16"))])
+def test_too_many_ngrams_are_refused_from_the_header(tmp_path, save):
+    (path := tmp_path / "lm").write_bytes(save(ARPA.replace("ngram 3=1", "ngram 3=9999996")))
+    with pytest.raises(UserError, match=r"10,000,001 n-grams, over the limit of 10 million \(lm.max_ngrams=10000000"):
+        NgramModel.read(path)
+    path.write_bytes(save(ARPA))
+    assert len(NgramModel.read(path, 6).orders) == len(NgramModel.read(path, None).orders) == 3
+    with pytest.raises(UserError, match="max_ngrams=5"):
+        NgramModel.read(path, 5)
+
+
+def test_a_file_far_larger_than_its_header_says_is_not_read(tmp_path):
+    (path := tmp_path / "lm").write_text(ARPA)
+    os.truncate(path, 2**33)
+    with pytest.raises(UserError, match=r"over the limit of 4\.\d+ MiB.*promises only 6 n-grams"):
+        NgramModel.read(path)
