@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -14,9 +14,14 @@ from lhotse import MonoCut, SupervisionSegment
 from asr.audio.probe import Probe
 from asr.corpora import checks, hold_out
 from asr.corpora.checks import CheckedSet, Clip, LocatedRow
+from asr.corpora.extracting import extract_embedded
+from asr.corpora.naming import without_spaces
 from asr.corpora.probe_store import Audio, short_hash
+from asr.corpora.rendering import render_cuts
+from asr.corpora.shared_supervisions import SharedSupervisions
 from asr.corpora.sources import read_source
 from asr.corpora.sources.columns import Columns
+from asr.corpora.sources.paths import find_paths
 from asr.corpora.sources.rows import Source
 from asr.data.corpus import Corpus, Parts
 from asr.data.manifests import make_recording
@@ -75,6 +80,7 @@ class Custom(Corpus):
         text_column: The column or JSON key that holds the transcript. If it is null, the usual names are tried.
         speaker_column: The column or JSON key that holds the speaker. If it is null, the usual names are tried.
         id_column: The column or JSON key that holds the utterance's id. If it is null, the usual names are tried.
+        no_speaker: The labels that mean that the speaker is unknown, in any case.
         channel: The channel to use, counting from 0, where a file has several and the manifest names none. If it is
             null, the first is used, unless another is over 10 dB louder.
         allow_commands: Whether to run the shell commands that a Kaldi or lhotse manifest gives in place of paths.
@@ -106,6 +112,7 @@ class Custom(Corpus):
     text_column: str | None = None
     speaker_column: str | None = None
     id_column: str | None = None
+    no_speaker: tuple[str, ...] = ("N/A", "NaN", "None", "unknown")
     channel: int | None = None
     allow_commands: bool = False
     skip_bad: bool = False
@@ -189,6 +196,7 @@ class Custom(Corpus):
         """Read and check all sets. `store` is the folder in the cache for the audio's probes and decoded copies."""
         survey = Survey()
         checked_sets: dict[str, CheckedSet] = {}
+        originals: dict[str, str] = {}
         row_settings = checks.RowSettings(
             self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters
         )
@@ -198,6 +206,7 @@ class Custom(Corpus):
             survey.notes.append(f"corpus.{name} is {' and '.join(dict.fromkeys(each.kind for each in sources))}")
             if name == "train":
                 survey.text = survey_text(each.row.text or "" for each in located)
+                originals = _originals(located)
         self._refuse_faults(checked_sets, store)
         for name, checked in checked_sets.items():
             survey.sets[name] = checked.clips
@@ -206,14 +215,14 @@ class Custom(Corpus):
             if not checked.clips:
                 first, reason = survey.set_aside[name][0]
                 raise UserError(f"corpus.{name}={getattr(self, name)} has no usable utterance. '{first}': {reason}")
-        self._hold_out(survey)
+        self._hold_out(survey, originals)
         return survey
 
     def _locate(self, store: Path) -> dict[str, _LocatedSet]:
         """Find and probe the audio of each set that the user has named."""
         sets = {}
         unreadable: set[Audio] = set()
-        for name, sources in self._sources().items():
+        for name, sources in self._sources(store).items():
             sets[name] = _LocatedSet(sources, [], [])
             for source in sources:
                 rows, warnings = checks.locate(source, self.root, store)
@@ -233,25 +242,30 @@ class Custom(Corpus):
         if written == HELD_OUT:
             return []
         bases = [Path(), *([Path(self.root).expanduser()] if self.root else [])]
-
-        def find(text: str) -> Path | None:
-            candidates = (base / os.path.expanduser(text) for base in bases if text)
-            return next((path.absolute() for path in candidates if os.path.exists(path)), None)
-
-        whole = find(written)  # a + may be part of a name
-        found = [whole] if whole else list(map(find, written.split("+")))
-        if not all(found):
+        found = find_paths(written, bases)
+        if not found:
             raise UserError(f"corpus.{name}: {written} does not exist. Name a manifest or a folder.")
-        return list(filter(None, found))
+        return found
 
-    def _sources(self) -> dict[str, list[Source]]:
+    def _sources(self, store: Path) -> dict[str, list[Source]]:
         """Read the manifests and folders of each set that the user has named."""
+        paths = {name: self._paths(name) for name in SETS}
+        return {name: self.read_sources(each, store) for name, each in paths.items() if each}
+
+    def read_sources(self, paths: Sequence[Path], store: Path) -> list[Source]:
+        """Read the manifests and folders of one set. Audio that they embed or describe is written into `store`."""
         columns = Columns(self.audio_column, self.text_column, self.speaker_column, self.id_column)
-        sources = {name: [read_source(path, columns) for path in self._paths(name)] for name in SETS}
+        sources = [read_source(path, columns) for path in paths]
         if not self.allow_commands:
-            for source in chain.from_iterable(sources.values()):
+            for source in sources:
                 checks.refuse_commands(source)
-        return {name: each for name, each in sources.items() if each}
+        shared = SharedSupervisions()
+        sources = [shared.merge(source) if source.has_cuts else source for source in sources]
+        for source in sources:
+            _forget_speakers(source, self.no_speaker)
+            extract_embedded(source, store)
+            render_cuts(source, self.root, store)
+        return sources
 
     def _refuse_faults(self, checked_sets: dict[str, CheckedSet], store: Path) -> None:
         """Raise one `UserError` that lists all unusable utterances, unless `skip_bad` is set."""
@@ -273,7 +287,7 @@ class Custom(Corpus):
             + "".join(f"\n  {line}" for line in shown)
         )
 
-    def _hold_out(self, survey: Survey) -> None:
+    def _hold_out(self, survey: Survey, originals: Mapping[str, str]) -> None:
         """Move the held-out sets out of the survey's training set."""
         names = []
         if self.reserve_test:
@@ -287,7 +301,10 @@ class Custom(Corpus):
             survey.hold_out = hold_out.suitable_unit(train, given, len(names))
         if not names:
             return
-        sets = hold_out.hold_out(train, names, survey.hold_out, self.hold_out_share)
+        try:
+            sets = hold_out.hold_out(train, names, survey.hold_out, self.hold_out_share, originals)
+        except hold_out.TooFewToHoldOut as error:
+            raise UserError(f"{error}. Add data, or set {self._instead_of_holding_out(survey.hold_out)}.") from None
         if self.reserve_test and self.test != HELD_OUT:
             reason = "is kept out of training by corpus.reserve_test=true, though corpus.test names another set"
             survey.set_aside["train"] += [(clip.id, reason) for clip in sets.pop("test")]
@@ -299,6 +316,26 @@ class Custom(Corpus):
             survey.warnings.append(
                 f"the speakers of {held} may also be in training, so expect higher error rates on new speakers"
             )
+
+    def _instead_of_holding_out(self, unit: str) -> str:
+        """Name the settings, of those that are not yet set, with which less is held out."""
+        keys = [f"corpus.{name}" for name in ("dev", "test") if getattr(self, name) == HELD_OUT]
+        if self.reserve_test and self.test != HELD_OUT:
+            keys.append("corpus.reserve_test=false")
+        other_unit = "corpus.hold_out=utterances, or " if unit == "speakers" else ""
+        return other_unit + " and ".join(keys)
+
+
+def _forget_speakers(source: Source, labels: Sequence[str]) -> None:
+    unknown = {label.casefold() for label in labels}
+    for row in source.rows:
+        if row.speaker and row.speaker.casefold() in unknown:
+            row.speaker = None
+
+
+def _originals(located: list[LocatedRow]) -> dict[str, str]:
+    """Map the id of each perturbed copy to that of its original."""
+    return {without_spaces(row.id): without_spaces(row.original) for row, *_ in located if row.id and row.original}
 
 
 def _cut(clip: Clip) -> MonoCut:

@@ -191,6 +191,8 @@ def _clip(name: str, recording: str, located: LocatedRow, settings: RowSettings)
     row, audio, probe = located
     if row.text is None or not (row.text or row.audio):
         raise _SetAside("has no transcript")
+    if row.fault:
+        raise _Unusable(row.fault)
     if audio is None or probe is None:
         raise _Unusable(f"{row.audio} is missing" if row.audio else "has a transcript, but its audio is missing")
     if isinstance(probe, AudioFault):

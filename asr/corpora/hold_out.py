@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from asr.corpora.checks import Clip
 from asr.errors import UserError
@@ -28,16 +28,24 @@ def suitable_unit(train: Sequence[Clip], given: Sequence[Clip], sets: int) -> st
     return "utterances" if tests_known_speakers and len(speakers) < _MANY_SPEAKERS else "speakers"
 
 
-def hold_out(clips: Sequence[Clip], names: Sequence[str], unit: str, fraction: float) -> dict[str, list[Clip]]:
-    """Split the clips into a set for each of `names`, each with about `fraction` of the audio, and "train"."""
+class TooFewToHoldOut(UserError):
+    """The training data cannot be split. The message lacks the cure, which depends on the settings."""
+
+
+def hold_out(
+    clips: Sequence[Clip], names: Sequence[str], unit: str, fraction: float, originals: Mapping[str, str]
+) -> dict[str, list[Clip]]:
+    """Split the clips into a set for each of `names`, each with about `fraction` of the audio, and "train".
+
+    `originals` maps the id of each perturbed copy to that of its original. The two always stay in one set.
+    """
     groups: dict[str, list[Clip]] = defaultdict(list)
     for clip in clips:
-        groups[clip.speaker if unit == "speakers" and clip.speaker else clip.id].append(clip)
+        utterance = originals.get(clip.id, clip.id)
+        groups[clip.speaker if unit == "speakers" and clip.speaker else utterance].append(clip)
     if len(groups) <= len(names):
-        other_unit = "set corpus.hold_out=utterances, " if unit == "speakers" else ""
-        raise UserError(
-            f"corpus.train has {len(groups)} usable {unit}, too few to hold out {' and '.join(names)}. Add data, "
-            f"{other_unit}or set corpus.dev and corpus.test."
+        raise TooFewToHoldOut(
+            f"corpus.train has {len(groups)} usable {unit}, too few to hold out {' and '.join(names)}"
         )
     order = sorted(groups, key=lambda key: hashlib.sha256(key.encode(errors="replace")).digest())
     remaining_seconds = {key: sum(clip.duration for clip in groups[key]) for key in order}

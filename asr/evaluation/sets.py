@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.corpora import checks
-from asr.corpora.sources import read_source
-from asr.corpora.sources.columns import Columns
+from asr.corpora.sources.paths import find_paths, split_part
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, suggestion
 from asr.evaluation.normalising import NORMALISING_KEYS, normaliser_of
@@ -23,12 +22,13 @@ from asr.settings.sections import build_section, section_values
 from asr.stages.corpus_parts import read_part
 
 _CUSTOM = "asr.local.custom.Custom"
+_LHOTSE = "asr.local.lhotse_corpus.LhotseCorpus"
 _OWN_SETS = {f"corpus.{name}": name for name in SETS}
 _COLUMN_KEYS = ("audio_column", "text_column", "speaker_column", "id_column")
 # Files are read with these settings of a custom run. Its `root` belongs to its own files, and `allow_commands` is for
 # the one who evaluates to give, since the run may be someone else's.
 _INHERITED_KEYS = (*_COLUMN_KEYS, "channel", "skip_bad", "keep_empty", "max_seconds", "max_characters")
-_FILE_KEYS = ("root", "allow_commands", *_INHERITED_KEYS, *NORMALISING_KEYS)
+_FILE_KEYS = ("root", "allow_commands", "no_speaker", *_INHERITED_KEYS, *NORMALISING_KEYS)
 _PART_KEYS = ("root", "url", "allow_commands")
 _SHOWN_FAULTS = 20
 
@@ -92,12 +92,11 @@ class SetReader:
         bases = [Path()]
         if self._root and word not in SETS:
             bases.append(Path(self._root).expanduser())
-        for texts in [word], word.split("+"):  # a + may be part of a name
-            paths = [_first_existing(text, bases) for text in texts]
-            if all(paths):
-                if word in SETS:
-                    note(f"{word} is taken as the path ./{word}. For the run's own set, write corpus.{word}")
-                return list(filter(None, paths))
+        paths = [Path(os.path.abspath(path)) for path in find_paths(word, bases)]
+        if paths:
+            if word in SETS:
+                note(f"{word} is taken as the path ./{word}. For the run's own set, write corpus.{word}")
+            return paths
         if word not in SETS and (self._is_custom or not word or word.startswith((os.sep, ".", "~"))):
             raise UserError(
                 f"{word} does not exist.{suggestion(word, SETS)} Name a manifest or a folder, or the run's own dev "
@@ -134,7 +133,8 @@ class SetReader:
         return EvaluationSet(_name(word, []), source, utterances, set_aside)
 
     def _read_files(self, word: str, paths: list[Path], lang: Lang, store: Path) -> EvaluationSet:
-        values = {key: value for key, value in self._stored.items() if key in _INHERITED_KEYS and self._is_custom}
+        lends_keys = self._stored.get("_target_") in (_CUSTOM, _LHOTSE)
+        values = {key: value for key, value in self._stored.items() if key in _INHERITED_KEYS and lends_keys}
         if self._root and all(path.is_relative_to(os.path.abspath(os.path.expanduser(self._root))) for path in paths):
             values["root"] = self._root
         values |= {key: value for key, value in self._given.items() if key in _FILE_KEYS}
@@ -177,17 +177,15 @@ def _given_values(overrides: Sequence[Override]) -> dict[str, Any]:
     return given
 
 
-def _first_existing(text: str, bases: Sequence[Path]) -> Path | None:
-    candidates = (base / os.path.expanduser(text) for base in bases if text)
-    return next((Path(os.path.abspath(path)) for path in candidates if os.path.exists(path)), None)
-
-
 def _name(word: str, paths: Sequence[Path]) -> str:
-    """Return the last path component without its suffix, and without a .gz after that."""
+    """Return the last path component without its suffix, and without a .gz after that. A :PART is kept."""
     if not paths:
         paths = list(map(Path, _OWN_SETS.get(word, word).split("+")))
-    name = "+".join(Path(path.name.removesuffix(".gz")).stem for path in paths)
-    return name.encode(errors="backslashreplace").decode()
+    names = []
+    for path, part in map(split_part, paths):
+        stem = Path(path.name.removesuffix(".gz")).stem
+        names.append(f"{stem}-{part.replace('/', '-')}" if part else stem)
+    return "+".join(names).encode(errors="backslashreplace").decode()
 
 
 def _check_names(names: dict[str, str]) -> None:
@@ -208,11 +206,7 @@ def _check_files(
     paths: Sequence[Path], reading: Custom, normalise: Callable[[str], str], store: Path
 ) -> checks.CheckedSet:
     """Read manifests and folders as one set, and check each of their rows against its audio."""
-    columns = Columns(reading.audio_column, reading.text_column, reading.speaker_column, reading.id_column)
-    sources = [read_source(path, columns) for path in paths]
-    if not reading.allow_commands:
-        for source in sources:
-            checks.refuse_commands(source)
+    sources = reading.read_sources(paths, store)
     rows = []
     warnings = []
     for source in sources:

@@ -24,8 +24,8 @@ Record = dict[str, Any]
 # listed under that class's name, and any other under its own name.
 ADDED_KEYS: dict[str, Record] = {
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
-    "asr.local.custom.Custom": {"language": None, "markers": "keep", "text_rules": 1},
     "lm": {"max_ngrams": None},
+    "asr.local.custom.Custom": {"language": None, "markers": "keep", "text_rules": 1, "no_speaker": []},
     "asr.optim.SgdMaxChange": {"l2": 0.0},
     "asr.models.chain.TdnnfChain": {"deltas": "differences", "constraint_period": 1},
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from asr.data.corpus import Parts
 from asr.data.manifests import check_cut, utterance_of
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some, suggestion
@@ -30,7 +31,7 @@ def read_part(
         return _own_set(_context(folder, tree | {"corpus": corpus}), own_sets[-1])
     # Naming the part three times spares reading, or downloading, the training set.
     only_this_part = corpus | dict.fromkeys(SETS, part)
-    return _other_part(_context(folder, tree | {"corpus": only_this_part}), part), []
+    return _other_part(_context(folder, tree | {"corpus": only_this_part}))
 
 
 def _context(folder: RunFolder, tree: dict[str, Any]) -> Context:
@@ -45,8 +46,9 @@ def _own_set(context: Context, name: str) -> tuple[Sequence[Utterance], Sequence
     return prepare.utterances(context, name), prepare.set_aside(context).get(name, [])
 
 
-def _other_part(context: Context, part: str) -> list[Utterance]:
+def _other_part(context: Context) -> tuple[Sequence[Utterance], Sequence[Sequence[str]]]:
     corpus = context.settings.corpus
+    part = corpus.part("test")
     if corpus.root is not None or corpus.archives():  # a corpus of one archive has no further part to download
         download.run(context)
     parts = corpus.prepare(download.corpus_root(context))
@@ -59,4 +61,5 @@ def _other_part(context: Context, part: str) -> list[Utterance]:
     bad = [key for key, count in Counter(cut.id for cut in cuts).items() if count > 1 or key.split() != [key]]
     if bad:
         raise UserError(f"these ids are repeated or hold white space: {some(bad)}. Rename them.")
-    return list(map(utterance_of, cuts))
+    set_aside = parts.set_aside.get("test", []) if isinstance(parts, Parts) else []
+    return list(map(utterance_of, cuts)), set_aside

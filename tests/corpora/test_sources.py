@@ -162,9 +162,6 @@ def test_manifests_that_lhotse_wrote(root, read):
     (root / "pair/x_recordings.jsonl.gz").write_bytes(b"")
     with pytest.raises(UserError, match=r"x_recordings\.jsonl\.gz holds no lhotse recordings"):
         read("pair")
-    cuts.perturb_speed(1.1).to_file(root / "fast.jsonl")
-    with pytest.raises(UserError, match=r"fast\.jsonl:1: .* has transforms"):
-        read("fast.jsonl")
 
 
 def test_a_folder_of_audio_and_text(root, read):

@@ -4,54 +4,80 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from asr.corpora.sources import kaldi, lhotse_manifests
+from asr.corpora.sources import gigaspeech, kaldi, lhotse_cuts, lhotse_manifests, mls, parquet, stm
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.folders import pair_files, read_folder
 from asr.corpora.sources.json_records import Records, json_records, read_records, yaml_records
+from asr.corpora.sources.paths import split_part
 from asr.corpora.sources.rows import MAX_FILE_BYTES, Source, check_lines, has_audio_suffix, numbered
 from asr.corpora.sources.tables import read_table
 from asr.errors import UserError, some
 from asr.files import all_lines
 
 _MANIFEST = re.compile(r"[^.].*\.(csv|tsv|jsonl?|list|ya?ml)(\.gz)?", re.IGNORECASE)
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # Hugging Face keeps these beside the data
 _START_OF_JSON = re.compile(r'\{\s*("|$)|\[\s*(\{|\]|$)')
 _PARTNERS = {"recordings": "supervisions", "supervisions": "recordings"}
 
 
-def read_source(path: Path, columns: Columns) -> Source:
-    """Read the rows of a manifest or a folder, in whichever format it is."""
+def read_source(named: Path, columns: Columns) -> Source:
+    """Read the rows of a manifest or a folder, in whichever format it is. `named` may end in a colon and a part."""
+    path, part = split_part(named)
     if path.name in kaldi.FILES and (path.parent / "wav.scp").exists():
         path = path.parent
-    source = _read_folder(path, columns) if path.is_dir() else _read_file(path, columns)
+    source = _read_folder(path, part, columns) if path.is_dir() else _read_file(path, part, columns)
+    if part and source.kind not in (gigaspeech.KIND, parquet.KIND_OF_FOLDER):
+        raise UserError(f"{path} is {source.kind}, which has no parts. Remove ':{part}'.")
     if not source.rows:
         raise UserError(f"{path} lists no utterances. Check the path.")
     return source
 
 
-def _read_folder(folder: Path, columns: Columns) -> Source:
+def _read_folder(folder: Path, part: str | None, columns: Columns) -> Source:
     """Read a Kaldi data folder, a folder of audio with transcripts beside it, or the one manifest in a folder."""
     if (folder / "wav.scp").exists():
         return kaldi.read_kaldi(folder)
+    if (folder / mls.TRANSCRIPTS).is_file() and mls.is_mls(folder / mls.TRANSCRIPTS) and not _manifests_in(folder):
+        return mls.read_mls(folder / mls.TRANSCRIPTS)
     pairs = pair_files(folder)
-    manifests = sorted(path for path in folder.iterdir() if _MANIFEST.fullmatch(path.name) and path.is_file())
+    manifests = _manifests_in(folder)
     complete_pairs = [pair for pair in pairs.values() if all(pair)]
     if complete_pairs and (len(complete_pairs) >= len(pairs) / 2 or not manifests):
         return read_folder(folder, pairs)
     for word in "metadata.", "cuts", "supervisions", "":  # in order of preference; the last is in every name
         names = [path.name for path in manifests if word in path.name.lower()]
         if len(names) == 1:
-            return _read_file(folder / names[0], columns)
+            return _read_file(folder / names[0], part, columns)
         if names:
             raise UserError(f"{folder} holds several manifests: {some(names, 10)}. Name one.")
+    if stm_files := stm.files_in(folder):
+        return stm.read_stm(folder, stm_files)
+    if shards_by_part := parquet.shards_under(folder):
+        return parquet.read_folder(folder, shards_by_part, part, columns)
     raise UserError(
         f"{folder} holds no wav.scp, no manifest, and no audio with a .txt of the same name beside it. "
         "Name the folder or the file that has the transcripts."
     )
 
 
-def _read_file(path: Path, columns: Columns) -> Source:
+def _manifests_in(folder: Path) -> list[Path]:
+    named_so = (path for path in folder.iterdir() if _MANIFEST.fullmatch(path.name))
+    return sorted(path for path in named_so if path.is_file() and path.name not in _DESCRIPTIONS)
+
+
+def _read_file(path: Path, part: str | None, columns: Columns) -> Source:
     if has_audio_suffix(path.name):
         raise UserError(f"{path} is an audio file, without a transcript. Name a folder of recordings, or a manifest.")
+    if path.suffix.lower() == ".arrow":
+        raise UserError(f"{path} is an Arrow file, which is not read. Export the data set with `to_parquet`.")
+    if parquet.is_parquet(path):
+        return parquet.read_file(path, columns)
+    if stm.is_stm(path):
+        return stm.read_stm(path, [path])
+    if mls.is_mls(path):
+        return mls.read_mls(path)
+    if gigaspeech.is_gigaspeech(path):
+        return gigaspeech.read_gigaspeech(path, part)
     lines = all_lines(path, MAX_FILE_BYTES)
     records = _records(path, lines)
     if records is None:
@@ -59,7 +85,7 @@ def _read_file(path: Path, columns: Columns) -> Source:
         return read_table(path, lines, columns)
     kind = lhotse_manifests.kind_of(records)
     if kind == "cuts":
-        return lhotse_manifests.read_cuts(path, records)
+        return lhotse_cuts.read_cuts(path, records)
     if kind is None or columns.roles(records[0][1]).get("audio"):
         return read_records(path, records, columns)
     return _read_lhotse_pair(path, kind, records)

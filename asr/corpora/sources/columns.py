@@ -38,6 +38,11 @@ class Columns:
     speaker: str | None = None
     id: str | None = None
 
+    @property
+    def are_numbered(self) -> bool:
+        """Whether the audio or the text is given by the number of its column."""
+        return any(name and name.isdecimal() for name in (self.audio, self.text))
+
     def roles(self, names: Iterable[str]) -> dict[str, str]:
         """Map each role to the column that has it. Roles that none of the columns has are left out."""
         return _roles(self, tuple(names))
@@ -53,10 +58,15 @@ class Columns:
         for role in _ROLES_WITH_A_SETTING:
             wanted = getattr(self, role)
             is_needed = role in ("audio", "text") and not self.has_audio_and_text(names)
-            if role not in roles and (wanted or is_needed):
-                lack = f"no column '{wanted}'" if wanted else f"no {role} column with one of the usual names"
-                shown = some([name[:40] for name in names], 30)
-                raise UserError(f"{where}: there is {lack}. The columns are {shown}. Set corpus.{role}_column.")
+            if role in roles or not (wanted or is_needed):
+                continue
+            lack = f"no {role} column with one of the usual names"
+            cure = f"Set corpus.{role}_column"
+            if wanted:
+                lack = f"no column '{wanted}', which corpus.{role}_column names"
+                cure = "Correct its value"
+            shown = some([name[:40] for name in names], 30)
+            raise UserError(f"{where}: there is {lack}. The columns are {shown}. {cure}.")
 
 
 @lru_cache(maxsize=64)
@@ -104,7 +114,7 @@ def row_of(where: str, record: Mapping[str, Any], columns: Columns) -> Row:
 
 def _text(where: str, role: str, value: object) -> str | None:
     if isinstance(value, dict | list | bool):
-        raise UserError(f"{where}: the {role} must be text, not {str(value)[:40]}. See corpus.{role}_column.")
+        raise UserError(f"{where}: the {role} must be text, not {str(value)[:40]}. Use another column.")
     if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for no value
         return None
     return str(value).strip()

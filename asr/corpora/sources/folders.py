@@ -15,7 +15,13 @@ _NO_TRANSCRIPT = re.compile(
 # The default cache_dir is `data`, where many users also keep their recordings.
 _IN_THE_CACHE = re.compile(
     r"/(download|prepare|features|lang|graph)/(joined-)?[0-9a-f]{16}/|/audio/unusable_[0-9a-f]{20}\.txt$"
+    r"|/audio/(made|lhotse)/[0-9a-f]{20}"
 )
+
+
+def is_in_the_cache(inner_path: str) -> bool:
+    """Tell whether a path inside a user's folder leads into a cache that asr keeps there."""
+    return _IN_THE_CACHE.search(inner_path) is not None
 
 
 def pair_files(folder: Path) -> dict[str, tuple[str | None, str | None]]:
@@ -38,7 +44,7 @@ def _files_by_stem_and_suffix(folder: Path) -> dict[str, dict[str, str]]:
         stem, _, suffix = file.rpartition(".")
         inner_path = file.removeprefix(str(folder))
         is_hidden = f"{os.sep}." in inner_path
-        if not is_hidden and not _IN_THE_CACHE.search(inner_path):
+        if not is_hidden and not is_in_the_cache(inner_path):
             found[stem][suffix.lower()] = file
     # So far a.wav.txt is filed under "a.wav", and a.wav under "a".
     audio_names = [stem for stem, files in found.items() if has_audio_suffix(stem) and files.keys() & _TEXT_SUFFIXES]

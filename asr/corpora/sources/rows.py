@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from asr.errors import UserError
 from asr.files import all_lines
@@ -17,6 +18,21 @@ AUDIO_SUFFIXES = (
     "m4a", "aac", "mp4", "webm", "wma", "amr",
 )  # fmt: skip
 _FULL_WIDTH_MARKS = str.maketrans("．，：", ".,:")  # as East Asian keyboards type them
+
+
+class Embedded(NamedTuple):
+    """The cell of a Parquet file that may hold a row's audio."""
+
+    file: Path
+    column: str
+    position: int  # the row, counted from 0
+
+
+class Rendered(NamedTuple):
+    """Audio that lhotse computes from other audio. The row's start and end count from the start of the result."""
+
+    description: dict[str, Any]  # a recording with transforms, or a mixed cut, as lhotse's manifests hold them
+    channels: list[int] | None  # the channels of a recording, or None for a mixed cut
 
 
 @dataclass(slots=True)
@@ -36,6 +52,8 @@ class Row:
     is_command: bool = False
     stated_seconds: float | None = None  # a whole file's duration, which is only compared with the real one
     fault: str | None = None  # why the utterance cannot be used, if that is known before its audio is checked
+    made_from: Embedded | Rendered | None = None  # for audio that has to be written to the cache first
+    original: str | None = None  # the id of the utterance that this is a perturbed copy of
 
 
 @dataclass(frozen=True)
@@ -47,11 +65,13 @@ class Source:
     files: list[Path]  # every file that was read to make the rows
     rows: list[Row]
     warnings: list[str] = field(default_factory=list)
+    audio_folder: Path | None = None  # where the layout keeps its audio, if that is not beside the manifest
+    has_cuts: bool = False  # the rows are from lhotse's cuts, several of which may hold the same supervision
 
     @property
     def folder(self) -> Path:
         """The folder that relative audio paths start from."""
-        return self.path if self.path.is_dir() else self.path.parent
+        return self.audio_folder or (self.path if self.path.is_dir() else self.path.parent)
 
 
 def has_audio_suffix(name: str) -> bool:

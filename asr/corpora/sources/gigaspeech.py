@@ -1,0 +1,104 @@
+"""Reading GigaSpeech.json, and WenetSpeech.json, which has the same form: a list of recordings with their segments.
+
+The files have several gigabytes, so they are parsed one recording at a time.
+"""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import ijson
+from xopen import xopen
+
+from asr.corpora.sources.paths import choose_part
+from asr.corpora.sources.rows import Row, Source, parse_time
+from asr.errors import UserError, some
+
+KIND = "a JSON file of recordings and their segments"
+_HEAD_CHARACTERS = 2**16
+_START = re.compile(r'\s*\{[^{]*"audios"\s*:\s*\[\s*\{.*"segments"\s*:', re.DOTALL)
+_FOR_SCORING = ("DEV", "TEST")  # the beginnings of the names of subsets that are not for training
+
+
+class _AsUtf8:
+    """Hands a text file to ijson, which takes nothing but UTF-8 bytes."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(size).encode()
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
+    with path.open("rb") as stored, xopen(stored, "rb", threads=0) as unpacked:
+        buffered = io.BufferedReader(unpacked)  # type: ignore[type-var]
+        yield io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
+
+
+def is_gigaspeech(path: Path) -> bool:
+    """Tell from the beginning of a file whether it has the form of GigaSpeech.json."""
+    # Whichever reader gets a file that cannot be opened, unpacked or decoded will tell what is wrong with it.
+    with suppress(Exception), _open_text(path) as file:
+        return _START.match(file.read(_HEAD_CHARACTERS)) is not None
+    return False
+
+
+def read_gigaspeech(path: Path, subset: str | None) -> Source:
+    """Make a row of each segment of a subset, such as XS or DEV. Without one, all segments are taken."""
+    rows = []
+    known: set[str] = set()
+    for row, subsets in _segments(path):
+        known |= subsets
+        if subset is None:
+            _refuse_training_with_scoring(path, known)
+        if subset is None or subset.strip("{}").upper() in subsets:
+            rows.append(row)
+    if subset and not rows:
+        choose_part(subset, known or ["none"], path)  # which explains the fault
+    return Source(KIND, path, [path], rows)
+
+
+def _refuse_training_with_scoring(path: Path, subsets: set[str]) -> None:
+    if len(subsets) > 1 and any(name.startswith(_FOR_SCORING) for name in subsets):
+        raise UserError(
+            f"{path} holds several subsets, among them {some(sorted(subsets), 10)}. Name one after a colon, as in "
+            f"{path.name}:{min(subsets)}."
+        )
+
+
+def _segments(path: Path) -> Iterator[tuple[Row, set[str]]]:
+    """Yield the row of each segment, with the subsets that it belongs to."""
+    for number, recording in enumerate(_recordings(path), 1):
+        try:
+            for position, segment in enumerate(recording["segments"], 1):
+                row = _row(f"{path}, recording {number}, segment {position}", recording["path"], segment)
+                yield row, {name.strip("{}").upper() for name in segment.get("subsets") or []}
+        except (KeyError, TypeError, AttributeError) as error:
+            fault = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{path}, recording {number}: not as in GigaSpeech.json ({fault}). Correct it.") from None
+
+
+def _recordings(path: Path) -> Iterator[Any]:
+    try:
+        with _open_text(path) as file:
+            yield from ijson.items(_AsUtf8(file), "audios.item", use_float=True)
+    except Exception as error:  # the parser, the decoder and each decompressor have their own classes of error
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{path}: not valid JSON, or cut short ({reason}). Correct or restore it.") from None
+
+
+def _row(where: str, audio: str, segment: dict[str, Any]) -> Row:
+    text = segment["text_tn"] if "text_tn" in segment else segment["text"]
+    speaker = segment.get("speaker")
+    row = Row(where, audio.strip(), text and text.strip(), str(segment["sid"]), str(speaker) if speaker else None)
+    row.start = parse_time(where, "start", segment["begin_time"])
+    row.end = parse_time(where, "end", segment["end_time"])
+    if row.start is None or row.end is None:
+        raise UserError(f"{where}: the segment needs both a begin_time and an end_time. Correct it.")
+    return row
