@@ -1,18 +1,19 @@
 """Transcribes audio with the model of a trained run."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from asr.audio.recordings import of_array, open_file
-from asr.audio.resampling import resampled
+from asr.audio.channels import ChannelLevels
+from asr.audio.recordings import Recording, of_array, open_file
 from asr.errors import UserError, check_range
 from asr.families.trained import TrainedRun
 from asr.inference.pieces import Lengths
+from asr.inference.sides import join_sides
 from asr.inference.transcriber import Transcriber
 from asr.inference.transcript import Transcript, Word
 from asr.kernel_choice import choices_without_trial
@@ -66,22 +67,42 @@ class Recognizer:
         Args:
             audio: The path of a file, or an array or a tensor of samples.
             sample_rate: The sample rate of an array or a tensor. A file states its own.
-            channel: The channel to listen to, counted from 0. By default it is chosen as for training data.
+            channel: The channel to listen to, counted from 0. By default, each that has a speaker of its own.
             progress: Is called now and then with the share of the audio that has been read, from 0 to 1.
         """
         if isinstance(audio, str | os.PathLike) != (sample_rate is None):
             raise UserError("give a file's path without a sample_rate, or samples with theirs")
         opened = open_file(Path(audio)) if sample_rate is None else nullcontext(of_array(audio, sample_rate))
         with opened as recording, use_kernels(**self._kernels):
-            samples_read = 0
+            if channel is None and recording.channels > 1:
+                words = self._words_of_all_sides(recording, progress)
+            else:
+                words = self._words(recording, channel, _Progress(progress, recording.samples))
+        return Transcript(tuple(words), round(recording.samples / recording.sample_rate, 3))
 
-            def blocks() -> Iterator[NDArray]:
-                nonlocal samples_read
-                for block in recording.channel(channel):
-                    samples_read += len(block)
-                    if progress:
-                        progress(samples_read / max(samples_read, recording.samples))
-                    yield block
+    def _words_of_all_sides(self, recording: Recording, report: Callable[[float], object] | None) -> list[Word]:
+        levels = ChannelLevels(recording.read(), int(recording.sample_rate), recording.channels)
+        sides = levels.sides(recording.main_channel)
+        progress = _Progress(report, len(sides) * recording.samples)
+        words = {side: self._words(recording, side, progress) for side in sides}
+        return join_sides(words, levels) if len(sides) > 1 else words[recording.main_channel]
 
-            words = tuple(self._transcriber.words(resampled(blocks(), int(recording.sample_rate), self.sample_rate)))
-        return Transcript(words, round(samples_read / recording.sample_rate, 3))
+    def _words(self, recording: Recording, channel: int | None, progress: "_Progress") -> list[Word]:
+        blocks = progress.counting(recording.channel(channel))
+        return list(self._transcriber.words(blocks, int(recording.sample_rate)))
+
+
+class _Progress:
+    """Tells `report` what share of a total number of samples has been read."""
+
+    def __init__(self, report: Callable[[float], object] | None, total: int) -> None:
+        self._report = report
+        self._total = total
+        self._read = 0
+
+    def counting(self, blocks: Iterable[NDArray]) -> Iterator[NDArray]:
+        for block in blocks:
+            self._read += len(block)
+            if self._report:
+                self._report(self._read / max(self._read, self._total))
+            yield block

@@ -23,6 +23,7 @@ NAMES = (
     "cache_checks",
     "graphs",
     "long_audio",
+    "digital_silence",
 )
 
 

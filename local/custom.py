@@ -82,7 +82,9 @@ class Custom(Corpus):
         id_column: The column or JSON key that holds the utterance's id. If it is null, the usual names are tried.
         no_speaker: The labels that mean that the speaker is unknown, in any case.
         channel: The channel to use, counting from 0, where a file has several and the manifest names none. If it is
-            null, the first is used, unless another is over 10 dB louder.
+            null, the first is used, unless another is over 10 dB louder in the file or during the segment.
+        audio_rules: The version of the rules by which audio is read. Runs of the first release have 1, which believes
+            a WAV file's header, takes one channel for all segments of a file, and knows no archives.
         allow_commands: Whether to run the shell commands that a Kaldi or lhotse manifest gives in place of paths.
         skip_bad: Whether to set aside utterances that cannot be used, such as those whose audio is missing or
             damaged. Otherwise they stop the run.
@@ -114,6 +116,7 @@ class Custom(Corpus):
     id_column: str | None = None
     no_speaker: tuple[str, ...] = ("N/A", "NaN", "None", "unknown")
     channel: int | None = None
+    audio_rules: int = checks.AUDIO_RULES
     allow_commands: bool = False
     skip_bad: bool = False
     keep_empty: bool = False
@@ -145,6 +148,7 @@ class Custom(Corpus):
             raise UserError("test has no value, and with corpus.reserve_test=false none is held out. Add corpus.test.")
         check_fields(self, "max_seconds max_characters", 0, above=True)
         check_range("channel", self.channel, 0)
+        check_range("audio_rules", self.audio_rules, 1, checks.AUDIO_RULES)
         check_range("hold_out_share", self.hold_out_share, 0, 0.3, above=True)
         check_choice("hold_out", self.hold_out, "auto", "speakers", "utterances")
         _ = self._normaliser  # building it checks its settings
@@ -198,7 +202,7 @@ class Custom(Corpus):
         checked_sets: dict[str, CheckedSet] = {}
         originals: dict[str, str] = {}
         row_settings = checks.RowSettings(
-            self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters
+            self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters, self.audio_rules
         )
         for name, (sources, located, warnings) in self._locate(store).items():
             survey.warnings += warnings
@@ -226,7 +230,7 @@ class Custom(Corpus):
             sets[name] = _LocatedSet(sources, [], [])
             for source in sources:
                 rows, warnings = checks.locate(source, self.root, store)
-                sets[name].rows.extend(rows)
+                sets[name].rows.extend(map(checks.by_first_rules, rows) if self.audio_rules == 1 else rows)
                 sets[name].warnings.extend(source.warnings + warnings)
             unreadable |= checks.unreadable_before(sets[name].rows, self._set_aside_before.get(name, {}))
         # Such a file is skipped in every set. It is then none of the `inputs`, so the cache keeps this reading of the

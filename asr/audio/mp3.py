@@ -15,6 +15,7 @@ import numpy as np
 from av.container import InputContainer
 
 from asr.audio import ffmpeg
+from asr.audio.byte_ranges import copy_bytes
 from asr.audio.faults import AudioFault
 from asr.audio.sndfile import SequentialFile, copy_as_flac, count_samples
 
@@ -27,7 +28,6 @@ _MAX_FRAME_BYTES = 1441
 _HEADER_NAME = re.compile(rb"(Xing|Info)\0\0\0")
 _HEADER_BYTES = 64  # at the start of a frame, within which a header has its name
 _LOWEST_BIT_RATE = 8000  # the encoder raises this to the lowest that the sample rate allows
-_COPY_BYTES = 2**20
 
 
 class _Frames(NamedTuple):
@@ -114,8 +114,7 @@ def _decode_frames(path: str, container: InputContainer, frames: _Frames, copy: 
         if _has_header_before(path, frames.start):  # it is a frame too, and decodes to silence
             padded.write(silent_frame)
         original.seek(frames.start)
-        while chunk := original.read(min(_COPY_BYTES, frames.end - original.tell())):
-            padded.write(chunk)
+        copy_bytes(original, padded, frames.end - frames.start)
         padded.seek(0)
         with SequentialFile(padded) as file:
             file.read(frame_samples)

@@ -16,7 +16,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from asr.audio import ffmpeg, mp3, truncation
+from asr.audio import ffmpeg, kaldi_archives, mp3, truncation, wav
 from asr.audio.faults import AudioFault, NoSamples
 from asr.audio.sndfile import (
     TOLERANCE_SECONDS,
@@ -29,7 +29,7 @@ from asr.audio.sndfile import (
 )
 from asr.files import atomic, check_room
 
-_QUIET_CHANNEL = 0.1  # the loudest channel is used if the first has less than this fraction of its energy
+QUIET_CHANNEL = 0.1  # the loudest channel is used if the usual one has less than this fraction of its energy
 _WINDOWS = 20  # at most this many windows of a file are measured to compare its channels
 _WINDOW_SECONDS = 3
 _HEADER_BYTES = 1024  # a larger file is taken to hold samples, whatever its header says
@@ -43,6 +43,7 @@ class Probe(NamedTuple):
     sample_rate: int
     samples: int  # in each channel
     main_channel: int  # the channel to use if the user names none
+    stated_samples: int | None = None  # the length in a WAV file's header, if that is wrong
 
 
 def probe_file(path: str, copy: Path) -> Probe:
@@ -70,9 +71,35 @@ def probe_file(path: str, copy: Path) -> Probe:
         # libsndfile's MP3 decoder reports flaws on standard error, without the file's name, so FFmpeg looks first.
         if path.lower().endswith(".mp3") and _is_mp3(path):
             return _probe_with_ffmpeg(path, copy)
+        stated = understated_length(path)
+        if stated is not None:
+            wav.write_whole(path, copy)
+            return _probe_with_libsndfile(str(copy), copy)._replace(stated_samples=stated)
         return _probe_with_libsndfile(path, copy)
     except soundfile.LibsndfileError as error:
         raise AudioFault(f"not readable as audio: {explain(error)}") from None
+
+
+def understated_length(path: str) -> int | None:
+    """Return the samples that libsndfile reads of a WAV file that holds more, and None for any other file."""
+    if not wav.understates_length(path):
+        return None
+    try:
+        with soundfile.SoundFile(path) as file:
+            # Where the header states no samples at all, libsndfile may have put that right by itself.
+            return None if file.frames and wav.states_no_samples(path) else int(file.frames)
+    except soundfile.LibsndfileError:
+        return 0
+
+
+def probe_archived(archive: str, offset: int, copy: Path) -> Probe:
+    """Take the recording at a byte of a Kaldi archive out to `copy`, and probe it."""
+    kaldi_archives.extract(archive, offset, copy)
+    try:
+        return probe_file(str(copy), copy)
+    except AudioFault:
+        copy.unlink()
+        raise
 
 
 def probe_command(command: str, copy: Path) -> Probe:
@@ -111,7 +138,7 @@ def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
     with file:
         if file.format == "MP3":
             return _probe_with_ffmpeg(path, copy)
-        truncation.check_header(path, file)
+        overstated = truncation.check_header(path, file)
         if file.format == "OGG":
             truncation.check_ogg_ends_whole(path)
             if truncation.is_chained_ogg(path):
@@ -126,7 +153,7 @@ def _probe_with_libsndfile(path: str, copy: Path) -> Probe:
         if file.subtype.startswith("MPEG") and _is_shorter_than_stated(path):  # MP3 inside WAV, with a guessed length
             return _probe_with_ffmpeg(path, copy)
         _check_samples(file)
-        return _describe(path, file, file.frames)
+        return _describe(path, file, file.frames)._replace(stated_samples=overstated)
 
 
 def _probe_with_ffmpeg(path: str, copy: Path) -> Probe:
@@ -168,11 +195,11 @@ def _decode_shortened_sphere(path: str, copy: Path) -> None:
     the PCM kind, but makes up samples if the last block is cut.
     """
     try:
-        wav = desphere.transcode_bytes(Path(path).read_bytes())
+        decoded = desphere.transcode_bytes(Path(path).read_bytes())
     except desphere.DesphereError as error:
         raise AudioFault(f"compressed SPHERE that cannot be decoded: {error}") from None
     with atomic(copy) as scratch:
-        scratch.write_bytes(wav)
+        scratch.write_bytes(decoded)
 
 
 def _is_shorter_than_stated(path: str) -> bool:
@@ -210,4 +237,4 @@ def _main_channel(path: str, file: soundfile.SoundFile, samples: int) -> int:
 
 def loudest_if_first_is_quiet(energy: NDArray) -> int:
     """Choose a channel from the energy of each: the first, unless another is over 10 dB louder."""
-    return int(energy.argmax()) if energy[0] < _QUIET_CHANNEL * energy.max() else 0
+    return int(energy.argmax()) if energy[0] < QUIET_CHANNEL * energy.max() else 0

@@ -17,6 +17,7 @@ from asr.audio.faults import AudioFault, NoSamples
 from asr.audio.probe import loudest_if_first_is_quiet, probe_file
 from asr.audio.sndfile import BLOCK_SAMPLES, SequentialFile, explain, read_blocks
 from asr.errors import UserError
+from asr.progress import warn
 
 _SAMPLE_RATES = range(1000, 768_001)
 
@@ -76,6 +77,9 @@ def _recording_of_file(path: Path, copy: Path) -> Recording:
         return of_array(np.zeros(0), _SAMPLE_RATES[0])
     except AudioFault as fault:
         raise BadAudio(f"{path}: {fault}") from None
+    if probe.stated_samples is not None:
+        stated, real = probe.stated_samples / probe.sample_rate, probe.samples / probe.sample_rate
+        warn(f"{path}: its header states {stated:.3f} s, and it holds {real:.3f} s, all of which is read")
     read = partial(_file_blocks, path, probe.path)
     return Recording(str(path), probe.sample_rate, probe.channels, probe.main_channel, probe.samples, read)
 

@@ -5,8 +5,10 @@ from typing import Protocol
 import numpy as np
 import soundfile
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from asr.audio.digital_silence import without_silence
 from asr.audio.resampling import resample
 from asr.audio.sndfile import TOLERANCE_SECONDS
 from asr.errors import UserError
@@ -35,11 +37,25 @@ def as_float(audio: Tensor) -> Tensor:
     return audio * 2.0**-15 if audio.dtype == torch.int16 else audio
 
 
-def read_audio(utterance: Segment, sample_rate: int, compact: bool = False) -> Tensor:
+def read_audio(utterance: Segment, sample_rate: int, compact: bool = False, cut_silence: bool = False) -> Tensor:
     """Read an utterance's samples as floats in [-1, 1], resampled to `sample_rate`.
 
-    With `compact`, they are returned as int16 if that loses nothing.
+    With `compact`, they are returned as int16 if that loses nothing. With `cut_silence`, digital silence is left out.
     """
+    samples, file_sample_rate = _read_samples(utterance, sample_rate if compact else None)
+    if cut_silence:  # before resampling, which would blur its edges
+        samples = without_silence(samples, file_sample_rate)
+    return resample(torch.from_numpy(samples), file_sample_rate, sample_rate)
+
+
+def has_digital_silence(utterance: Segment) -> bool:
+    """Tell whether `cut_silence` makes a difference to an utterance."""
+    samples, sample_rate = _read_samples(utterance, None)
+    return len(without_silence(samples, sample_rate)) < len(samples)
+
+
+def _read_samples(utterance: Segment, compact_rate: int | None) -> tuple[NDArray, int]:
+    """Return an utterance's samples and their sample rate. Those of a 16-bit file at `compact_rate` are int16."""
     where = f"{utterance.audio} (utterance '{utterance.id}')"
     try:
         with soundfile.SoundFile(utterance.audio) as file:
@@ -49,7 +65,7 @@ def read_audio(utterance: Segment, sample_rate: int, compact: bool = False) -> T
             lead = min(first, _MP3_LEAD_SAMPLES) if file.format == "MP3" else 0
             if first:
                 file.seek(first - lead)
-            dtype = "int16" if compact and file.subtype == "PCM_16" and file_sample_rate == sample_rate else "float32"
+            dtype = "int16" if file.subtype == "PCM_16" and file_sample_rate == compact_rate else "float32"
             samples = file.read(lead + count, dtype, always_2d=True)[lead:, utterance.channel]
     except soundfile.LibsndfileError as error:
         raise UserError(f"{where} cannot be read: {error.error_string} Restore the file.") from None
@@ -58,4 +74,4 @@ def read_audio(utterance: Segment, sample_rate: int, compact: bool = False) -> T
         raise UserError(f"{where} ends after {seconds:.2f} of {utterance.duration:.2f} s. Restore the file.")
     if dtype == "float32" and not np.isfinite(samples).all():
         raise UserError(f"{where} holds samples that are not finite. Restore the file.")
-    return resample(torch.from_numpy(np.ascontiguousarray(samples)), file_sample_rate, sample_rate)
+    return np.ascontiguousarray(samples), file_sample_rate

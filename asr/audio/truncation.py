@@ -15,23 +15,36 @@ _PLACEHOLDER_BYTES = 0x7FFF0000  # programs that write WAV to a pipe state a lar
 _BEYOND_ANY_FILE_BYTES = 2**48
 _UNCOMPRESSED_SUBTYPES = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _STEP_BYTES = 2**14  # more than a block of any codec
+_BUFFER_SECONDS = 0.1  # phones' recorders have been seen to lose up to 68 ms
+_BUFFER_SHARE = 0.2  # of a file, which a short word can lose and still be understood
 _OGG_PAGE_START = b"OggS\0"
 _OGG_HEADER_BYTES = 27  # the last of them counts the page's segments, whose sizes follow
 _MAX_OGG_PAGE_BYTES = 2**16
 _OGG_SERIAL_NUMBER = slice(14, 18)
 
 
-def check_header(path: str, file: soundfile.SoundFile) -> None:
-    """Raise `AudioFault` if the header of an open file states no length, or more samples than the file holds."""
+def check_header(path: str, file: soundfile.SoundFile) -> int | None:
+    """Raise `AudioFault` if the header of an open file states no length, or more samples than the file holds.
+
+    A WAV file may lack a recorder's last buffer. The length in its header is then returned, and otherwise None.
+    """
     if file.frames == _UNKNOWN_FRAMES:
         raise AudioFault("its header gives no length, so encode it again, to a file and not to a pipe")
     stated = _stated_samples(path, file)
     if stated is not None and stated > file.frames:
+        if _lacks_only_a_buffer(file, stated):
+            return stated
         raise AudioFault(f"cut short: {file.frames} of {stated} samples")
     # libsndfile finds no length in W64's header, and counts a compressed block as whole even if it is cut.
     has_blocks = stated is not None and not file.subtype.startswith(_UNCOMPRESSED_SUBTYPES)
     if (file.format == "W64" or has_blocks) and _last_packet_is_cut(path):
         raise AudioFault("cut short: its last block is not whole")
+    return None
+
+
+def _lacks_only_a_buffer(file: soundfile.SoundFile, stated: int) -> bool:
+    is_plain_wav = file.format in ("WAV", "WAVEX", "RF64") and file.subtype.startswith(_UNCOMPRESSED_SUBTYPES)
+    return is_plain_wav and stated - file.frames <= min(_BUFFER_SECONDS * file.samplerate, _BUFFER_SHARE * stated)
 
 
 def check_decoded_caf(path: str, samples: int) -> None:

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", metavar="FILE, FOLDER, KEY=VALUE", help="such as: a.wav calls/ decode=beam")
     parser.add_argument("--format", choices=list(formats.WRITERS), default="text", help="the format of the results")
     parser.add_argument("--out", metavar="DIR", help="write a file for each recording here, instead of printing")
-    parser.add_argument("--channel", type=int, metavar="N", help="the channel to listen to, counted from 0")
+    parser.add_argument("--channel", type=int, metavar="N", help="listen only to this channel, counted from 0")
     parser.add_argument(
         "--piece-seconds", type=float, metavar="S", help="cut long recordings into pieces of at most S seconds"
     )
@@ -54,6 +54,9 @@ def main(options: Namespace) -> int:
             except BadAudio as error:
                 faults.append(f"\n  {error}")
                 continue
+            channels = sorted({word.channel for word in transcript.words if word.channel is not None})
+            if channels:
+                note(f"{file.path} has speakers on the channels {some(channels)}. All are given; --channel picks one.")
             lines = formats.WRITERS[options.format](file, transcript)
             if options.out:
                 write_text(_output(file, options), lines)

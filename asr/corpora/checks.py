@@ -1,6 +1,7 @@
 """Checking the rows of a user's files against their audio. Each becomes an utterance, or is listed with a reason."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,14 +11,18 @@ from typing import NamedTuple
 from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe
 from asr.corpora import naming
+from asr.corpora.channels import Take, check_channels
 from asr.corpora.probe_store import Audio, probe_all
 from asr.corpora.sources.locate import Locator
 from asr.corpora.sources.rows import Row, Source
 from asr.errors import UserError, some
+from asr.text.markers import UNSCORED, is_unscored
 
 _OVERSHOOT_SECONDS = 0.5  # by which a segment may end after its audio, as in Kaldi
 _ROUNDING_SECONDS = 0.01  # a segment that ends this close before the audio's end was meant to end there
 _MISMATCH_SECONDS = 0.5  # a stated duration that is further from the real one gets a warning
+_IN_ARCHIVE = re.compile(r"(.+):([0-9]{1,18})")
+AUDIO_RULES = 2  # the newest value of corpus.audio_rules
 
 
 class LocatedRow(NamedTuple):
@@ -26,6 +31,7 @@ class LocatedRow(NamedTuple):
     row: Row
     audio: Audio | None  # None if it is missing
     probe: Probe | AudioFault | None
+    store: Path  # the folder in the cache for what is found out about audio
 
 
 @dataclass(slots=True)
@@ -51,6 +57,7 @@ class RowSettings:
     keep_empty: bool
     max_seconds: float
     max_characters: int
+    audio_rules: int = AUDIO_RULES
 
 
 @dataclass
@@ -87,18 +94,43 @@ def locate(source: Source, root: str | None, store: Path) -> tuple[list[LocatedR
     found: dict[tuple[str | None, bool], Audio | None] = {}
     for row in source.rows:
         if (row.audio, row.is_command) not in found:
-            name = row.audio if row.is_command or row.audio is None else locator.find(row.audio)
-            found[row.audio, row.is_command] = Audio(name, row.is_command) if name else None
+            found[row.audio, row.is_command] = _find_audio(row, locator)
     probes = probe_all(store, source.path.absolute(), filter(None, found.values()))
     located = []
     for row in source.rows:
         audio = found[row.audio, row.is_command]
-        located.append(LocatedRow(row, audio, probes[audio] if audio else None))
+        located.append(LocatedRow(row, audio, probes[audio] if audio else None, store))
     warnings = []
     count = locator.found_with_other_suffix
     if count:
         warnings.append(f"{count} audio files were found under another suffix than {source.path} gives")
     return located, warnings
+
+
+def _find_audio(row: Row, locator: Locator) -> Audio | None:
+    if not row.audio:
+        return None
+    if row.is_command:
+        return Audio(row.audio, is_command=True)
+    if in_archive := _IN_ARCHIVE.fullmatch(row.audio):
+        archive = locator.find(in_archive[1])
+        # A name such as "call 10:30" may also be that of a file without its suffix.
+        if archive and os.path.splitext(archive)[1] == os.path.splitext(in_archive[1])[1]:
+            return Audio(f"{archive}:{in_archive[2]}", offset=int(in_archive[2]))
+    path = locator.find(row.audio)
+    return Audio(path) if path else None
+
+
+def by_first_rules(located: LocatedRow) -> LocatedRow:
+    """Give a row the audio that corpus.audio_rules=1 finds: none in an archive, and no more than a header states."""
+    audio, probe = located.audio, located.probe
+    if audio and audio.offset is not None:
+        return located._replace(audio=None, probe=None)
+    if not audio or audio.is_command or not isinstance(probe, Probe) or probe.stated_samples is None:
+        return located
+    if not 0 < probe.stated_samples < probe.samples:
+        return located._replace(probe=AudioFault("its header has a wrong length, and corpus.audio_rules=1"))
+    return located._replace(probe=probe._replace(path=audio.name, samples=probe.stated_samples, stated_samples=None))
 
 
 def unreadable_before(located: Sequence[LocatedRow], reasons: Mapping[str, str]) -> set[Audio]:
@@ -107,7 +139,7 @@ def unreadable_before(located: Sequence[LocatedRow], reasons: Mapping[str, str])
         return set()
     recordings = naming.recording_ids([each.row for each in located], [each.audio for each in located])
     unreadable = set()
-    for (row, audio, _), recording in zip(located, recordings, strict=True):
+    for (row, audio, *_), recording in zip(located, recordings, strict=True):
         reason = reasons.get(naming.utterance_id(row, recording), "")
         # `_clip` puts the file's path before its fault. The folder is not compared, since a corpus may be moved.
         if audio and f"{os.path.basename(audio.name)}: " in reason:
@@ -142,14 +174,52 @@ def check_rows(located: Sequence[LocatedRow], settings: RowSettings) -> CheckedS
         except _Unusable as fault:
             checked.faults.append((name, f"{fault} ({row.where})"))
     checked.clips = [clip for _, clip in kept]
-    checked.warnings = _warnings_about_whole_files(kept) + _warnings_about_blank_starts(kept)
+    if kept:
+        checked.warnings += _settle_channels(kept, settings, located[0].store)
+    checked.warnings += _warnings_about_headers(kept)
+    checked.warnings += _warnings_about_whole_files(kept) + _warnings_about_blank_starts(kept)
     return checked
+
+
+def _settle_channels(kept: Sequence[tuple[Row, Clip]], settings: RowSettings, store: Path) -> list[str]:
+    """Move each segment without a named channel to the one that it is spoken on. Returns warnings."""
+    takes = []
+    for row, clip in kept:
+        if clip.probe.channels > 1:
+            is_named = _named_channel(row, settings) is not None
+            is_segment = row.start is not None or row.end is not None
+            takes.append(Take(clip.id, clip.probe, clip.start, clip.duration, clip.channel, is_named, is_segment))
+    moved, warnings = check_channels(takes, store, may_move=settings.audio_rules > 1)
+    for _, clip in kept:
+        clip.channel = moved.get(clip.id, clip.channel)
+    return warnings
+
+
+def _warnings_about_headers(kept: Sequence[tuple[Row, Clip]]) -> list[str]:
+    """Count and name the WAV files whose headers state a wrong length."""
+    lacking: dict[str | None, str] = {}
+    longer: dict[str | None, str] = {}
+    for row, clip in kept:
+        probe = clip.probe
+        if probe.stated_samples is None:
+            continue
+        stated = probe.stated_samples / probe.sample_rate
+        real = probe.samples / probe.sample_rate
+        if real < stated:
+            lacking[row.audio] = f"{row.audio} (by {1000 * (stated - real):.0f} ms)"
+        else:
+            longer[row.audio] = f"{row.audio} ({real:.2f} s, not {stated:.2f} s)"
+    findings = [
+        (lacking, "are slightly shorter than their headers state, and are kept"),
+        (longer, "hold more audio than their headers state, and are read whole"),
+    ]
+    return [f"{len(files)} file(s) {what}: {some(list(files.values()))}" for files, what in findings if files]
 
 
 def _fill_in_zero_offsets(located: Sequence[LocatedRow]) -> None:
     """Treat a row with only a duration as the first segment of a segmented file. NeMo leaves out an offset of 0."""
     segmented = {each.audio for each in located if each.row.start is not None}
-    for row, audio, _ in located:
+    for row, audio, *_ in located:
         if row.start is None and row.stated_seconds and audio in segmented:
             row.start = 0.0
             row.end = row.stated_seconds
@@ -188,7 +258,7 @@ def _warnings_about_blank_starts(kept: Sequence[tuple[Row, Clip]]) -> list[str]:
 
 def _clip(name: str, recording: str, located: LocatedRow, settings: RowSettings) -> Clip:
     """Check one row and make its clip. Raises `_SetAside` or `_Unusable` if it cannot be kept."""
-    row, audio, probe = located
+    row, audio, probe, _ = located
     if row.text is None or not (row.text or row.audio):
         raise _SetAside("has no transcript")
     if row.fault:
@@ -210,6 +280,8 @@ def _clip(name: str, recording: str, located: LocatedRow, settings: RowSettings)
     if channel >= probe.channels:
         raise _Unusable(f"{audio.name} has no channel {channel}, counting from 0")
     text = settings.normalise(row.text)
+    if not text and is_unscored(row.text):
+        raise _SetAside(f"is marked {UNSCORED}")
     if not text and not settings.keep_empty:
         raise _SetAside("has an empty transcript, and corpus.keep_empty=false")
     # Kaldi's convention for an unknown speaker is to repeat the utterance's id.
@@ -220,9 +292,13 @@ def _clip(name: str, recording: str, located: LocatedRow, settings: RowSettings)
 def _channel(row: Row, probe: Probe, settings: RowSettings) -> int:
     if probe.channels == 1:
         return 0
-    if row.channel is not None:
-        return row.channel
-    return probe.main_channel if settings.channel is None else settings.channel
+    named = _named_channel(row, settings)
+    return probe.main_channel if named is None else named
+
+
+def _named_channel(row: Row, settings: RowSettings) -> int | None:
+    of_recording = row.recording_channel if settings.audio_rules > 1 else None
+    return next((channel for channel in (row.channel, of_recording, settings.channel) if channel is not None), None)
 
 
 def _span(row: Row, probe: Probe) -> tuple[int, int]:

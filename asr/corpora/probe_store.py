@@ -14,14 +14,14 @@ import soundfile
 from filelock import FileLock
 
 from asr.audio.faults import AudioFault
-from asr.audio.probe import Probe, probe_command, probe_file
+from asr.audio.probe import Probe, probe_archived, probe_command, probe_file, understated_length
 from asr.audio.sndfile import TOLERANCE_SECONDS, SequentialFile, count_samples
 from asr.files import check_format, explaining_read_only_cache, unless_read_only
 from asr.integrity import Stamp, file_sha256
 from asr.memos import read_shared_memo, write_shared_memo
 from asr.processes import map_files
 
-FORMAT = 2
+FORMAT = 3
 _KEY_VERSION = 1  # goes into the names of the files
 _WORDS_OF_COMMAND = re.compile(r"""(?<=")[^"]+(?=")|(?<=')[^']+(?=')|[^\s"'|<>=]+""")
 
@@ -31,8 +31,14 @@ _Finding = tuple[Probe | AudioFault, list[Any] | None]  # with the stamp and the
 class Audio(NamedTuple):
     """Where the audio of a recording comes from."""
 
-    name: str  # a file's full path, or a shell command
+    name: str  # a file's full path, or a shell command, or an archive's full path with a colon and `offset`
     is_command: bool = False
+    offset: int | None = None  # the byte of a Kaldi archive at which the recording begins
+
+    @property
+    def file(self) -> str:
+        """The path of the file or of the archive."""
+        return self.name if self.offset is None else self.name.rpartition(":")[0]
 
 
 def audio_store(cache_dir: Path) -> Path:
@@ -71,6 +77,10 @@ class _Index:
         if stored_stamp != stamp:
             return None
         probe = Probe(*fields)
+        if len(fields) < len(Probe._fields):  # before version 3, a WAV file's header was believed
+            if not os.path.isfile(probe.path) or understated_length(probe.path) is not None:
+                return None
+            self.add(audio, stamp, probe, None)
         return probe if probe.path == audio.name or self._is_whole(probe.path) else None
 
     def add(self, audio: Audio, stamp: list[Any], probe: Probe, state_of_copy: list[Any] | None) -> None:
@@ -149,7 +159,7 @@ def _decodes_to_its_end(copy: str) -> bool:
 def _stamp(audio: Audio) -> list[Any]:
     """Return values that change when the audio does. For a command, they cover its folder and the files it names."""
     stamp: list[Any] = []
-    files = [audio.name]
+    files = [audio.file]
     if audio.is_command:
         stamp.append(os.getcwd())
         files = [word for word in _WORDS_OF_COMMAND.findall(audio.name) if os.path.isfile(word)]
@@ -173,7 +183,12 @@ def _probe(store: Path, audio: Audio) -> _Finding:
     working_folder = [os.getcwd()] if audio.is_command else []  # the same command gives other audio elsewhere
     copy = store / "decoded" / short_hash([_KEY_VERSION, audio.name, working_folder])
     try:
-        probe = probe_command(audio.name, copy) if audio.is_command else probe_file(audio.name, copy)
+        if audio.is_command:
+            probe = probe_command(audio.name, copy)
+        elif audio.offset is not None:
+            probe = probe_archived(audio.file, audio.offset, copy)
+        else:
+            probe = probe_file(audio.name, copy)
     except AudioFault as fault:
         return fault.with_traceback(None), None
     return probe, None if probe.path == audio.name else _state_of(probe.path)

@@ -5,17 +5,20 @@ import gzip
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import soundfile
 from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 
 from asr.audio.faults import AudioFault
+from asr.audio.probe import understated_length
 from asr.audio.sndfile import explain
 from asr.audio.truncation import check_header
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.files import atomic
 from asr.processes import map_files
+from asr.progress import warn
 
 # In order of preference, lossless first. These are the formats that training reads without a decoded copy.
 _AUDIO_SUFFIXES = ("wav", "flac", "sph", "ogg", "opus", "mp3")
@@ -104,12 +107,21 @@ def index_audio(folder: Path) -> dict[str, Path]:
     return {stem.removeprefix(f"{folder}/"): Path(file) for stem, file in audio_among(files_under(folder)).items()}
 
 
-def _read_header(path: str) -> tuple[int, int, int] | AudioFault:
-    """Read a file's channels, sample rate and samples. A fault is returned, so that the other files are still read."""
+class _Header(NamedTuple):
+    channels: int
+    sample_rate: int
+    samples: int  # that libsndfile reads
+    is_overstated: bool
+    is_understated: bool
+
+
+def _read_header(path: str) -> _Header | AudioFault:
+    """Read a file's header. A fault is returned, so that the other files are still read."""
     try:
         with soundfile.SoundFile(path) as file:
-            check_header(path, file)
-            return file.channels, file.samplerate, file.frames
+            is_overstated = check_header(path, file) is not None
+            is_understated = file.format in ("WAV", "WAVEX", "RF64") and understated_length(path) is not None
+            return _Header(file.channels, file.samplerate, file.frames, is_overstated, is_understated)
     except soundfile.LibsndfileError as error:
         return AudioFault(explain(error))
     except AudioFault as fault:
@@ -121,14 +133,27 @@ def read_recordings(paths: Iterable[Path | str]) -> list[Recording]:
     files = [str(path) for path in paths]
     recordings = []
     faults = []
+    overstated = []
+    understated = []
     for file, header in zip(files, map_files("reading headers", _read_header, files), strict=True):
         if isinstance(header, AudioFault):
             faults.append(f"{file} ({header})")
             continue
         stem = os.path.splitext(os.path.basename(file))[0]
-        recordings.append(make_recording(stem, file, *header))
+        recordings.append(make_recording(stem, file, header.channels, header.sample_rate, header.samples))
+        if header.is_overstated:
+            overstated.append(file)
+        if header.is_understated:
+            understated.append(file)
     if faults:
         raise UserError(f"cannot read {len(faults)} audio file(s): {some(faults, 20)}. Restore them.")
+    if overstated:
+        warn(f"{len(overstated)} file(s) end up to 0.1 s before their headers say, and are kept: {some(overstated)}")
+    if understated:
+        warn(
+            f"{len(understated)} file(s) hold more audio than their headers state, and are read only that far: "
+            f"{some(understated, 20)}. Restore them."
+        )
     return recordings
 
 

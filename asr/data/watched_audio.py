@@ -1,28 +1,29 @@
 """Reads a set's audio only while its files hold what the set's fingerprint was computed from."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from asr.data.utterance import Utterance
 from asr.errors import UserError
 from asr.integrity import FileState, Stamp, file_sha256
 
 _STATE = np.dtype([("stamp", "<i8", len(Stamp._fields)), ("digest", "S64")])
+_Read = TypeVar("_Read")
 
 
-class WatchedAudio:
+class WatchedAudio(Generic[_Read]):
     """Reads an utterance's audio by its place in the set, and raises `UserError` if its file has been edited.
 
     Args:
         utterances: The utterances of the set.
         states: The state of each audio file when the set's fingerprint was computed.
-        read: Reads an utterance's samples.
+        read: Reads an utterance's samples, and returns them or what it has found in them.
     """
 
     def __init__(
-        self, utterances: Sequence[Utterance], states: Mapping[str, FileState], read: Callable[[Utterance], Tensor]
+        self, utterances: Sequence[Utterance], states: Mapping[str, FileState], read: Callable[[Utterance], _Read]
     ) -> None:
         self._utterances = utterances
         self._read = read
@@ -30,7 +31,7 @@ class WatchedAudio:
         self._states = np.fromiter((tuple(states[each.audio]) for each in utterances), _STATE, len(utterances))
         self._later_stamps: dict[str, Stamp] = {}  # of files that were touched or restored, and so are unchanged
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> _Read:
         utterance = self._utterances[index]
         state = self._states[index]
         trusted = self._later_stamps.get(utterance.audio) or Stamp(*state["stamp"].tolist())

@@ -14,6 +14,7 @@ from asr.evaluation.destination import Destination
 from asr.evaluation.searches import Decoding, Search, by_checkpoint, plan_searches
 from asr.evaluation.sets import EvaluationSet, SetReader
 from asr.families.trained import LoadedModel, TrainedRun
+from asr.features import FrontEndSettings
 from asr.features.front_end import read_input
 from asr.features.store import FeatureStore, write_features
 from asr.features.whole_set import features_of
@@ -87,23 +88,27 @@ class _Datasets:
     """Computes each set's features when they are first needed, and keeps them in a scratch folder."""
 
     def __init__(self, run: TrainedRun, scratch: Path) -> None:
-        self._features = run.settings.features
         self._device = run.device
         self._scratch = scratch
-        self._made: dict[str, SpeechDataset] = {}
+        self._made: dict[tuple[str, bool], SpeechDataset] = {}
 
-    def of(self, wanted: EvaluationSet) -> SpeechDataset:
-        if wanted.name not in self._made:
+    def of(self, wanted: EvaluationSet, features: FrontEndSettings) -> SpeechDataset:
+        """Return a set's features. Those of two searches can differ only in whether digital silence is cut out."""
+        if not wanted.is_of_corpus:
+            features = features.outside_corpus()
+        key = wanted.name, features.cuts_silence
+        if key not in self._made:
             folder = self._scratch / f"features-{len(self._made)}"
             folder.mkdir()
-            read = partial(self._audio_at, wanted.utterances)
-            write_features(folder, features_of(wanted.utterances, read, self._features, self._device, wanted.name))
-            store = FeatureStore(folder, self._features.dimension)
-            self._made[wanted.name] = SpeechDataset(wanted.utterances, store.__getitem__, _no_tokens)
-        return self._made[wanted.name]
+            read = partial(_audio_at, wanted.utterances, features)
+            write_features(folder, features_of(wanted.utterances, read, features, self._device, wanted.name))
+            store = FeatureStore(folder, features.dimension)
+            self._made[key] = SpeechDataset(wanted.utterances, store.__getitem__, _no_tokens)
+        return self._made[key]
 
-    def _audio_at(self, utterances: Sequence[Utterance], index: int) -> Tensor:
-        return read_input(utterances[index], self._features)
+
+def _audio_at(utterances: Sequence[Utterance], settings: FrontEndSettings, index: int) -> Tensor:
+    return read_input(utterances[index], settings)
 
 
 def _no_tokens(text: str) -> list[int]:
@@ -122,7 +127,8 @@ def _search_sets(
         destination.folder_of(row.decoding)  # a folder that is taken is refused before any work is done
     batch_seconds = run.settings.decode.batch_seconds
     for each in sets:
-        sweep = decode_whole_set(decoder, loaded.model, datasets.of(each), batch_seconds, run.device, each.name)
+        dataset = datasets.of(each, run.settings.features)
+        sweep = decode_whole_set(decoder, loaded.model, dataset, batch_seconds, run.device, each.name)
         for row in rows:
             hypotheses = sweep[row.decoding.weights]
             row.entries[each.name] = destination.write(row.decoding, row.checkpoint, each, hypotheses, run.device)

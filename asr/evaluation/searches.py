@@ -24,6 +24,7 @@ from asr.settings.overrides import MOST_SWEPT_VALUES, Override, swept_values
 
 _LM_WEIGHTS = "decode.lm_weights"
 _PENALTIES = "decode.penalties"
+_SILENCE = "features.digital_silence"
 # These keys of `decode` leave the transcripts as they are, or are recorded by what they lead to.
 _NOT_COMPARED = ("batch_seconds", "choose_by", "checkpoint", "lm_weights", "penalties")
 
@@ -85,6 +86,8 @@ class Search:
             if key not in _NOT_COMPARED and f"decode.{key}" not in idle
         }
         identity = decode | {"checkpoint": checkpoint.sha256[:16], "lm": self._lm_fingerprint()}
+        if _SILENCE in self._keys:
+            identity[_SILENCE] = self.run.settings.features.digital_silence
         if not decoder.swept_weights:
             return [self._decoding(None, identity)]
         return [self._decoding(weights, identity) for weights in sorted(decoder.swept_weights)]
@@ -152,14 +155,16 @@ def by_checkpoint(searches: Sequence[Search]) -> list[list[Search]]:
 
 
 def _changes_transcripts(key: str) -> bool:
-    return (is_under(key, "decode") and key != "decode.batch_seconds") or key == "lm.arpa"
+    return (is_under(key, "decode") and key != "decode.batch_seconds") or key in ("lm.arpa", _SILENCE)
 
 
 def _alternatives(override: Override, multirun: bool) -> list[Override]:
     """Return the values that an override lists. Several weights make one list, since one search serves them all."""
     values = list(dict.fromkeys(swept_values(override, lambda group: Catalogue().groups.get(group, []))))
     if len(values) > 1 and not _changes_transcripts(override.key):
-        raise UserError(f"{override} gives several values. Only decode, its keys and lm.arpa can be swept.")
+        raise UserError(
+            f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and {_SILENCE}."
+        )
     if len(values) > 1 and not multirun:
         raise UserError(f"{override} gives several values. For a decoding with each, add -m.")
     if override.key in (_LM_WEIGHTS, _PENALTIES) and override.text is not None:

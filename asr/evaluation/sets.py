@@ -42,12 +42,14 @@ class EvaluationSet:
         source: Where it was read from, and how. Results of two sources never replace each other.
         utterances: The utterances with their normalised transcripts, sorted by id.
         set_aside: The id of each utterance that is not scored, with the reason.
+        is_of_corpus: Whether it is a part of the run's own corpus.
     """
 
     name: str
     source: dict[str, Any]
     utterances: Sequence[Utterance]
     set_aside: Sequence[Sequence[str]] = field(default_factory=list)
+    is_of_corpus: bool = False
 
 
 class SetReader:
@@ -130,7 +132,7 @@ class SetReader:
             "data": f"the corpus's {self._stored.get(part, part) if part in SETS else part}",
             "synthetic": bool(self._run.folder.read_info().get("synthetic")),
         }
-        return EvaluationSet(_name(word, []), source, utterances, set_aside)
+        return EvaluationSet(_name(word, []), source, utterances, set_aside, is_of_corpus=True)
 
     def _read_files(self, word: str, paths: list[Path], lang: Lang, store: Path) -> EvaluationSet:
         lends_keys = self._stored.get("_target_") in (_CUSTOM, _LHOTSE)

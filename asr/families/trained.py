@@ -20,7 +20,7 @@ from asr.settings.catalogue import Catalogue
 from asr.settings.overrides import Override, parse_overrides
 from asr.training.checkpoints import DamagedCheckpoint
 
-_CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.(arpa|max_ngrams)|device|cache_dir")
+_CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.(arpa|max_ngrams)|features\.digital_silence|device|cache_dir")
 
 
 class LoadedModel(NamedTuple):
@@ -126,6 +126,6 @@ def _check_changeable(change: Override) -> None:
         likely = ("decode", "kernels", "lm.arpa", "device", f"decode.{change.key.rpartition('.')[2]}")
         raise UserError(
             f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
-            "decode.*, kernels, kernels.*, lm.arpa and device. For another lm.text or lm.order, run the recipe with "
-            "--stage decode."
+            "decode.*, kernels, kernels.*, lm.arpa, features.digital_silence and device. For another lm.text or "
+            "lm.order, run the recipe with --stage decode."
         )

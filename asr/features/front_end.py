@@ -25,7 +25,7 @@ from asr.seeds import derive_seed
 
 def read_input(utterance: Utterance, settings: FrontEndSettings, compact: bool = False) -> Tensor:
     """Return the samples that an utterance's features are computed from. `compact` allows 16-bit integers."""
-    audio = read_audio(utterance, settings.sample_rate, compact)
+    audio = read_audio(utterance, settings.sample_rate, compact, settings.cuts_silence)
     return trim_silence(audio, settings.trim_db) if settings.trim_db else audio
 
 

@@ -3,7 +3,7 @@
 Each utterance has a checksum, which is verified whenever it is read. So a large set need never be read whole.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import google_crc32c
@@ -22,6 +22,8 @@ _OFFSETS = "offsets.npy"
 _CHECKSUMS = "checksums.npy"  # an entry of version 1 lacks it
 _DTYPE = np.dtype("<f4")
 
+MayBeZero = Callable[[int], bool]
+
 
 def write_features(folder: Path, features: Iterable[Tensor]) -> None:
     """Store each utterance's features (frames, bins) in `folder`, for `FeatureStore` to read."""
@@ -37,9 +39,9 @@ def write_features(folder: Path, features: Iterable[Tensor]) -> None:
     write_array(folder / _CHECKSUMS, np.array(checksums, np.uint32))
 
 
-def add_checksums(folder: Path, bins: int) -> None:
+def add_checksums(folder: Path, bins: int, may_be_zero: MayBeZero | None = None) -> None:
     """Give checksums to features that were stored without. Raises `DamagedFile` if any look damaged."""
-    store = FeatureStore(folder, bins)
+    store = FeatureStore(folder, bins, may_be_zero)
     indices = bar("checking cached features", len(store), "utt", iterable=range(len(store)), delay=2)
     checksums = [google_crc32c.value(store[index].numpy().tobytes()) for index in indices]
     write_array(folder / _CHECKSUMS, np.array(checksums, np.uint32))
@@ -53,9 +55,12 @@ class FeatureStore:
     Args:
         folder: The folder that `write_features` has filled.
         bins: The number of values in each frame.
+        may_be_zero: Tells whether it is right that the utterance at an index has only zeros for features. It is asked
+            only where there are no checksums.
     """
 
-    def __init__(self, folder: Path, bins: int) -> None:
+    def __init__(self, folder: Path, bins: int, may_be_zero: MayBeZero | None = None) -> None:
+        self._may_be_zero = may_be_zero
         self._path = folder / FRAMES
         self._bins = bins
         self._offsets = map_array(folder / _OFFSETS).copy()
@@ -86,6 +91,8 @@ class FeatureStore:
 
     def _is_whole(self, index: int, frames: NDArray) -> bool:
         if self._checksums is None:
+            if not frames.any() and self._may_be_zero and self._may_be_zero(index):
+                return True
             # Without a checksum, only the usual signs of damage can be seen: a frame of zeros, or one of rubbish.
             return bool(frames.any(axis=1).all() and np.isfinite(frames).all())
         return bool(google_crc32c.value(frames.tobytes()) == self._checksums[index])

@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ def _text(file: NamedFile, transcript: Transcript) -> str:
 def _json(file: NamedFile, transcript: Transcript) -> str:
     words = [
         {"word": word.text, "start": word.start, "end": word.end, "confidence": round(word.confidence, 4)}
+        | ({} if word.channel is None else {"channel": word.channel})
         for word in transcript.words
     ]
     record = {"format": FORMAT, "id": file.id, "file": _printable(str(file.path)), "duration": transcript.duration}
@@ -58,15 +60,22 @@ def _json(file: NamedFile, transcript: Transcript) -> str:
 
 
 def _ctm(file: NamedFile, transcript: Transcript) -> str:
+    # NIST counts channels from 1, and sclite wants each one's words together.
     return "".join(
-        f"{file.ctm_id} 1 {word.start:.3f} {word.end - word.start:.3f} {word.text} {word.confidence:.4f}\n"
-        for word in transcript.words
+        f"{file.ctm_id} {(word.channel or 0) + 1} {word.start:.3f} {word.end - word.start:.3f} {word.text} "
+        f"{word.confidence:.4f}\n"
+        for word in sorted(transcript.words, key=lambda word: word.channel or 0)
     )
 
 
 def _srt(file: NamedFile, transcript: Transcript) -> str:
-    cues = list(_cues(transcript.words))
-    limits = [*(cue[0].start for cue in cues[1:]), transcript.duration]
+    cues = sorted(_cues(transcript.words), key=lambda cue: cue[0].start)
+    # A cue gives way to the next, unless that is another speaker's and interrupts it.
+    limits = [
+        following[0].start if following[0].channel == cue[0].channel else max(following[0].start, cue[-1].end)
+        for cue, following in pairwise(cues)
+    ]
+    limits.append(transcript.duration)
     return "".join(
         f"{number}\n{_clock(cue[0].start)} --> {_clock(min(cue[-1].end + _LINGER_SECONDS, limit))}\n"
         + "".join(f"{_without_markup(line)}\n" for line in _lines(cue))
@@ -80,7 +89,8 @@ def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
     cue: list[Word] = []
     for word in words:
         if cue and (
-            word.start - cue[-1].end >= _PAUSE_SECONDS
+            word.channel != cue[-1].channel
+            or word.start - cue[-1].end >= _PAUSE_SECONDS
             or word.end - cue[0].start > _CUE_SECONDS
             or len(_lines([*cue, word])) > _CUE_LINES
         ):

@@ -4,8 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d, minimum_filter1d, uniform_filter1d
 
+from asr.audio.digital_silence import runs
+
 LOUDNESS_FRAME_SECONDS = 0.010
 SILENT_DB = -100.0  # relative to full scale, which is below the rounding noise of 16-bit audio
+ZEROS_DB = -120.0  # the level of a frame of zeros
 
 # Sound lies at least this share of the way from the noise floor to the peak, in decibels.
 FAINT = 0.25
@@ -45,8 +48,3 @@ def without_pauses(loud: NDArray, start: int, stop: int) -> tuple[int, int]:
     frames_in_all = np.diff(sounds)[:, 0]
     kept = inside[frames_inside >= np.minimum(frames_in_all / 2, _SCRAP)]
     return (int(kept[0, 0]), int(kept[-1, 1])) if len(kept) else (start, stop)
-
-
-def runs(mask: NDArray) -> NDArray:
-    """Return the start and the stop of each run of true values, as an array of shape (runs, 2)."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)

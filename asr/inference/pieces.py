@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.inference.pauses import SILENT_DB, STRONG, frame_samples, levels, loudness, runs
+from asr.audio.digital_silence import Seams, runs
+from asr.inference.pauses import SILENT_DB, STRONG, ZEROS_DB, frame_samples, levels, loudness
 
 _MARGIN = 40  # the frames of pause that are kept on each side of a piece
 _SHORTEST_PAUSE = 5  # from this many frames on, a pause can take a cut
@@ -59,8 +60,42 @@ class _Gap(NamedTuple):
     cost: float
 
 
-def cut(blocks: Iterable[NDArray], sample_rate: int, lengths: Lengths) -> Iterator[Piece]:
-    """Yield the pieces that hold sound, in order. They do not depend on the sizes of the blocks."""
+class _Timeline(NamedTuple):
+    """The level of each frame of a stretch, with silent frames put back where digital silence was taken out."""
+
+    level: NDArray
+    is_put_back: NDArray
+
+    @classmethod
+    def of(cls, stretch: Piece, sample_rate: int, seams: Seams) -> "_Timeline":
+        level = levels(stretch.samples, sample_rate)
+        silences = silences_in(stretch, sample_rate, seams)
+        places = [frame for frame, length in silences for _ in range(min(length, _CERTAIN_PAUSE))]
+        return cls(np.insert(level, places, ZEROS_DB), np.insert(np.zeros(len(level), bool), places, True))
+
+    def without_silence(self, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Turn spans of these frames into spans of the stretch's own frames, and drop those that have none."""
+        own_before = np.append(0, np.cumsum(~self.is_put_back)).tolist()
+        return [(own_before[start], own_before[stop]) for start, stop in spans if own_before[start] < own_before[stop]]
+
+
+def silences_in(piece: Piece, sample_rate: int, seams: Seams) -> list[tuple[int, int]]:
+    """Return the frame before which each digital silence inside a piece lay, and its length in frames."""
+    size = frame_samples(sample_rate)
+    found = []
+    for place, seconds in seams.between(piece.start / sample_rate, (piece.start + len(piece.samples)) / sample_rate):
+        frame = round((place * sample_rate - piece.start) / size)
+        if 0 < frame < len(piece.samples) // size:
+            found.append((frame, round(seconds * sample_rate / size)))
+    return found
+
+
+def cut(blocks: Iterable[NDArray], sample_rate: int, lengths: Lengths, seams: Seams | None = None) -> Iterator[Piece]:
+    """Yield the pieces that hold sound, in order. They do not depend on the sizes of the blocks.
+
+    `seams` says where digital silence has been taken out of the blocks. It still counts as a pause to cut in.
+    """
+    seams = Seams() if seams is None else seams
     size = frame_samples(sample_rate)
     typical = lengths.typical * sample_rate / size
     longest = max(4 * _MARGIN, int(lengths.longest * sample_rate / size))
@@ -70,7 +105,8 @@ def cut(blocks: Iterable[NDArray], sample_rate: int, lengths: Lengths) -> Iterat
     for block in blocks:
         held = np.concatenate([held, block])
         while len(held) > window:
-            spans = _spans(levels(held[:window], sample_rate), typical, longest)
+            timeline = _Timeline.of(Piece(offset, held[:window]), sample_rate, seams)
+            spans = timeline.without_silence(_spans(timeline.level, typical, longest))
             # Cuts near the window's end may be better placed once more has been read.
             horizon = window // size - longest - _LOOK_AHEAD
             settled = [span for span in spans if span[1] <= horizon]
@@ -79,13 +115,14 @@ def cut(blocks: Iterable[NDArray], sample_rate: int, lengths: Lengths) -> Iterat
             done = size * min([horizon, *(start for start, _ in spans[len(settled) :])])
             held = held[done:]
             offset += done
-    level = levels(held, sample_rate)
+    timeline = _Timeline.of(Piece(offset, held), sample_rate, seams)
+    level = timeline.level
     if not offset and len(held) <= lengths.longest * sample_rate:
         # With the mean removed, steady noise looks like nothing that a model has heard, and it makes words up.
         if (level > SILENT_DB).any() and (len(level) < _CERTAIN_PAUSE or (loudness(level) > 0).any()):
             yield Piece(0, held)
     elif len(level):
-        for start, stop in _spans(level, typical, longest):
+        for start, stop in timeline.without_silence(_spans(level, typical, longest)):
             yield Piece(offset + start * size, held[start * size : stop * size])
 
 

@@ -13,6 +13,7 @@ class Word:
     end: float
     confidence: float  # from 0 to 1
     attached: bool = False  # whether it follows the previous word without a space, as in Chinese
+    channel: int | None = None  # counted from 0, if the transcript has words from several channels
 
 
 def spell(words: Iterable[Word]) -> str:
@@ -22,7 +23,7 @@ def spell(words: Iterable[Word]) -> str:
 
 @dataclass(frozen=True)
 class Transcript:
-    """The words of a recording, in order."""
+    """The words of a recording, in order. Those of a call with a channel for each speaker come turn by turn."""
 
     words: tuple[Word, ...]
     duration: float  # of the recording, in seconds

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asr.inference.pauses import LOUDNESS_FRAME_SECONDS, runs
+from asr.audio.digital_silence import runs
+from asr.inference.pauses import LOUDNESS_FRAME_SECONDS
 from asr.inference.transcript import Word
 from asr.models.transducer import Transducer
 from asr.scoring.tokens import characters

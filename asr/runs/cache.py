@@ -123,7 +123,7 @@ class Entry:
             return None
         record.verify(self.folder, self._checksums)
         if not record.checksums and not self.is_bulky:  # a corpus's files may start with anything
-            for name in record.sizes:
+            for name in record.sizes.keys() - self.sampled:  # the reader of those knows which zeros are right
                 if starts_with_zeros(self.folder / name):
                     raise DamagedFile(self.folder / name, "is damaged: it holds zeros in place of its content")
         return record

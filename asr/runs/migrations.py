@@ -23,9 +23,16 @@ Record = dict[str, Any]
 # The keys that older runs lack, with the values that those runs behaved as having. A section with a `_target_` is
 # listed under that class's name, and any other under its own name.
 ADDED_KEYS: dict[str, Record] = {
+    "features": {"digital_silence": "keep_in_corpus"},
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
     "lm": {"max_ngrams": None},
-    "asr.local.custom.Custom": {"language": None, "markers": "keep", "text_rules": 1, "no_speaker": []},
+    "asr.local.custom.Custom": {
+        "language": None,
+        "markers": "keep",
+        "text_rules": 1,
+        "no_speaker": [],
+        "audio_rules": 1,
+    },
     "asr.optim.SgdMaxChange": {"l2": 0.0},
     "asr.models.chain.TdnnfChain": {"deltas": "differences", "constraint_period": 1},
 }

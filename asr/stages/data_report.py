@@ -22,7 +22,7 @@ from asr.runs.cache import fingerprint
 from asr.stages import prepare
 from asr.stages.context import Context
 
-VERSION = 1
+VERSION = 2
 _LISTED_WORDS = 50
 _SHARED_TEXT_WORDS = 4  # shorter transcripts are alike by chance
 
@@ -110,7 +110,8 @@ def _report(context: Context, spelling: Spelling) -> dict[str, Any]:
     listed = prepare.set_aside(context)
     tallies = {name: _tally(context, name, spelling, listed.get(name, [])) for name in SETS}
     listed |= {name: sorted(tally.aside) for name, tally in tallies.items()}
-    audio = prepare.entry(context).result().get("shared_audio", {})
+    prepared = prepare.entry(context).result()
+    audio = prepared.get("shared_audio", {})
     return {
         "normalisation": context.settings.corpus.normalisation(),
         "units": {"kind": spelling.kind, "count": len(spelling.symbols), "symbols": spelling.symbols},
@@ -124,6 +125,7 @@ def _report(context: Context, spelling: Spelling) -> dict[str, Any]:
             for first, second in combinations(SETS, 2)
         },
         "set_aside": {name: [{"id": key, "reason": reason} for key, reason in rows] for name, rows in listed.items()},
+        "warnings": prepared["warnings"],
     }
 
 
@@ -179,6 +181,9 @@ def _details(report: dict[str, Any]) -> Iterator[str]:
         if words:
             yield f"\nCommonest words of {name} that train lacks"
             yield "  " + ", ".join(f"{word} ({count}×)" for word, count in words.items())
+    if report["warnings"]:
+        yield "\nWarnings"
+        yield from (f"  {warning}" for warning in report["warnings"])
     for name, rows in report["set_aside"].items():
         if rows:
             yield f"\nSet aside from {name}"

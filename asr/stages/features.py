@@ -1,37 +1,70 @@
 """Stage 2: compute and cache the features of dev and test, and those of train unless training computes its own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from asr.audio.segments import has_digital_silence
 from asr.data.utterance import SETS, Utterance
 from asr.data.watched_audio import WatchedAudio
 from asr.errors import UserError
+from asr.features import FrontEndSettings
+from asr.features.fbank import FeatureSettings
 from asr.features.front_end import read_input
 from asr.features.store import FRAMES, FeatureStore, add_checksums, write_features
 from asr.features.whole_set import features_of
 from asr.integrity import DamagedFile
+from asr.memos import read_shared_memo, write_shared_memo
+from asr.progress import bar
 from asr.runs.cache import Entry
 from asr.stages import prepare
-from asr.stages.context import Context
+from asr.stages.context import Context, once
 
 VERSION = 1
+_SILENCE_FORMAT = 1  # of the memo that says whether a set has digital silence
 
 
 def run(context: Context) -> None:
-    adopt = partial(add_checksums, bins=context.settings.features.dimension)
+    settings = context.settings.features
     for name in _cached_sets(context):
+        may_be_zero = partial(_has_nothing_to_normalise, prepare.utterances(context, name), settings)
+        adopt = partial(add_checksums, bins=settings.dimension, may_be_zero=may_be_zero)
         entry(context, name).fill(partial(_build, context, name), adopt=adopt)
 
 
+@once
 def entry(context: Context, name: str) -> Entry:
-    """Return the cache entry of a set's features."""
-    identity = context.settings.features.cache_identity()
-    inputs = {"version": VERSION, "features": identity, "set": prepare.contents(context)[name]}
-    return Entry(context.cache_dir, "features", inputs, sampled=(FRAMES,))
+    """Return the cache entry of a set's features.
+
+    An entry in which digital silence was kept, as in all of the first release, also serves if the set has none.
+    """
+    settings = context.settings.features
+    inputs = {"version": VERSION, "features": settings.cache_identity(), "set": prepare.contents(context)[name]}
+    kept = Entry(context.cache_dir, "features", inputs, sampled=(FRAMES,))
+    if not settings.cuts_silence:
+        return kept
+    cut = replace(kept, inputs=inputs | {"digital_silence": "cut"})
+    if cut.folder.exists() or not kept.folder.exists() or _has_digital_silence(context, name):
+        return cut
+    return kept
+
+
+def _has_digital_silence(context: Context, name: str) -> bool:
+    """Tell whether any utterance of a set has digital silence. The audio is read only the first time."""
+    memo = context.cache_dir / "digests" / f"silence-{prepare.contents(context)[name]}.json"
+    stored = read_shared_memo(memo)
+    if stored.get("format") == _SILENCE_FORMAT:
+        return bool(stored["found"])
+    utterances = prepare.utterances(context, name)
+    verdicts = WatchedAudio(utterances, prepare.files(context), has_digital_silence)
+    indices = bar(f"looking for silence in {name}", len(utterances), "utt", iterable=range(len(utterances)), delay=2)
+    found = any(verdicts[index] for index in indices)
+    write_shared_memo(memo, {"format": _SILENCE_FORMAT, "found": found})
+    return found
 
 
 def reader(context: Context, name: str, utterances: Sequence[Utterance]) -> Callable[[int], Tensor]:
@@ -40,14 +73,24 @@ def reader(context: Context, name: str, utterances: Sequence[Utterance]) -> Call
         return _audio(context, utterances, compact=True).__getitem__
     cached = entry(context, name)
     cached.result()  # which says so if this stage has not run
-    return partial(_features_at, cached, FeatureStore(cached.folder, context.settings.features.dimension), utterances)
+    settings = context.settings.features
+    store = FeatureStore(cached.folder, settings.dimension, partial(_has_nothing_to_normalise, utterances, settings))
+    return partial(_features_at, cached, store, utterances)
+
+
+def _has_nothing_to_normalise(utterances: Sequence[Utterance], settings: FrontEndSettings, index: int) -> bool:
+    """Tell whether an utterance's frames can all be alike, in which case MLPerf's normalisation makes them zeros."""
+    if not isinstance(settings, FeatureSettings) or settings.kind != "mlperf":
+        return False
+    audio = read_input(utterances[index], settings)
+    return len(audio) < settings.shift_samples or bool((audio == audio[0]).all())
 
 
 def _cached_sets(context: Context) -> tuple[str, ...]:
     return SETS if context.settings.features.train_from == "cache" else ("dev", "test")
 
 
-def _audio(context: Context, utterances: Sequence[Utterance], compact: bool) -> WatchedAudio:
+def _audio(context: Context, utterances: Sequence[Utterance], compact: bool) -> WatchedAudio[Tensor]:
     read = partial(read_input, settings=context.settings.features, compact=compact)
     return WatchedAudio(utterances, prepare.files(context), read)
 

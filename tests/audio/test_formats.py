@@ -191,7 +191,7 @@ def test_joined_mp3_files_and_gsm_are_read_whole(tmp_path):
     ("name", "spoil", "fault"),
     [
         ("a.flac", lambda one, _: one[:9000] + bytes(200) + one[9200:], "damaged"),
-        ("a.wav", lambda one, _: one[:40] + bytes(4) + one[44:], "its header gives no length"),
+        ("a.wav", lambda one, two: one + two[:24] + b"\x40\x1f" + two[26:], "several WAV files of different formats"),
     ],
 )
 def test_audio_that_would_be_read_in_part_is_a_fault(tmp_path, name, spoil, fault):
@@ -284,7 +284,7 @@ def test_compressed_wav_that_is_cut_inside_its_last_block_is_a_fault(tmp_path, s
 def test_a_stereo_mp3_is_checked_without_noise_on_standard_error(tmp_path, capfd, sample_rate):
     noise = np.random.default_rng(0).normal(0, 0.1, 7 * sample_rate)
     soundfile.write(path := tmp_path / "a.mp3", np.stack([0 * noise, noise], 1), sample_rate)
-    assert probe_file(str(path), tmp_path / "copy") == (str(path), 2, sample_rate, len(noise), 1)
+    assert probe_file(str(path), tmp_path / "copy") == (str(path), 2, sample_rate, len(noise), 1, None)
     assert not capfd.readouterr().err
 
 
@@ -298,10 +298,13 @@ def test_a_playlist_does_not_lead_to_other_files(tmp_path):
 @pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC"])
 @given(lost=st.integers(2, 7000) | st.sampled_from([9600 - 4096, 9600 - 8192]))
 @example(lost=5504)  # a CAF file then ends with a whole packet of FFmpeg's
-def test_a_lossless_file_is_a_fault_wherever_it_is_cut(tmp_path, kind, lost):
+def test_a_cut_lossless_file_is_a_fault_unless_a_wav_lacks_only_a_little(tmp_path, kind, lost):
     path = speak(tmp_path / "a", format=kind)
-    assert probe_file(str(path), tmp_path / "copy") == (str(path), 1, 16000, 4800, 0)
+    assert probe_file(str(path), tmp_path / "copy") == (str(path), 1, 16000, 4800, 0, None)
     os.truncate(path, max(1100, path.stat().st_size - lost))
+    if kind in ("WAV", "WAVEX", "RF64") and lost <= 9600 / 5:
+        assert probe_file(str(path), tmp_path / "copy") == (str(path), 1, 16000, (9600 - lost) // 2, 0, 4800)
+        return
     with pytest.raises(AudioFault, match="cut short"):
         probe_file(str(path), tmp_path / "copy")
 
@@ -344,7 +347,7 @@ def test_joined_mp3_files_of_two_sample_rates_are_read_whole(tmp_path):
 def test_padding_before_an_mp3_does_not_hide_its_length(tmp_path):
     path = encode(tmp_path / "a.mp3", "libmp3lame", tone_on_the_right(16000), 16000)
     path.write_bytes(bytes(100) + path.read_bytes())
-    assert probe_file(str(path), tmp_path / "copy") == (str(path), 2, 16000, 32000, 1)
+    assert probe_file(str(path), tmp_path / "copy") == (str(path), 2, 16000, 32000, 1, None)
 
 
 def test_mp3_inside_wav(tmp_path):

@@ -98,6 +98,27 @@ def test_words_are_timed_in_a_long_recording_at_another_rate(home, family, slack
     assert sum(timed) >= 0.9 * sum(said == heard for said, heard in pairs) and any(timed[-3:])
 
 
+@pytest.mark.parametrize("family", RECIPES)
+@pytest.mark.parametrize("seconds", [0.1, 5])
+def test_zeros_only_move_the_words(home, family, seconds):
+    recognizer, samples, zeros = Recognizer(home / family), tones(SAID)[0], np.zeros(int(seconds * 16000))
+    plain = recognizer.transcribe(samples, 16000)
+    found = recognizer.transcribe(np.concatenate([zeros, samples[:4800], zeros, samples[4800:], zeros]), 16000)
+    assert found.text == plain.text == "ONE GO TWO" and found.duration == pytest.approx(plain.duration + 3 * seconds)
+    for word, before, silences in zip(found.words, plain.words, (1, 2, 2), strict=True):
+        shift = silences * seconds
+        assert (word.start - shift, word.end - shift) == pytest.approx((before.start, before.end), abs=0.06)
+
+
+def test_both_sides_of_a_call_are_given(home, tmp_path, asr_command):
+    left, right = tones(["ONE", "TWO"], [0.1, 2.8, 0.1])[0], tones(["GO"], [1.6, 1.6], seed=1)[0]
+    soundfile.write(tmp_path / "call.wav", np.stack([left, right[: len(left)]], 1), 16000)
+    call = "transcribe", home / "transducer", tmp_path / "call.wav"
+    _, out, err = asr_command(*call, "--format", "json")
+    assert [(word["word"], word["channel"]) for word in json.loads(out)["words"]] == [("ONE", 0), ("GO", 1), ("TWO", 0)]
+    assert "speakers on the channels 0, 1" in err and asr_command(*call, "--channel", 1)[1] == "call GO\n"
+
+
 def test_any_format_rate_depth_and_channel_gives_the_same_words(home, tmp_path, asr_command):
     samples, noise = tones(SAID)[0], np.random.default_rng(0).normal(0, 1e-3, (len(tones(SAID)[0]), 5))
     for name, rate, audio, options in [

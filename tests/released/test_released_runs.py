@@ -4,7 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 from released import stored_runs
 from released.stored_runs import STEPS, STOP_STEP
@@ -76,6 +78,22 @@ def test_the_old_command_still_takes_the_same_first_steps(stored, asr_command):
     now = torch.load("run/checkpoints/step-000000003.pt")["model"]
     then = torch.load(stored / "finished/checkpoints/final.pt")["model"]
     assert [(name, value.shape) for name, value in now.items()] == [(name, value.shape) for name, value in then.items()]
+
+
+def test_zeros_do_not_matter_to_a_released_model_unless_they_are_kept(asr_command):
+    stored = Path(__file__).parent / "22267bf/transducer/finished"
+    files = sorted(Path("corpus/wav/test").glob("*.wav"))
+    for path in files:
+        soundfile.write(path, np.pad(soundfile.read(path, dtype="int16")[0], (1600, 16000)), 16000)
+    expected = (stored / "decode/test/hyp.txt").read_text()
+    _, out, err = asr_command("transcribe", stored, *files)
+    assert out == expected and err.count("features.digital_silence=keep") == 1
+    assert (
+        asr_command("eval", stored, "corpus/wav/test", "--out=out", "-m", "features.digital_silence=cut,keep")[0] == 0
+    )
+    assert [path.read_text() == expected for path in sorted(Path("out").rglob("hyp.txt"))] == [True, False]
+    assert asr_command("eval", stored, "corpus/wav/test", "--out=plain")[0] == 0
+    assert next(Path("plain").rglob("hyp.txt")).read_text() == expected
 
 
 def test_stored_runs_can_be_compared(asr_command):

@@ -1,11 +1,12 @@
-"""Reading a Kaldi data folder: wav.scp and text, and optionally segments and utt2spk or spk2utt."""
+"""Reading a Kaldi data folder: wav.scp and text, and optionally segments, speakers and reco2file_and_channel."""
 
+import re
 from pathlib import Path
 
 from asr.corpora.sources.rows import Row, Source, manifest_lines, numbered, parse_channel, parse_time
 from asr.errors import UserError, some
 
-FILES = ("wav.scp", "text", "segments", "utt2spk", "spk2utt")
+FILES = ("wav.scp", "text", "segments", "utt2spk", "spk2utt", "reco2file_and_channel")
 
 _Table = dict[str, tuple[str, str]]  # for each id: its file and line number, and the rest of its line
 
@@ -21,10 +22,12 @@ def read_kaldi(folder: Path) -> Source:
             raise UserError(f"{folder / name} is empty. Restore it.")
     recordings = tables["wav.scp"]
     texts = tables["text"]
+    channels = _channels(tables.get("reco2file_and_channel", {}))
     if "segments" in tables:
-        rows = [_segment(name, where, rest, recordings) for name, (where, rest) in tables["segments"].items()]
+        segments = tables["segments"].items()
+        rows = [_segment(name, where, rest, recordings, channels) for name, (where, rest) in segments]
     else:
-        rows = [_recording(name, where, rest) for name, (where, rest) in recordings.items()]
+        rows = [_recording(name, where, rest, channels.get(name)) for name, (where, rest) in recordings.items()]
     with_audio = tables.get("segments", recordings)
     rows += [Row(where, None, None, name) for name, (where, _) in texts.items() if name not in with_audio]
     speakers = _speakers(tables)
@@ -37,6 +40,12 @@ def read_kaldi(folder: Path) -> Source:
     if speaker_file in tables and unlabelled:
         warnings.append(
             f"{folder / speaker_file} names no speaker for {len(unlabelled)} utterance(s): {some(unlabelled)}"
+        )
+    without_channel = [name for name in recordings if name not in channels]
+    if "reco2file_and_channel" in tables and without_channel:
+        warnings.append(
+            f"{folder / 'reco2file_and_channel'} names no channel for {len(without_channel)} recording(s): "
+            f"{some(without_channel)}"
         )
     return Source("a Kaldi data folder", folder, present, rows, warnings)
 
@@ -57,20 +66,34 @@ def _speakers(tables: dict[str, _Table]) -> dict[str, str]:
     return {name: speaker for speaker, (_, names) in tables.get("spk2utt", {}).items() for name in names.split()}
 
 
-def _recording(name: str, where: str, entry: str) -> Row:
+def _channels(table: _Table) -> dict[str, int]:
+    """Return the channel of each recording, from 0. NIST's numbers count from 1, unless the file has a 0."""
+    written = {}
+    for name, (where, rest) in table.items():
+        fields = rest.split()
+        if len(fields) < 2 or not re.fullmatch("[0-9]{1,4}|[A-Za-z]", fields[-1]):
+            raise UserError(f"{where}: '{name}' must be followed by the name of its call and a channel, such as A or B")
+        written[name] = fields[-1].upper()
+    first_number = 0 if any(each.isdigit() and not int(each) for each in written.values()) else 1
+    return {
+        name: int(each) - first_number if each.isdigit() else ord(each) - ord("A") for name, each in written.items()
+    }
+
+
+def _recording(name: str, where: str, entry: str, channel: int | None) -> Row:
     if entry.endswith("|"):
-        return Row(where, entry[:-1].strip(), None, name, is_command=True)
+        return Row(where, entry[:-1].strip(), None, name, is_command=True, recording_channel=channel)
     quoted = len(entry) > 1 and entry[0] == entry[-1] and entry[0] in "'\""
-    return Row(where, (entry[1:-1] if quoted else entry) or None, None, name)
+    return Row(where, (entry[1:-1] if quoted else entry) or None, None, name, recording_channel=channel)
 
 
-def _segment(name: str, where: str, rest: str, recordings: _Table) -> Row:
+def _segment(name: str, where: str, rest: str, recordings: _Table, channels: dict[str, int]) -> Row:
     recording, *span = rest.split() or [""]
     if not recording or len(span) not in (0, 2, 3):
         raise UserError(f"{where}: '{name}' must be followed by a recording, a start, an end and optionally a channel")
     if recording not in recordings:
         return Row(f"{where}, whose recording '{recording}' is not in wav.scp", None, None, name)
-    row = _recording(name, *recordings[recording])
+    row = _recording(name, *recordings[recording], channels.get(recording))
     if not row.is_command:  # a message about a command points at the line of wav.scp that holds it
         row.where = where
     if span:

@@ -50,6 +50,7 @@ class Row:
     start_is_blank: bool = False  # the row has a start column with nothing in it, and an end
     channel: int | None = None
     is_command: bool = False
+    recording_channel: int | None = None  # the channel of its whole recording, which `channel` overrides
     stated_seconds: float | None = None  # a whole file's duration, which is only compared with the real one
     fault: str | None = None  # why the utterance cannot be used, if that is known before its audio is checked
     made_from: Embedded | Rendered | None = None  # for audio that has to be written to the cache first
