@@ -259,7 +259,7 @@ class Custom(Corpus):
     def read_sources(self, paths: Sequence[Path], store: Path) -> list[Source]:
         """Read the manifests and folders of one set. Audio that they embed or describe is written into `store`."""
         columns = Columns(self.audio_column, self.text_column, self.speaker_column, self.id_column)
-        sources = [read_source(path, columns) for path in paths]
+        sources = [read_source(path, columns, store) for path in paths]
         if not self.allow_commands:
             for source in sources:
                 checks.refuse_commands(source)

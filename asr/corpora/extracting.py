@@ -10,7 +10,7 @@ import numpy as np
 from scipy.io import wavfile
 
 from asr.audio.probe import Probe
-from asr.corpora.made_audio import made_from
+from asr.corpora.made_files import made_from
 from asr.corpora.probe_store import Audio, probe_all, short_hash
 from asr.corpora.sources.parquet import open_parquet
 from asr.corpora.sources.rows import Embedded, Row, Source, has_audio_suffix

@@ -20,7 +20,7 @@ from scipy.io import wavfile
 from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe
 from asr.corpora.lhotse_backend import preferring_libsndfile
-from asr.corpora.made_audio import MadeAudio, made_from
+from asr.corpora.made_files import MadeFiles, made_from
 from asr.corpora.probe_store import Audio, probe_all, short_hash
 from asr.corpora.sources.lhotse_manifests import sources_in
 from asr.corpora.sources.locate import Locator
@@ -88,7 +88,7 @@ def _find_inputs(
 
 
 def _render(
-    row: Row, rendered: Rendered, inputs: Mapping[_Written, tuple[str, list[int]] | AudioFault], made: MadeAudio
+    row: Row, rendered: Rendered, inputs: Mapping[_Written, tuple[str, list[int]] | AudioFault], made: MadeFiles
 ) -> Path:
     description = copy.deepcopy(rendered.description)
     stamps = []

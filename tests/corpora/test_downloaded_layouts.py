@@ -123,7 +123,7 @@ def test_a_subset_of_gigaspeech(tmp_path, read):
     assert read(f"{path}:S", no_speaker=())[0].speaker == "N/A"
     with pytest.raises(UserError, match=r"several subsets, among them DEV, S, XS.* GigaSpeech\.json:DEV"):
         read(path)
-    with pytest.raises(UserError, match=r"has no part 'XL'.* It has DEV, S, XS"):
+    with pytest.raises(UserError, match=r"has no subset 'XL'.* It has DEV, S, XS"):
         read(f"{path}:XL")
     text = path.read_text()
     for content in text.encode("utf-8-sig"), text.encode("utf-16"), gzip.compress(text.encode()):
@@ -133,6 +133,13 @@ def test_a_subset_of_gigaspeech(tmp_path, read):
         path.write_text(broken)
         with pytest.raises(UserError, match=message):
             read(f"{path}:S")
+
+
+def test_gigaspeech_is_parsed_once(tmp_path, read, monkeypatch):
+    path = write_gigaspeech(tmp_path)
+    clips = read(f"{path}:S")
+    monkeypatch.delattr("ijson.items")
+    assert read(f"{path}:S") == clips
 
 
 def test_gigaspeech_needs_no_subset_if_all_are_for_training(tmp_path, read):

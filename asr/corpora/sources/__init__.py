@@ -20,12 +20,16 @@ _START_OF_JSON = re.compile(r'\{\s*("|$)|\[\s*(\{|\]|$)')
 _PARTNERS = {"recordings": "supervisions", "supervisions": "recordings"}
 
 
-def read_source(named: Path, columns: Columns) -> Source:
-    """Read the rows of a manifest or a folder, in whichever format it is. `named` may end in a colon and a part."""
+def read_source(named: Path, columns: Columns, store: Path | None = None) -> Source:
+    """Read the rows of a manifest or a folder, in whichever format it is.
+
+    `named` may end in a colon and a part. `store` is a folder in the cache, for rows that are slow to read.
+    """
     path, part = split_part(named)
     if path.name in kaldi.FILES and (path.parent / "wav.scp").exists():
         path = path.parent
-    source = _read_folder(path, part, columns) if path.is_dir() else _read_file(path, part, columns)
+    read = _read_folder if path.is_dir() else _read_file
+    source = read(path, part, columns, store)
     if part and source.kind not in (gigaspeech.KIND, parquet.KIND_OF_FOLDER):
         raise UserError(f"{path} is {source.kind}, which has no parts. Remove ':{part}'.")
     if not source.rows:
@@ -33,7 +37,7 @@ def read_source(named: Path, columns: Columns) -> Source:
     return source
 
 
-def _read_folder(folder: Path, part: str | None, columns: Columns) -> Source:
+def _read_folder(folder: Path, part: str | None, columns: Columns, store: Path | None) -> Source:
     """Read a Kaldi data folder, a folder of audio with transcripts beside it, or the one manifest in a folder."""
     if (folder / "wav.scp").exists():
         return kaldi.read_kaldi(folder)
@@ -47,7 +51,7 @@ def _read_folder(folder: Path, part: str | None, columns: Columns) -> Source:
     for word in "metadata.", "cuts", "supervisions", "":  # in order of preference; the last is in every name
         names = [path.name for path in manifests if word in path.name.lower()]
         if len(names) == 1:
-            return _read_file(folder / names[0], part, columns)
+            return _read_file(folder / names[0], part, columns, store)
         if names:
             raise UserError(f"{folder} holds several manifests: {some(names, 10)}. Name one.")
     if stm_files := stm.files_in(folder):
@@ -65,7 +69,7 @@ def _manifests_in(folder: Path) -> list[Path]:
     return sorted(path for path in named_so if path.is_file() and path.name not in _DESCRIPTIONS)
 
 
-def _read_file(path: Path, part: str | None, columns: Columns) -> Source:
+def _read_file(path: Path, part: str | None, columns: Columns, store: Path | None) -> Source:
     if has_audio_suffix(path.name):
         raise UserError(f"{path} is an audio file, without a transcript. Name a folder of recordings, or a manifest.")
     if path.suffix.lower() == ".arrow":
@@ -77,7 +81,7 @@ def _read_file(path: Path, part: str | None, columns: Columns) -> Source:
     if mls.is_mls(path):
         return mls.read_mls(path)
     if gigaspeech.is_gigaspeech(path):
-        return gigaspeech.read_gigaspeech(path, part)
+        return gigaspeech.read_gigaspeech(path, part, store)
     lines = all_lines(path, MAX_FILE_BYTES)
     records = _records(path, lines)
     if records is None:

@@ -1,6 +1,6 @@
 """Reading GigaSpeech.json, and WenetSpeech.json, which has the same form: a list of recordings with their segments.
 
-The files have several gigabytes, so they are parsed one recording at a time.
+The files have several gigabytes, so they are parsed one recording at a time, and each subset only once.
 """
 
 import io
@@ -14,11 +14,15 @@ from typing import Any, TextIO
 import ijson
 from xopen import xopen
 
-from asr.corpora.sources.paths import choose_part
+from asr.corpora.made_files import made_from
+from asr.corpora.probe_store import short_hash
 from asr.corpora.sources.rows import Row, Source, parse_time
-from asr.errors import UserError, some
+from asr.errors import UserError, some, suggestion
+from asr.integrity import Stamp
+from asr.progress import bar
 
 KIND = "a JSON file of recordings and their segments"
+_ROWS_VERSION = 1  # goes into the names of the files of rows
 _HEAD_CHARACTERS = 2**16
 _START = re.compile(r'\s*\{[^{]*"audios"\s*:\s*\[\s*\{.*"segments"\s*:', re.DOTALL)
 _FOR_SCORING = ("DEV", "TEST")  # the beginnings of the names of subsets that are not for training
@@ -49,19 +53,50 @@ def is_gigaspeech(path: Path) -> bool:
     return False
 
 
-def read_gigaspeech(path: Path, subset: str | None) -> Source:
-    """Make a row of each segment of a subset, such as XS or DEV. Without one, all segments are taken."""
-    rows = []
+def read_gigaspeech(path: Path, subset: str | None, store: Path | None) -> Source:
+    """Make a row of each segment of a subset, such as XS or DEV. Without one, all segments are taken.
+
+    The rows are kept in `store`, if it is given, so that the whole file need not be parsed again.
+    """
+    subset = subset and _plain_name(subset)
+    if store is None:
+        return Source(KIND, path, [path], list(_rows(path, subset)))
+    name = f"{short_hash([_ROWS_VERSION, str(path), subset])}.jsonl"
+    inputs = list(Stamp.of(path))
+    with made_from(path, store) as made:
+        if not made.has(name, inputs):
+            lines = (json.dumps(_stored_fields(row)) + "\n" for row in _rows(path, subset))
+            made.write(name, inputs, "".join(lines).encode())
+        with (made.folder / name).open("rb") as file:
+            return Source(KIND, path, [path], [Row(**json.loads(line)) for line in file])
+
+
+def _stored_fields(row: Row) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in ("where", "audio", "text", "id", "speaker", "start", "end")}
+
+
+def _plain_name(subset: str) -> str:
+    return subset.strip("{}").upper()
+
+
+def _rows(path: Path, subset: str | None) -> Iterator[Row]:
     known: set[str] = set()
-    for row, subsets in _segments(path):
-        known |= subsets
-        if subset is None:
-            _refuse_training_with_scoring(path, known)
-        if subset is None or subset.strip("{}").upper() in subsets:
-            rows.append(row)
-    if subset and not rows:
-        choose_part(subset, known or ["none"], path)  # which explains the fault
-    return Source(KIND, path, [path], rows)
+    recordings = bar(f"reading {path.name}", None, "recording", iterable=_recordings(path), delay=2)
+    for number, recording in enumerate(recordings, 1):
+        try:
+            for position, segment in enumerate(recording["segments"], 1):
+                subsets = set(map(_plain_name, segment.get("subsets") or []))
+                known |= subsets
+                if subset is None:
+                    _refuse_training_with_scoring(path, known)
+                if subset is None or subset in subsets:
+                    yield _row(f"{path}, recording {number}, segment {position}", recording["path"], segment)
+        except (KeyError, TypeError, AttributeError) as error:
+            fault = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{path}, recording {number}: not as in GigaSpeech.json ({fault}). Correct it.") from None
+    if subset is not None and subset not in known:
+        listed = some(sorted(known), 20) or "none"
+        raise UserError(f"{path} has no subset '{subset}'.{suggestion(subset, known)} It has {listed}.")
 
 
 def _refuse_training_with_scoring(path: Path, subsets: set[str]) -> None:
@@ -70,18 +105,6 @@ def _refuse_training_with_scoring(path: Path, subsets: set[str]) -> None:
             f"{path} holds several subsets, among them {some(sorted(subsets), 10)}. Name one after a colon, as in "
             f"{path.name}:{min(subsets)}."
         )
-
-
-def _segments(path: Path) -> Iterator[tuple[Row, set[str]]]:
-    """Yield the row of each segment, with the subsets that it belongs to."""
-    for number, recording in enumerate(_recordings(path), 1):
-        try:
-            for position, segment in enumerate(recording["segments"], 1):
-                row = _row(f"{path}, recording {number}, segment {position}", recording["path"], segment)
-                yield row, {name.strip("{}").upper() for name in segment.get("subsets") or []}
-        except (KeyError, TypeError, AttributeError) as error:
-            fault = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise UserError(f"{path}, recording {number}: not as in GigaSpeech.json ({fault}). Correct it.") from None
 
 
 def _recordings(path: Path) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Audio files that asr makes in the cache: those taken out of Parquet files, and those that lhotse renders."""
+"""Files that asr makes in the cache from a user's file, such as audio that is embedded in it or described by it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from asr.memos import read_shared_memo, write_shared_memo
 FORMAT = 1
 
 
-class MadeAudio:
+class MadeFiles:
     """The files that were made from one of the user's files. Each is made again if it, or an input of it, changes."""
 
     def __init__(self, folder: Path) -> None:
@@ -58,14 +58,14 @@ class MadeAudio:
 
 
 @contextmanager
-def made_from(origin: Path, store: Path) -> Iterator[MadeAudio]:
-    """Yield the audio that was made from a manifest or a Parquet file. Other ranks and runs wait, and find it done."""
+def made_from(origin: Path, store: Path) -> Iterator[MadeFiles]:
+    """Yield the files that were made from a manifest or a Parquet file. Other ranks and runs wait, and find it done."""
     folder = store.resolve() / "made" / short_hash(str(origin.resolve()))
     with ExitStack() as stack:
         with unless_read_only():
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder.with_suffix(".lock")))
-        stack.enter_context(explaining_read_only_cache(store.parent, f"audio of {origin} has to be put in {folder}"))
-        made = MadeAudio(folder)
+        stack.enter_context(explaining_read_only_cache(store.parent, f"{origin} has to be unpacked into {folder}"))
+        made = MadeFiles(folder)
         stack.callback(made.store_index)  # after an interruption too, so that the work is not lost
         yield made
