@@ -12,7 +12,6 @@ from asr.progress import warn
 from asr.settings.sections import build_section, section_values
 from asr.text.markers import without_markers
 from asr.text.normalise import Normaliser
-from asr.text.survey import survey_text
 
 NORMALISING_KEYS = tuple(each.name for each in fields(Normaliser))
 
@@ -26,7 +25,7 @@ def normaliser_of(run: TrainedRun, lang: Lang, given: Mapping[str, Any]) -> Call
     # A published corpus comes normalised, by rules that only its text shows.
     learnt = [word for word in run.family.learnt_words(lang) if not set(word) & set("<[")]  # not <unk> or [noise]
     text = " ".join(learnt)
-    normalise = Normaliser(**{"case": _case_of(text), "language": survey_text(learnt).language, **given})
+    normalise = Normaliser(**{"case": _case_of(text), **given})
     if given:
         return normalise
     alphabet = {" ", *text}

@@ -46,9 +46,9 @@ def case_converter(case: str, language: str | None) -> Callable[[str], str]:
 
     With a language, the rules are ICU's for that language. Raises `SettingError` if `language` is no language code.
     """
-    convert = {"keep": str, "lower": _lower, "upper": str.upper}[case]
     if language is None:
-        return convert
+        converters: dict[str, Callable[[str], str]] = {"keep": str, "lower": _lower, "upper": str.upper}
+        return converters[case]
     import icu  # which maps 40 MB of tables, and which most runs do not need
 
     locale = icu.Locale(_language_code(language))
@@ -56,7 +56,7 @@ def case_converter(case: str, language: str | None) -> Callable[[str], str]:
         return lambda text: str(icu.UnicodeString(_without_capital_dotted_i(text)).toLower(locale))
     if case == "upper":
         return lambda text: str(icu.UnicodeString(text).toUpper(locale))
-    return convert
+    return str
 
 
 def _lower(text: str) -> str:
