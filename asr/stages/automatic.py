@@ -51,7 +51,7 @@ _STAND_INS = {
     "units.pieces": 500,
 }
 _INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
-_NOT_INHERITED = "features.train_from"
+_NOT_INHERITED = ("features.train_from", "features.digital_silence")
 _DELTAS = "model.deltas"  # both kinds have the same shape, so the wrong one would spoil the weights unnoticed
 
 
@@ -118,13 +118,15 @@ def _marked_auto(tree: Tree) -> list[str]:
 def _inherit(tree: Tree, source: Tree, overridden: Collection[str]) -> Tree:
     """Take the source's model, encoder and features, but for the keys and the groups on the command line."""
     tree = dict(tree)
-    own_keys = {*overridden, _NOT_INHERITED}
+    own_keys = {*overridden, *_NOT_INHERITED}
     for section in _INHERITED_SECTIONS:
         given = tree.get(section, {})
         if section in overridden or not isinstance(given, dict):
             continue
         own = {name: value for name, value in given.items() if f"{section}.{name}" in own_keys}
-        tree[section] = source.get(section, {}) | own
+        theirs = source.get(section, {})
+        inherited = {name: value for name, value in theirs.items() if f"{section}.{name}" not in _NOT_INHERITED}
+        tree[section] = inherited | own
     source_deltas = flatten(source).get(_DELTAS)
     if source_deltas and _DELTAS in flatten(tree) and _DELTAS not in overridden:
         tree = with_values(tree, {_DELTAS: source_deltas})

@@ -229,7 +229,7 @@ def _prepare(context: Context, folder: Path) -> dict[str, Any]:
     write_json(folder / _SET_ASIDE, {"format": 1, "sets": extras.set_aside})
     remarks = [*corpus.remarks(root, parts), *map(Remark, extras.notes)]
     return {
-        "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.pronunciations)},
+        "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.content)},
         "sizes": {name: _size(members) for name, members in sets.items()},
         "remarks": [_record(remark, folder, number) for number, remark in enumerate(remarks, 1)],
         "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count] + [*extras.warnings],

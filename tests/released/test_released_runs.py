@@ -11,6 +11,8 @@ import torch
 from released import stored_runs
 from released.stored_runs import STEPS, STOP_STEP
 
+from asr.compose import compose
+
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
 each_stored_run = pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 # A new run gets the corrected value of these settings, and a stored run keeps its own.
@@ -94,6 +96,12 @@ def test_zeros_do_not_matter_to_a_released_model_unless_they_are_kept(asr_comman
     assert [path.read_text() == expected for path in sorted(Path("out").rglob("hyp.txt"))] == [True, False]
     assert asr_command("eval", stored, "corpus/wav/test", "--out=plain")[0] == 0
     assert next(Path("plain").rglob("hyp.txt")).read_text() == expected
+
+
+def test_a_run_that_is_fine_tuned_from_a_released_one_cuts_digital_silence():
+    source = Path(__file__).parent / "22267bf/lstm/finished"
+    features = compose("an4/rnnt", ["corpus.root=corpus", "loss.ctc_weight=0", f"train.init_from={source}"]).features
+    assert (features.num_mel_bins, features.digital_silence) == (16, "cut")
 
 
 def test_stored_runs_can_be_compared(asr_command):
