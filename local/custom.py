@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -260,6 +260,8 @@ class Custom(Corpus):
         """Read the manifests and folders of one set. Audio that they embed or describe is written into `store`."""
         columns = Columns(self.audio_column, self.text_column, self.speaker_column, self.id_column)
         sources = [read_source(path, columns, store) for path in paths]
+        if self.audio_rules == 1:
+            sources = [replace(each, rows=[row.by_first_rules or row for row in each.rows]) for each in sources]
         if not self.allow_commands:
             for source in sources:
                 checks.refuse_commands(source)

@@ -10,7 +10,7 @@ import soundfile
 from asr.local.custom import Custom
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
+from lhotse import CutSet, MonoCut, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 
 from asr.errors import UserError
 
@@ -94,6 +94,15 @@ def test_each_channel_of_to_mono_is_an_utterance(tmp_path, survey):
     assert [clip.id for clip in clips] == [*SPANS, *(f"{name}-copy2" for name in SPANS)]
     faster = alone(cuts[1].perturb_speed(1.25))
     assert_as_lhotse_loads(survey(faster).sets["train"], faster)
+
+
+@pytest.mark.parametrize("supervised", [0, [0, 1]])
+def test_a_cut_of_one_channel_decides_where_its_supervision_does_not(tmp_path, survey, supervised):
+    recording = noise(tmp_path / "call.wav", 1, channels=2)
+    supervision = SupervisionSegment("u", recording.id, 0.1, 0.3, supervised, text="go")
+    cut = MonoCut("c", 0.2, 0.5, 1, [supervision], recording=recording)
+    assert_as_lhotse_loads(survey([cut]).sets["train"], [cut])
+    assert survey([cut], audio_rules=1).sets["train"][0].channel == 0  # as a run of the first release began
 
 
 def test_padding_and_appending_need_no_copy(talk, survey):

@@ -1,6 +1,8 @@
 """Reading lhotse's cuts. Each supervision is an utterance, and its audio is what lhotse would load for its span."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from lhotse.cut import MixedCut, MixTrack, PaddingCut
 
 from asr.corpora.sources.json_records import Records
 from asr.corpora.sources.lhotse_manifests import (
+    ParsedRecording,
     explaining_faults,
     known_fields,
     mark_for_rendering,
@@ -39,14 +42,31 @@ def _rows_of_cut(where: str, record: dict[str, Any]) -> Iterator[Row]:
     if "tracks" in record:
         yield from _rows_of_mix(where, record)
     elif "recording" in record:
-        # A MultiCut has the same fields, and the channels are taken from its supervisions.
         start = known_fields(MonoCut, record)["start"]
         recording = recording_of(record["recording"])
         for each in record.get("supervisions") or []:
             supervision = SupervisionSegment.from_dict(known_fields(SupervisionSegment, each))
-            yield row_of_supervision(where, supervision, recording, start)
+            if _leaves_channel_to_cut(supervision, record.get("channel")):
+                yield _row_on_channel(where, supervision, recording, start, record["channel"])
+            else:
+                yield row_of_supervision(where, supervision, recording, start)
     elif "feat_value" not in record:  # which marks a cut of padding
         raise _only_features(where, record["id"])
+
+
+def _leaves_channel_to_cut(supervision: SupervisionSegment, cut_channel: object) -> bool:
+    """Tell whether a cut has one channel, and its supervision has several or only lhotse's default of 0."""
+    is_open = supervision.channel == 0 or isinstance(supervision.channel, list)
+    return isinstance(cut_channel, int) and is_open and supervision.channel != cut_channel
+
+
+def _row_on_channel(
+    where: str, supervision: SupervisionSegment, recording: ParsedRecording, start: object, channel: int
+) -> Row:
+    row = row_of_supervision(where, replace(supervision, channel=channel), recording, start)
+    with suppress(UserError):  # the first release refused such a cut, so no run has started on it
+        row.by_first_rules = row_of_supervision(where, supervision, recording, start)
+    return row
 
 
 def _only_features(where: str, name: str) -> UserError:

@@ -55,6 +55,7 @@ class Row:
     fault: str | None = None  # why the utterance cannot be used, if that is known before its audio is checked
     made_from: Embedded | Rendered | None = None  # for audio that has to be written to the cache first
     original: str | None = None  # the id of the utterance that this is a perturbed copy of
+    by_first_rules: "Row | None" = None  # the row as corpus.audio_rules=1 reads it, if that differs
 
 
 @dataclass(frozen=True)
