@@ -4,7 +4,7 @@ import json
 
 import pytest
 import yaml
-from own_data import TINY, command, write_folder
+from own_data import TINY, command, survey, write_folder
 
 from asr.families.chain_lang import read_lang
 
@@ -23,6 +23,13 @@ def test_the_language_and_the_markers_are_found_and_the_lexicon_follows(asr_comm
     assert pronouncer.lexicon().pronunciations == {"ılık": [["ɯ", "l"]], "su": [["s", "u"]], "[islik]": [["<spn>"]]}
     assert pronouncer.weights == {"ılık": [(0.5, 0.1, 2.0, 0.9)]} and "trained as noise" not in err
     assert len(json.loads((tmp_path / "run/data_report.json").read_text())["set_aside"]["train"]) > 0
+
+
+def test_music_may_be_kept_as_silence_but_an_unscored_segment_may_not(tmp_path):
+    write_texts(tmp_path, "go", "<MUSIC>", "ignore_time_segment_in_scoring")
+    found = survey(tmp_path / "data", tmp_path / "store", keep_empty=True)
+    assert sorted(clip.text for clip in found.sets["train"]) == [""] * 8 + ["go"] * 8
+    assert ["is marked ignore_time" in reason for _, reason in found.set_aside["train"]] == [True] * 8
 
 
 def test_too_large_an_arpa_file_is_refused_before_any_stage(asr_command, tmp_path):
