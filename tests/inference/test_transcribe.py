@@ -153,7 +153,7 @@ def test_bad_files_are_listed_together_and_stop_no_other(home, tmp_path, asr_com
 
 
 def test_arrays_and_tensors_give_what_the_file_does(home):
-    state, recognizer = torch.get_rng_state(), Recognizer(home / "transducer", ["decode=greedy", "device=cpu"])
+    state, recognizer = torch.get_rng_state(), Recognizer(home / "transducer", ["device=cpu"])
     expected, (whole, rate) = recognizer.transcribe(home / "said.wav"), soundfile.read(home / "said.wav", dtype="int16")
     assert torch.equal(state, torch.get_rng_state()) and str(expected) == "ONE GO TWO"
     assert recognizer.transcribe(torch.tensor(whole / 2**15).bfloat16(), rate).text == expected.text
