@@ -10,8 +10,9 @@ from asr.settings import Settings
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
 RECIPES = sorted(str(path.relative_to(ROOT / "recipes").with_suffix("")) for path in (ROOT / "recipes").rglob("*.yaml"))
-# Those for users' own data need some, and are in tests/stages/test_custom.py.
-CHOICES = [choice for choice in CHOICES if not choice.endswith(("custom", "auto"))]
+# Those for users' own data need some, and are in tests/stages/test_custom.py and
+# tests/corpora/test_lhotse_recipes.py.
+CHOICES = [choice for choice in CHOICES if not choice.endswith(("custom", "lhotse", "auto"))]
 # MLPerf's recipes default to LAMB, with its values. The other learning rates are untuned there.
 RECIPES = [recipe for recipe in RECIPES if not recipe.startswith(("librispeech/", "custom/"))]
 
