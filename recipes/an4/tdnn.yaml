@@ -1,6 +1,6 @@
 # @package _global_
 # A small TDNN-F with LF-MMI for AN4. Its results are in docs/results.md.
-# Its learning rates and caps were chosen on dev, in docs/study.md.
+# Its learning rates and caps were chosen on dev; see docs/results.md.
 defaults:
   - /base
   - override /corpus: an4
