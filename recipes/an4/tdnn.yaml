@@ -30,7 +30,7 @@ tuned:
   muon: 2.5e-3
   scaled_adam: 0.045
   natural_gradient: 2e-3
-  natural_gradient_rank_in: 10  # Kaldi's 20 and 80 suit wider layers, and make a step 7% slower here
+  natural_gradient_rank_in: 10  # Kaldi's 20 and 80 suit wider layers, and make a step a tenth slower here
   natural_gradient_rank_out: 20
   max_change_lr: 0.2
   max_change_layer_cap: 0.075
