@@ -13,6 +13,7 @@ from asr.audio.resized_file import ResizedFile
 _UNKNOWN_FRAMES = 2**63 - 1  # what libsndfile reports for a FLAC file that was written to a pipe
 _PLACEHOLDER_BYTES = 0x7FFF0000  # programs that write WAV to a pipe state a larger size than this in the header
 _BEYOND_ANY_FILE_BYTES = 2**48
+WAV_FORMATS = ("WAV", "WAVEX", "RF64")  # as libsndfile names them
 _UNCOMPRESSED_SUBTYPES = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _STEP_BYTES = 2**14  # more than a block of any codec
 _BUFFER_SECONDS = 0.1  # phones' recorders have been seen to lose up to 68 ms
@@ -43,7 +44,7 @@ def check_header(path: str, file: soundfile.SoundFile) -> int | None:
 
 
 def _lacks_only_a_buffer(file: soundfile.SoundFile, stated: int) -> bool:
-    is_plain_wav = file.format in ("WAV", "WAVEX", "RF64") and file.subtype.startswith(_UNCOMPRESSED_SUBTYPES)
+    is_plain_wav = file.format in WAV_FORMATS and file.subtype.startswith(_UNCOMPRESSED_SUBTYPES)
     return is_plain_wav and stated - file.frames <= min(_BUFFER_SECONDS * file.samplerate, _BUFFER_SHARE * stated)
 
 

@@ -18,7 +18,7 @@ from asr.corpora.sources.rows import Row, Source
 from asr.errors import UserError, some
 from asr.text.markers import UNSCORED, is_unscored
 
-_OVERSHOOT_SECONDS = 0.5  # by which a segment may end after its audio, as in Kaldi
+OVERSHOOT_SECONDS = 0.5  # by which a segment may end after its audio, as in Kaldi
 _ROUNDING_SECONDS = 0.01  # a segment that ends this close before the audio's end was meant to end there
 _MISMATCH_SECONDS = 0.5  # a stated duration that is further from the real one gets a warning
 _IN_ARCHIVE = re.compile(r"(.+):([0-9]{1,18})")
@@ -307,7 +307,7 @@ def _span(row: Row, probe: Probe) -> tuple[int, int]:
     length = probe.samples / probe.sample_rate
     start = (row.start or 0) / units_per_second
     end = length if row.end is None or row.end == -1 else row.end / units_per_second
-    if end > length + _OVERSHOOT_SECONDS:
+    if end > length + OVERSHOOT_SECONDS:
         raise _Unusable(f"the segment ends at {end:g} s, after its audio, which lasts {length:g} s")
     first = round(min(max(start, 0), length) * probe.sample_rate)
     stop = probe.samples if end > length - _ROUNDING_SECONDS else round(max(end, 0) * probe.sample_rate)

@@ -1,5 +1,6 @@
 """Files that asr makes in the cache from a user's file, such as audio that is embedded in it or described by it."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -45,7 +46,7 @@ class MadeFiles:
         """Store a file that was made from inputs with these stamps."""
         with atomic(self.folder / name) as scratch:
             scratch.write_bytes(content)
-        self._remember(name, inputs, file_sha256(self.folder / name))
+        self._remember(name, inputs, hashlib.sha256(content).hexdigest())
 
     def store_index(self) -> None:
         """Record what has been made."""

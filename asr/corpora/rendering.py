@@ -19,6 +19,7 @@ from scipy.io import wavfile
 
 from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe
+from asr.corpora.checks import OVERSHOOT_SECONDS
 from asr.corpora.lhotse_backend import preferring_libsndfile
 from asr.corpora.made_files import MadeFiles, made_from
 from asr.corpora.probe_store import Audio, probe_all, short_hash
@@ -29,7 +30,6 @@ from asr.integrity import Stamp
 from asr.progress import bar
 
 MAX_SECONDS = 3600  # of audio that is computed at once
-_OVERSHOOT_SECONDS = 0.5  # by which a supervision may end after its recording, as any segment may
 _FLAC_CHANNELS = 8
 _FULL_SCALE = 2**15
 
@@ -132,7 +132,7 @@ def _span(row: Row, length: float) -> tuple[float, float]:
     """Return the start and the duration of a row in a recording of this length."""
     start = row.start or 0.0
     end = length if row.end is None else row.end
-    if not 0 <= start < min(end, length) or end > length + _OVERSHOOT_SECONDS:
+    if not 0 <= start < min(end, length) or end > length + OVERSHOOT_SECONDS:
         raise _CannotRender(f"the segment from {start:g} to {end:g} s is not within its audio of {length:g} s")
     return start, min(end, length) - start
 

@@ -13,7 +13,7 @@ from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 from asr.audio.faults import AudioFault
 from asr.audio.probe import understated_length
 from asr.audio.sndfile import explain
-from asr.audio.truncation import check_header
+from asr.audio.truncation import WAV_FORMATS, check_header
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.files import atomic
@@ -120,7 +120,7 @@ def _read_header(path: str) -> _Header | AudioFault:
     try:
         with soundfile.SoundFile(path) as file:
             is_overstated = check_header(path, file) is not None
-            is_understated = file.format in ("WAV", "WAVEX", "RF64") and understated_length(path) is not None
+            is_understated = file.format in WAV_FORMATS and understated_length(path) is not None
             return _Header(file.channels, file.samplerate, file.frames, is_overstated, is_understated)
     except soundfile.LibsndfileError as error:
         return AudioFault(explain(error))

@@ -62,12 +62,17 @@ def _unquoted(cell: str) -> str:
     return match[1].replace('""', '"').strip() if match else cell
 
 
+def has_content(cells: list[str]) -> bool:
+    """Tell whether a line's cells hold anything but separators."""
+    return any(cell.strip(" \t,;|") for cell in cells)
+
+
 def split_records(lines: list[str], start: int, delimiter: str) -> Iterator[Record]:
     """Yield the records after the first `start` lines, except those that hold only separators."""
     index = start
     while index < len(lines):
         cells, count = _record(lines, index, delimiter)
-        if any(cell.strip(" \t,;|") for cell in cells):
+        if has_content(cells):
             yield index + 1, cells
         index += count
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from asr.corpora.sources.cells import DELIMITERS, Record, rows_of, split_line, split_records, usual_width
+from asr.corpora.sources.cells import DELIMITERS, Record, has_content, rows_of, split_line, split_records, usual_width
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.locate import Locator
 from asr.corpora.sources.rows import Source, has_audio_suffix
@@ -75,7 +75,7 @@ def _read_fleurs(path: Path, lines: list[str], first: int, delimiter: str, colum
     for number, line in enumerate(lines[first - 1 :], first):
         # Each line is split alone, since FLEURS's quotation marks are part of its sentences.
         cells = split_line(line, delimiter)
-        if not any(cell.strip(" \t,;|") for cell in cells):
+        if not has_content(cells):
             continue
         if len(cells) < _FLEURS_WIDTH or not has_audio_suffix(cells[1]):
             raise UserError(f"{path}:{number}: this is not a row of FLEURS, which has 7 cells. Correct or remove it.")
