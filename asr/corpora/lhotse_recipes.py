@@ -11,20 +11,20 @@ import pkgutil
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
 from lhotse import CutSet, RecordingSet, SupervisionSet
 
 from asr.corpora.lhotse_backend import preferring_libsndfile
 from asr.corpora.probe_store import short_hash
 from asr.corpora.sources.folders import is_in_the_cache
+from asr.corpora.store_lock import store_lock
 from asr.data.manifests import files_under
 from asr.errors import UserError, explaining_full_disk, some, suggestion
-from asr.files import atomic, check_format, explaining_read_only_cache, read_memo, unless_read_only, write_json
+from asr.files import atomic, check_format, explaining_read_only_cache, read_memo, write_json
 from asr.integrity import file_sha256
 from asr.progress import note
 
@@ -46,10 +46,7 @@ def prepare(name: str, root: Path, arguments: Mapping[str, Any], store: Path) ->
     """Return the manifests of the corpus in `root`. The recipe runs again only when a file has changed."""
     folder = store.resolve() / "lhotse" / short_hash([name, str(root), sorted(arguments.items())])
     inputs = [root, *_paths_among(arguments.values())]
-    with ExitStack() as stack:
-        with unless_read_only():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder.with_suffix(".lock")))  # other ranks and runs wait, and find it done
+    with store_lock(folder, folder.parent):
         record = read_memo(folder / _RECORD)
         check_format(folder / _RECORD, record.get("format", FORMAT), FORMAT)
         if not record or record["inputs"] != _state_of(inputs, store) or not _is_whole(folder, record["files"]):

@@ -6,10 +6,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from asr.corpora.probe_store import short_hash
-from asr.files import atomic, check_format, explaining_read_only_cache, unless_read_only
+from asr.corpora.store_lock import store_lock
+from asr.files import atomic, check_format, explaining_read_only_cache
 from asr.integrity import Stamp, file_sha256
 from asr.memos import read_shared_memo, write_shared_memo
 
@@ -62,10 +61,7 @@ class MadeFiles:
 def made_from(origin: Path, store: Path) -> Iterator[MadeFiles]:
     """Yield the files that were made from a manifest or a Parquet file. Other ranks and runs wait, and find it done."""
     folder = store.resolve() / "made" / short_hash(str(origin.resolve()))
-    with ExitStack() as stack:
-        with unless_read_only():
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder.with_suffix(".lock")))
+    with store_lock(folder, folder), ExitStack() as stack:
         stack.enter_context(explaining_read_only_cache(store.parent, f"{origin} has to be unpacked into {folder}"))
         made = MadeFiles(folder)
         stack.callback(made.store_index)  # after an interruption too, so that the work is not lost

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import soundfile
-from filelock import FileLock
 
 from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe, probe_archived, probe_command, probe_file, understated_length
 from asr.audio.sndfile import TOLERANCE_SECONDS, SequentialFile, count_samples
-from asr.files import check_format, explaining_read_only_cache, unless_read_only
+from asr.corpora.store_lock import store_lock
+from asr.files import check_format, explaining_read_only_cache
 from asr.integrity import Stamp, file_sha256
 from asr.memos import read_shared_memo, write_shared_memo
 from asr.processes import map_files
@@ -119,10 +119,7 @@ def probe_all(store: Path, source: Path, audio: Iterable[Audio]) -> dict[Audio, 
     """
     path = _index_path(store, source)
     stamps = {each: _stamp(each) for each in audio}
-    with contextlib.ExitStack() as stack:
-        with unless_read_only():
-            store.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))  # other ranks and runs wait, and find it done
+    with store_lock(path, store):
         index = _Index(path)
         probes: dict[Audio, Probe | AudioFault] = {
             each: probe for each, stamp in stamps.items() if (probe := index.find(each, stamp))
