@@ -66,6 +66,13 @@ def tone_chain_recipe(folder, *overrides, exp="run"):
     return ["run", "an4/tdnn", *common, "model.head_bottleneck=8", *overrides]
 
 
+def tone_ctc_recipe(folder, *overrides, exp="run"):
+    """The same for a CTC model."""
+    _, _, *common = tone_recipe(folder, exp=exp)
+    common = [word.replace("model.", "encoder.") if word in TINY else word for word in common if "joint" not in word]
+    return ["run", "an4/ctc", *common, "units=word", *overrides]
+
+
 def weights(device="cpu", shapes=((4, 5), (4,), (3, 1)), dtype=torch.float32):
     generator = torch.Generator().manual_seed(1)
     return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]

@@ -92,12 +92,13 @@ def test_only_runs_opens_searches_or_removes_the_files_of_a_runs_folder():
 
 
 def test_nothing_outside_the_families_branches_on_the_family():
-    assert {source.package for source in importers("asr.families.chain", "asr.families.transducer")} <= {"families"}
+    names = {"chain", "ctc", "transducer"}
+    assert {source.package for source in importers(*(f"asr.families.{name}" for name in names))} <= {"families"}
     comparing = [
         source.name
         for source in SOURCES
         for node in source.nodes
-        if isinstance(node, ast.Compare | ast.MatchValue) and texts(ast.walk(node)) & {"chain", "transducer"}
+        if isinstance(node, ast.Compare | ast.MatchValue) and texts(ast.walk(node)) & names
     ]
     assert comparing == []
 

@@ -50,7 +50,7 @@ class WithFamily(FortyBins):
     family: str = "gru"
 
 
-@pytest.mark.parametrize("value", ["gru", "base", "wav2vec2.0"])
+@pytest.mark.parametrize("value", ["gru", "base", "ctc", "wav2vec2.0"])
 def test_a_model_may_have_a_setting_named_family(with_model, value):
     settings = with_model(WithFamily, f"model.family={value}")
     assert settings.model.family == value and family_of(settings).description == "a transducer"

@@ -21,7 +21,8 @@ RECIPES = [recipe for recipe in RECIPES if not recipe.startswith(("librispeech/"
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_builds_and_survives_being_stored(choice):
     needs = {"model=transducer": ["encoder=tdnnf"], "model=chain": ["encoder=lstm"]}.get(choice, [])
-    settings = compose("an4/tdnn" if re.search("=chain|lfmmi|=graph", choice) else "demo", [choice, *needs])
+    recipe = "an4/tdnn" if re.search("=chain|lfmmi|=graph", choice) else "demo"
+    settings = compose("an4/ctc" if choice.endswith("=ctc") else recipe, [choice, *needs])
     model = settings.model.build(settings.features.num_mel_bins, 10, 5)
     assert settings.optim.build(model.named_parameters()).layer_names
     assert Settings.parse(yaml.safe_load(yaml.safe_dump(settings.values))) == settings
@@ -35,7 +36,8 @@ def test_every_recipe_has_a_learning_rate_for_each_optimizer_and_defaults_to_ada
     for name in "adam", "lamb", "muon", "scaled_adam", "natural_gradient", "max_change":
         key = "max_change_lr" if name == "max_change" else name
         assert compose(recipe, [f"optim={name}"]).optim.arguments["lr"] == float(tuned[key])
-    assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
+    if not any("override /optim" in entry for entry in own["defaults"]):
+        assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
 
 
 def test_mlperfs_values_for_lamb_hold_with_lamb_alone():

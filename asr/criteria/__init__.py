@@ -24,7 +24,11 @@ class Loss(NamedTuple):
 
 
 class Criterion(Protocol):
-    """A training objective."""
+    """A training objective.
+
+    If it has a true attribute `takes_two_copies`, the second half of each batch repeats the first with other masks.
+    The criterion then sums over all rows as usual, and the trainer takes the mean of the two copies.
+    """
 
     def __call__(self, model: Any, batch: Batch, progress: float) -> Loss:
         """Run the model on a micro-batch and return its loss. `progress` runs from 0 to 1 over training."""

@@ -7,21 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.criteria import Loss
+from asr.criteria.ctc import CtcOptions
 from asr.data.batch import Batch, Padded
-from asr.errors import check_choice, check_range
+from asr.errors import SettingError, check_choice, check_range
+from asr.models.ctc import CtcLogits
 from asr.models.transducer import Transducer
-from asr.ops import ctc_loss, k2_backend
+from asr.ops import k2_backend
 from asr.ops.transfer import to_device
 
 _ADDITIVE_WEIGHT = 0.5  # as in icefall
 
 
 @dataclass(frozen=True)
-class TransducerLoss:
+class TransducerLoss(CtcOptions):
     """The transducer (RNN-T) loss, plus a CTC loss on the encoder's output.
 
     Attributes:
-        ctc_weight: The weight of the CTC loss. With 0, the model has no CTC head.
+        ctc_weight: The weight of the CTC term, with its regularisers. With 0, the model has no CTC head.
         ctc_units: What the CTC head predicts: the transducer's `tokens`, or `phones` from the corpus's lexicon.
         ramp: The transducer loss's weight rises from 0 to 1 over this fraction of training, while CTC finds the
             alignment. With 0, the weight is 1 from the start.
@@ -40,10 +42,14 @@ class TransducerLoss:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_range("ctc_weight", self.ctc_weight, 0)
         check_choice("ctc_units", self.ctc_units, "tokens", "phones")
         check_range("ramp", self.ramp, 0, 1)
         check_range("prune_range", self.prune_range, 2)
+        for name in "intermediate_weight", "consistency_weight":
+            if getattr(self, name) and not self.has_second_head:
+                raise SettingError(name, getattr(self, name), "0 while loss.ctc_weight=0, which leaves no CTC head")
 
     @property
     def has_second_head(self) -> bool:
@@ -52,7 +58,10 @@ class TransducerLoss:
 
     def ramps(self, progress: float) -> dict[str, float]:
         """Return, by name, the values that follow the fraction of training that is done."""
-        return {"the transducer loss's weight (loss.ramp)": self._transducer_weight(progress)} if self.ramp else {}
+        ramps = super().ramps(progress)
+        if self.ramp:
+            ramps["the transducer loss's weight (loss.ramp)"] = self._transducer_weight(progress)
+        return ramps
 
     def _transducer_weight(self, progress: float) -> float:
         return min(1.0, progress / self.ramp) if self.ramp else 1.0
@@ -75,16 +84,22 @@ class TransducerLoss:
         fits = _transcript_fits(to_device(frames, enc.device), to_device(tokens.lengths, enc.device), monotonic)
         return losses.where(fits, 0), fits
 
+    def _encode(self, model: Transducer, features: Padded) -> tuple[Tensor, Tensor, CtcLogits | None]:
+        if self.intermediate_weight:
+            return model.encode_with_middle(features.values, features.lengths)
+        enc, frames, ctc_logits = model.encode(features.values, features.lengths)
+        return enc, frames, None if ctc_logits is None else CtcLogits(ctc_logits)
+
     def __call__(self, model: Transducer, batch: Batch, progress: float) -> Loss:
-        enc, frames, ctc_logits = model.encode(batch.inputs.values, batch.inputs.lengths)
+        enc, frames, ctc_logits = self._encode(model, batch.inputs)
         losses, fits = self.transducer_losses(model, enc, frames, batch.tokens)
         parts = {"transducer": losses.sum()}
         total = parts["transducer"] * self._transducer_weight(progress)
         if ctc_logits is not None and batch.ctc_targets is not None:
-            losses, ctc_fits = ctc_loss(ctc_logits, batch.ctc_targets.values, frames, batch.ctc_targets.lengths)
-            parts["ctc"] = losses.sum()
-            fits = fits & ctc_fits
-            total = total + self.ctc_weight * parts["ctc"]
+            ctc = self.ctc_term(ctc_logits, frames, batch.ctc_targets, progress)
+            parts |= ctc.parts
+            fits = fits & ~ctc.unalignable
+            total = total + self.ctc_weight * ctc.total
         return Loss(total, int(frames.sum()), parts, ~fits)
 
 

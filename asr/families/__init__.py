@@ -35,7 +35,7 @@ def family_of(settings: ModelSettings) -> Family:
     model_family = _family_of_model(settings)
     method = settings.decode.method
     if model_family is not family or method not in family.decode_methods:
-        candidates = (family, model_family, *_bundled_families().values())
+        candidates = (family, model_family, family_class(_DEFAULT_FAMILY), *_bundled_families().values())
         method_family = next(each for each in candidates if method in each.decode_methods)
         involved = dict.fromkeys((model_family, family, method_family))
         raise UserError(
@@ -54,8 +54,8 @@ def _family_of_model(settings: ModelSettings) -> type[Family]:
     """
     name = str(getattr(settings.model, "family", _DEFAULT_FAMILY))
     is_setting = "family" in fields_of(type(settings.model))
-    is_module = "." in name and not is_setting
-    if name == settings.family or is_module or name in _bundled_families():
+    is_family = not is_setting and ("." in name or name in _bundled_families())
+    if name == settings.family or is_family:
         return family_class(name)
     return family_class(_DEFAULT_FAMILY)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -12,10 +11,9 @@ from asr.criteria.transducer import AdditiveJoint, K2TransducerLoss, TransducerL
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
-from asr.families import transducer_lang
-from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
-from asr.families.lang_checksums import verify_checksums, write_checksums
+from asr.families.base import PreparedCorpus, SourceRun
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, Profile
+from asr.families.token_family import TokenFamily
 from asr.families.transfer import SharedRows, rows_by_name
 from asr.features.fbank import FeatureSettings
 from asr.inference.decoding import DecodedBatch
@@ -30,7 +28,7 @@ from asr.search.fusion import Fusion
 from asr.settings import ModelSettings
 from asr.text.ngrams import UNKNOWN_WORD, NgramModel
 from asr.text.transducer_lang import Lang
-from asr.text.units import BLANK, UNKNOWN, Units
+from asr.text.units import BLANK, Units
 
 _KEPT_ARPA = "lm.arpa"
 _TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_encoder", "additive_joint.from_predictor")
@@ -41,7 +39,7 @@ _UNUSED_KEYS = (
 _TELEPHONE_TOP_HZ = TELEPHONE_SAMPLE_RATE / 2 - 300  # above this, upsampled telephone audio holds only residue
 
 
-class TransducerFamily(Family[Lang, Transducer]):
+class TransducerFamily(TokenFamily[Transducer]):
     description = "a transducer"
     example_recipe = "custom/rnnt"
     decode_methods = ("greedy", "beam")
@@ -52,53 +50,29 @@ class TransducerFamily(Family[Lang, Transducer]):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         self.loss = cast(TransducerLoss, settings.loss)
-        self._learns_phones = self.loss.ctc_units == "phones"
         if self.loss.prune_range and settings.backend != "k2":
             raise UserError("loss.prune_range needs backend=k2: the native loss is exact, and prunes nothing")
 
     def idle_settings(self) -> dict[str, str]:
-        idle = dict.fromkeys(_UNUSED_KEYS, "on a transducer model")
+        idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a transducer model")
         if self.settings.decode.method != "beam":
             idle |= dict.fromkeys(("decode.beam", "lm.arpa"), "without decode=beam")
         if not self.uses_lm():
             idle |= dict.fromkeys(("decode.fusion_weight", "decode.fusion_bonus"), "without decode=beam and lm.arpa")
         if self._is_monotonic:
             idle["decode.max_symbols"] = "unless model.monotonic=false"
-        if self.settings.units.kind != "sentencepiece":
-            idle |= dict.fromkeys(("units.pieces", "units.algorithm"), "without units=sentencepiece")
         return idle
 
     @property
     def _is_monotonic(self) -> bool:
         return getattr(self.settings.model, "monotonic", False)
 
-    def training_data(self, corpus: PreparedCorpus) -> dict[str, str]:
-        return transducer_lang.training_data(corpus, self._learns_phones)
+    @property
+    def learns_phones(self) -> bool:
+        return self.loss.ctc_units == "phones"
 
-    def make_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> Lang:
-        return transducer_lang.make_lang(self.settings, corpus, source, self._learns_phones)
-
-    def cached_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> Lang:
-        return transducer_lang.cached_lang(self.settings, corpus, source, self._learns_phones)
-
-    def read_lang(self, folder: Path) -> Lang:
-        verify_checksums(folder)
-        return Lang.load(folder, self.settings.units.kind, self._learns_phones)
-
-    def write_lang(self, lang: Lang, folder: Path) -> None:
-        lang.save(folder)
-        write_checksums(folder, Lang.FILES)
-
-    def spelling(self, lang: Lang) -> Spelling:
-        @cache
-        def labels(word: str) -> tuple[int, bool]:
-            tokens = lang.units.encode(word)
-            return len(tokens), UNKNOWN not in tokens
-
-        frames_per_label = None
-        if self._is_monotonic:
-            frames_per_label = subsampling_of(self.settings.model, self.settings.features.dimension)
-        return Spelling(lang.units.kind, lang.units.symbols, str.split, labels, frames_per_label)
+    def frames_per_label(self) -> int | None:
+        return subsampling_of(self.settings.model, self.settings.features.dimension) if self._is_monotonic else None
 
     def output_sizes(self, lang: Lang) -> tuple[int, int]:
         return len(lang.units), lang.ctc_classes
@@ -189,8 +163,7 @@ class TransducerFamily(Family[Lang, Transducer]):
     def automatic_settings(
         self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None
     ) -> dict[str, object]:
-        units = transducer_lang.choose_units(self.settings, profile, normalise, source)
-        chosen: dict[str, object] = {f"units.{key}": value for key, value in asdict(units).items()}
+        chosen = super().automatic_settings(profile, normalise, source)
         features = self.settings.features
         chosen["model.input_bins"] = None
         if profile.is_narrowband and isinstance(features, FeatureSettings):

@@ -1,6 +1,5 @@
 """The transducer: an encoder, a stateless predictor and a joint network, with a CTC head that serves training only."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 
 from asr.errors import SettingError, check_fields, check_range
 from asr.models.blocks import blocks_of
-from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings
+from asr.models.ctc import CtcLogits, favour_blank
+from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings, no_middle_output
 from asr.models.encoders.tdnnf import TdnnfEncoderSettings
 from asr.ops import joint_rnnt_loss
 from asr.text.units import BLANK
@@ -152,6 +152,15 @@ class Transducer(nn.Module):
         ctc_logits = self.ctc_output(x) if self.ctc_output is not None and self.training else None
         return enc, frames, ctc_logits
 
+    def encode_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, CtcLogits]:
+        """Return the joint network's input, its lengths, and the CTC head's logits for the last and a middle layer."""
+        assert self.ctc_output is not None
+        forward_with_middle = getattr(self.encoder, "forward_with_middle", None)  # the encoder may be a plain module
+        if forward_with_middle is None:
+            raise no_middle_output(self.encoder)
+        x, middle, frames = forward_with_middle(features, lengths)
+        return self.to_joint(x), frames, CtcLogits.of_both(self.ctc_output, x, middle)
+
     def output_lengths(self, lengths: Tensor) -> Tensor | None:
         """Return the lengths that `encode` will return, or None if the encoder is a plain module that cannot say."""
         return self.encoder.output_lengths(lengths) if isinstance(self.encoder, Encoder) else None
@@ -214,8 +223,7 @@ class StatelessHeadSettings:
         model = Transducer(encoder, width, predictor, joint, ctc_classes)
         for output in joint.output, model.ctc_output:
             if self.blank_prior and output is not None:
-                odds = self.blank_prior / (1 - self.blank_prior)
-                nn.init.constant_(output.bias[BLANK], math.log(odds * (output.out_features - 1)))
+                favour_blank(output, self.blank_prior)
         return model
 
 

@@ -25,6 +25,11 @@ Record = dict[str, Any]
 ADDED_KEYS: dict[str, Record] = {
     "features": {"digital_silence": "keep_in_corpus"},
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
+    "asr.criteria.transducer.TransducerLoss": {
+        "intermediate_weight": 0.0,
+        "consistency_weight": 0.0,
+        "consistency_ramp": 0.1,
+    },
     "lm": {"max_ngrams": None},
     "asr.local.custom.Custom": {
         "language": None,

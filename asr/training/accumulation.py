@@ -19,6 +19,7 @@ from asr.seeds import derive_seed
 from asr.training.block_wrappers import BlockWrappers
 from asr.training.precision import BF16
 from asr.training.statistics import RunningStatistics
+from asr.training.two_copies import TwoCopies, mean_of_copies, with_targets_twice, without_masks
 
 
 def loss_divisor(loss_per: str, frames: int, utterances: int) -> int:
@@ -118,10 +119,19 @@ class GradientAccumulator:
         if not batch.is_filler:
             self.latest_ids = batch.ids
         draws = self.front_end.draw(batch.inputs.lengths, augment_seed)
+        copies = None
+        if getattr(self.criterion, "takes_two_copies", False):
+            copies = TwoCopies.draw(self.front_end, draws.lengths, augment_seed)
+            draws = without_masks(draws)
+            batch = with_targets_twice(batch)
+        output_lengths = self._output_lengths(draws.lengths if copies is None else copies.lengths)
         # All that the front end, the model and the loss will ask for on the device goes there in one copy.
-        with sent_together(tensors_in([batch, draws, self._output_lengths(draws.lengths)]), self.device):
+        with sent_together(tensors_in([batch, draws, copies, output_lengths]), self.device):
             batch = batch.to(self.device)
-            features = _lengthened(self.front_end(batch.inputs, augment_seed, draws), min_frames)
+            features = self.front_end(batch.inputs, augment_seed, draws)
+            if copies is not None:
+                features = copies.apply(features)
+            features = _lengthened(features, min_frames)
             if self._rounds_padding:
                 features = _with_rounded_padding(features)
             progress = step / self.total_steps
@@ -130,7 +140,8 @@ class GradientAccumulator:
                 torch.autocast(self.device.type, torch.bfloat16, self.precision == BF16),
                 self.block_wrappers.applied(),
             ):
-                return self.parallel.run(compute_loss, exchange_gradients=is_last)
+                loss = self.parallel.run(compute_loss, exchange_gradients=is_last)
+        return loss if copies is None else mean_of_copies(loss)
 
     def _output_lengths(self, feature_lengths: Tensor) -> Tensor | None:
         output_lengths = getattr(self.parallel.model, "output_lengths", None)  # a user's own model need not have it

@@ -10,7 +10,8 @@ from torch import nn
 from asr.errors import UserError
 from asr.models.blocks import blocks_of
 from asr.models.chain import ChainHead, TdnnfChain
-from asr.models.encoders import EncoderSettings
+from asr.models.ctc import CtcHead
+from asr.models.encoders import Encoder, EncoderSettings
 from asr.models.encoders.lstm import LstmEncoderSettings
 from asr.models.encoders.tdnnf import TdnnfEncoderSettings
 from asr.models.lstm import LstmTransducer
@@ -44,6 +45,20 @@ def test_every_encoder_keeps_its_word_under_every_head(head, name, lengths, trai
     again, _ = outputs_of(model, other_padding, lengths)
     for row, count in enumerate(frames):
         assert_close(again[row, :count], outputs[row, :count], 1e-3)
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_middle_output_has_the_last_ones_shape_and_depends_on_no_padding_or_later_layer(name):
+    encoder = ENCODERS[name].build(9).eval()
+    features = torch.randn(2, 36, 9)
+    lengths = torch.tensor([36, 19])
+    output, middle, frames = encoder.forward_with_middle(features, lengths)
+    torch.testing.assert_close((output, frames), encoder(features, lengths), atol=0, rtol=0)
+    assert middle.shape == output.shape
+    _, alone, _ = encoder.forward_with_middle(features[1:, :19], lengths[1:])
+    assert_close(middle[1, : frames[1]], alone[0], 1e-4)
+    middle.sum().backward()
+    assert [next(block.parameters()).grad is not None for block in encoder.list_blocks()] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["tdnnf 4", "lstm 6"])
@@ -100,7 +115,24 @@ def test_a_subclass_of_transducer_settings_may_give_any_module():
     assert model.output_lengths(torch.tensor([10])) is None
 
 
-@pytest.mark.parametrize("head", [TransducerHead, ChainHead])
+def test_an_encoder_without_a_middle_output_says_so_only_when_asked_for_one():
+    class Own(Encoder):
+        def forward(self, features, lengths):
+            return features, lengths
+
+    described = type("OwnSettings", (EncoderSettings,), {"build": lambda self, bins: Own(bins, 1), "subsampling": 1})()
+    inputs = torch.randn(1, 10, 9), torch.tensor([10])
+    ctc = CtcHead(encoder=described).build(9, 5)
+    transducer = TransducerHead(encoder=described).build(9, 5, 5)
+    assert ctc(*inputs)[0].shape == transducer.encode(*inputs)[2].shape == (1, 10, 5)
+    with pytest.raises(UserError, match=r"the encoder Own gives none. Set loss.intermediate_weight=0, or give"):
+        ctc.forward_with_middle(*inputs)
+    transducer.encoder = PlainModule(9, 9)
+    with pytest.raises(UserError, match="the encoder PlainModule gives none"):
+        transducer.encode_with_middle(*inputs)
+
+
+@pytest.mark.parametrize("head", [TransducerHead, ChainHead, CtcHead])
 @pytest.mark.parametrize(
     ("stated", "build", "cause"),
     [

@@ -36,6 +36,14 @@ class Encoder(nn.Module, ABC):
             padding may hold any finite values.
         """
 
+    def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Encode a batch as `forward` does, and keep a middle layer's output. Only intermediate CTC needs this.
+
+        Returns:
+            The output, a middle layer's output of the same shape, and their lengths.
+        """
+        raise no_middle_output(self)
+
     def output_lengths(self, lengths: Tensor) -> Tensor:
         """Return the number of output frames for each number of feature frames. By default, a remainder counts."""
         return (lengths + self.subsampling - 1) // self.subsampling
@@ -51,6 +59,15 @@ class Encoder(nn.Module, ABC):
     def semi_orthogonal_weights(self) -> list[Tensor]:
         """Return the weight matrices that the optimizer keeps semi-orthogonal, as in Kaldi's TDNN-F."""
         return []
+
+
+def no_middle_output(encoder: nn.Module) -> UserError:
+    """Return the error for an encoder that is asked for a middle layer's output, and has none."""
+    return UserError(
+        f"loss.intermediate_weight needs the output of a middle layer, and the encoder {type(encoder).__name__} gives "
+        "none. Set loss.intermediate_weight=0, or give the encoder the method `forward_with_middle` that "
+        "asr.models.encoders.Encoder describes."
+    )
 
 
 @dataclass(frozen=True)

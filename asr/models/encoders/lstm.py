@@ -128,13 +128,22 @@ class LstmEncoder(Encoder):
         )
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, frames = self._input_of_upper(features, lengths)
+        return self.upper(x, frames), frames
+
+    def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The middle output is the lower stack's, averaged over the frames that are joined into one."""
+        x, frames = self._input_of_upper(features, lengths)
+        middle = x.unflatten(2, (self.reduction, self.width)).mean(2)
+        return self.upper(x, frames), middle, frames
+
+    def _input_of_upper(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if self.input_norm is None:
             features = features.masked_fill(frame_mask(lengths, features) == 0, 0)
         else:
             features = self.input_norm(*remove_mean(features, lengths))
         x, lengths = join_frames(features, lengths, self.stacking)
-        x, lengths = join_frames(self.lower(x, lengths), lengths, self.reduction)
-        return self.upper(x, lengths), lengths
+        return join_frames(self.lower(x, lengths), lengths, self.reduction)
 
     def list_blocks(self) -> list[nn.Module]:
         return [self.lower, self.upper]

@@ -66,14 +66,20 @@ class TdnnfEncoder(Encoder):
         )
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, _, frames = self.forward_with_middle(features, lengths)
+        return x, frames
+
+    def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features, mask = remove_mean(features[..., : self.bins], lengths)
         x = self.subsampler(self.input_norm(features, mask))
         frames = self.output_lengths(lengths)
         mask = frame_mask(frames, x)
         x = self.norm(x, mask, relu=True)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            if index == len(self.layers) // 2:
+                middle = x
             x = layer(x, mask)
-        return x, frames
+        return x, middle, frames
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         frames = super().output_lengths(lengths)
