@@ -135,6 +135,10 @@ def _warn_of_idle_overrides(command: Command, settings: Settings) -> None:
         idle["train.batch_seconds"] = "unless train.global_batch=null"
     if settings.features.train_from != "audio":
         idle["augment.any_speed"] = "without features.train_from=audio"
+    if settings.augment.noise is None:
+        idle |= dict.fromkeys(("augment.noise_share", "augment.noise_snr"), "without augment.noise")
+    if settings.augment.reverb is None:
+        idle["augment.reverb_share"] = "without augment.reverb"
     for key in command.keys:
         for name, reason in idle.items():
             if is_under(key, name):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asr.audio.digital_silence import without_silence
+from asr.audio.members import openable
 from asr.audio.resampling import resample
 from asr.audio.sndfile import TOLERANCE_SECONDS
 from asr.errors import UserError
@@ -58,7 +59,7 @@ def _read_samples(utterance: Segment, compact_rate: int | None) -> tuple[NDArray
     """Return an utterance's samples and their sample rate. Those of a 16-bit file at `compact_rate` are int16."""
     where = f"{utterance.audio} (utterance '{utterance.id}')"
     try:
-        with soundfile.SoundFile(utterance.audio) as file:
+        with soundfile.SoundFile(openable(utterance.audio)) as file:
             file_sample_rate = file.samplerate
             first = round(utterance.start * file_sample_rate)
             count = round(utterance.duration * file_sample_rate)

@@ -15,7 +15,7 @@ from torchaudio.transforms import Resample
 
 from asr.data.batch import Padded
 from asr.devices import padded_length
-from asr.errors import check_fields
+from asr.errors import SettingError, check_fields, check_range
 from asr.ops.resample import resample, resampling_plan
 from asr.ops.transfer import to_device
 
@@ -39,6 +39,11 @@ class AugmentSettings:
         time_mask_frames: No time mask is longer than this many frames. If null, only the fraction limits it.
         round_time_masks: Whether that fraction of the utterance is rounded to the nearest frame, as in MLPerf. If
             false, it is rounded down.
+        noise: A folder of noise recordings to mix in. Training then reads audio, whatever `features.train_from` is.
+        noise_share: The probability that an utterance gets noise.
+        noise_snr: The lowest and the highest ratio of the speech's power to the noise's, in decibels.
+        reverb: A folder of rooms' impulse responses to convolve the speech with. Training then reads audio, too.
+        reverb_share: The probability that an utterance gets reverberation.
     """
 
     speed: float = 0.0
@@ -50,11 +55,28 @@ class AugmentSettings:
     time_mask_share: float = 0.05
     time_mask_frames: int | None = 20
     round_time_masks: bool = False
+    noise: str | None = None
+    noise_share: float = 0.5
+    noise_snr: tuple[float, float] = (0.0, 20.0)
+    reverb: str | None = None
+    reverb_share: float = 0.3
 
     def __post_init__(self) -> None:
         check_fields(self, "speed frequency_warp", 0, 0.5)
-        check_fields(self, "frequency_mask_share time_mask_share", 0, 1)
+        check_fields(self, "frequency_mask_share time_mask_share noise_share reverb_share", 0, 1)
         check_fields(self, "frequency_masks time_masks time_mask_frames", 0, 1000)
+        for decibels in self.noise_snr:
+            check_range("noise_snr", decibels, -100, 100)
+        if self.noise_snr[0] > self.noise_snr[1]:
+            raise SettingError("noise_snr", list(self.noise_snr), "the lowest ratio first, and then the highest")
+        for name in "noise", "reverb":
+            if getattr(self, name) == "":  # as an unset shell variable leaves it
+                raise SettingError(name, "", "a folder, or null")
+
+    @property
+    def mixes_sounds(self) -> bool:
+        """Whether noise or reverberation is added, which takes audio in place of cached features."""
+        return self.noise is not None or self.reverb is not None
 
 
 class SpeedChoices(NamedTuple):

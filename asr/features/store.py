@@ -1,6 +1,7 @@
 """The cached features of one set: all frames in one float32 file, in the order of the manifest.
 
 Each utterance has a checksum, which is verified whenever it is read. So a large set need never be read whole.
+Clips of noise are stored in the same way, in half precision.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,20 +19,25 @@ from asr.integrity import DamagedFile
 from asr.progress import bar
 
 FRAMES = "frames.f32"
+HALF_FRAMES = "frames.f16"
 _OFFSETS = "offsets.npy"
 _CHECKSUMS = "checksums.npy"  # an entry of version 1 lacks it
-_DTYPE = np.dtype("<f4")
 
 MayBeZero = Callable[[int], bool]
 
 
-def write_features(folder: Path, features: Iterable[Tensor]) -> None:
+def _file_and_dtype(folder: Path, half: bool) -> tuple[Path, np.dtype]:
+    return (folder / HALF_FRAMES, np.dtype("<f2")) if half else (folder / FRAMES, np.dtype("<f4"))
+
+
+def write_features(folder: Path, features: Iterable[Tensor], half: bool = False) -> None:
     """Store each utterance's features (frames, bins) in `folder`, for `FeatureStore` to read."""
+    path, dtype = _file_and_dtype(folder, half)
     offsets = [0]
     checksums = []
-    with atomic(folder / FRAMES) as scratch, scratch.open("wb") as file:
+    with atomic(path) as scratch, scratch.open("wb") as file:
         for matrix in features:
-            content = matrix.numpy().astype(_DTYPE).tobytes()
+            content = matrix.numpy().astype(dtype).tobytes()
             file.write(content)
             offsets.append(offsets[-1] + len(matrix))
             checksums.append(google_crc32c.value(content))
@@ -57,26 +63,27 @@ class FeatureStore:
         bins: The number of values in each frame.
         may_be_zero: Tells whether it is right that the utterance at an index has only zeros for features. It is asked
             only where there are no checksums.
+        half: Whether the values were written in half precision.
     """
 
-    def __init__(self, folder: Path, bins: int, may_be_zero: MayBeZero | None = None) -> None:
+    def __init__(self, folder: Path, bins: int, may_be_zero: MayBeZero | None = None, half: bool = False) -> None:
         self._may_be_zero = may_be_zero
-        self._path = folder / FRAMES
+        self._path, self._dtype = _file_and_dtype(folder, half)
         self._bins = bins
-        self._offsets = map_array(folder / _OFFSETS).copy()
+        self.offsets = map_array(folder / _OFFSETS).copy()
         self._checksums = map_array(folder / _CHECKSUMS).copy() if (folder / _CHECKSUMS).exists() else None
-        frame_counts = np.diff(self._offsets)
-        if (frame_counts < 0).any() or self._offset_in_bytes(self._offsets[-1]) < self._path.stat().st_size:
-            raise DamagedFile(folder / _OFFSETS, f"is damaged: it does not fit {FRAMES}")
+        frame_counts = np.diff(self.offsets)
+        if (frame_counts < 0).any() or self._offset_in_bytes(self.offsets[-1]) < self._path.stat().st_size:
+            raise DamagedFile(folder / _OFFSETS, f"is damaged: it does not fit {self._path.name}")
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self.offsets) - 1
 
     def __getitem__(self, index: int) -> Tensor:
-        start, stop = self._offsets[index : index + 2].tolist()
+        start, stop = self.offsets[index : index + 2].tolist()
         count = (stop - start) * self._bins
         try:
-            values = np.fromfile(self._path, _DTYPE, count, offset=self._offset_in_bytes(start))
+            values = np.fromfile(self._path, self._dtype, count, offset=self._offset_in_bytes(start))
         except FileNotFoundError:
             raise DamagedFile(self._path, "is missing") from None
         if len(values) < count:
@@ -87,7 +94,7 @@ class FeatureStore:
         return torch.from_numpy(frames)
 
     def _offset_in_bytes(self, frame: int) -> int:
-        return frame * self._bins * _DTYPE.itemsize
+        return frame * self._bins * self._dtype.itemsize
 
     def _is_whole(self, index: int, frames: NDArray) -> bool:
         if self._checksums is None:

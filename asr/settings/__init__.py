@@ -139,6 +139,11 @@ class Settings(ModelSettings):
                     f"parallel={self.parallel.layout} cannot split {obstacle}. Use parallel=fsdp or parallel=ddp."
                 )
 
+    @property
+    def reads_training_audio(self) -> bool:
+        """Whether training computes its features from audio, and so needs none in the cache."""
+        return self.features.train_from == "audio" or self.augment.mixes_sounds
+
     def in_folder(self, exp_dir: Path | str) -> "Settings":
         """Return the same settings with another `exp_dir`."""
         return replace(self, exp_dir=str(exp_dir), values=self.values | {"exp_dir": str(exp_dir)})

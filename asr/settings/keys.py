@@ -8,11 +8,13 @@ import yaml
 
 LR_SCALE = "optim.lr_scale"
 INIT_FROM = "train.init_from"
+NOISE = "augment.noise"
+REVERB = "augment.reverb"
 
 # These two kinds of training setting may change in a run that has started: it may grow longer, and its data may move.
 LENGTH_KEYS = ("train.epochs", "train.max_steps")
 CORPUS_PLACE_KEYS = ("corpus.train", "corpus.dev")
-PLACE_KEYS = (*CORPUS_PLACE_KEYS, "lang.lexicon")
+PLACE_KEYS = (*CORPUS_PLACE_KEYS, "lang.lexicon", NOISE, REVERB)
 
 # These say where and how a run is computed, not what. The corpus's files are compared by content, wherever they lie.
 _NOT_TRAINING = (

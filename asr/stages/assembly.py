@@ -1,6 +1,7 @@
 """Builds a run's model, data sets and trainer from its settings and its cached data."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from asr.parallel.model import ParallelModel
 from asr.progress import note, warn
 from asr.runs import RunFolder
 from asr.seeds import derive_seed
-from asr.stages import features, fine_tuning, prepare
+from asr.stages import features, fine_tuning, prepare, sounds
 from asr.stages.context import Context
 from asr.training.trainer import Trainer
 from asr.training.validation import Validator
@@ -50,16 +51,12 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
     dataset = _training_set(context, lang)
     longest = dataset.utterances[int(np.argmax(durations_of(dataset.utterances)))]
     context.family.check_longest(lang, longest.id, longest.duration / (1 - settings.augment.speed))
-    if settings.train.rank_invariant:
-        front_end = TrainingFrontEnd.without_randomness(settings.features)
-    else:
-        front_end = TrainingFrontEnd(settings.features, settings.augment)
     return Trainer(
         parallel=parallel,
         criterion=context.family.criterion(lang),
         optimizer=optimizer,
         schedule=settings.schedule,
-        front_end=front_end.to(context.device),
+        front_end=_front_end(context).to(context.device),
         dataset=dataset,
         sampler=_sampler(context, dataset),
         validate=_validator(context, lang),
@@ -69,6 +66,14 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
         seed=settings.seed,
         device=context.device,
     )
+
+
+def _front_end(context: Context) -> TrainingFrontEnd:
+    settings = context.settings
+    if settings.train.rank_invariant:
+        train_from = "audio" if settings.reads_training_audio else "cache"
+        return TrainingFrontEnd.without_randomness(replace(settings.features, train_from=train_from))
+    return TrainingFrontEnd(settings.features, settings.augment, sounds=sounds.load(context))
 
 
 def _sampler(context: Context, dataset: SpeechDataset) -> BucketSampler:

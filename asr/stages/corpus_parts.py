@@ -14,7 +14,7 @@ from asr.runs import RunFolder
 from asr.settings import Settings
 from asr.stages import download, prepare
 from asr.stages.context import Context
-from asr.stages.same_data import check_same_data
+from asr.stages.same_data import check_same_corpus
 
 
 def read_part(
@@ -42,7 +42,7 @@ def _context(folder: RunFolder, tree: dict[str, Any]) -> Context:
 def _own_set(context: Context, name: str) -> tuple[Sequence[Utterance], Sequence[Sequence[str]]]:
     if not prepare.entry(context).is_filled():
         prepare.run(context)
-    check_same_data(context)  # a set that is held out of other training data may hold what the model has learnt
+    check_same_corpus(context)  # a set that is held out of other training data may hold what the model has learnt
     return prepare.utterances(context, name), prepare.set_aside(context).get(name, [])
 
 

@@ -21,7 +21,7 @@ from asr.integrity import DamagedFile
 from asr.memos import read_shared_memo, write_shared_memo
 from asr.progress import bar
 from asr.runs.cache import Entry
-from asr.stages import prepare
+from asr.stages import prepare, sounds
 from asr.stages.context import Context, once
 
 VERSION = 1
@@ -34,6 +34,7 @@ def run(context: Context) -> None:
         may_be_zero = partial(_has_nothing_to_normalise, prepare.utterances(context, name), settings)
         adopt = partial(add_checksums, bins=settings.dimension, may_be_zero=may_be_zero)
         entry(context, name).fill(partial(_build, context, name), adopt=adopt)
+    sounds.run(context)
 
 
 @once
@@ -87,7 +88,7 @@ def _has_nothing_to_normalise(utterances: Sequence[Utterance], settings: FrontEn
 
 
 def _cached_sets(context: Context) -> tuple[str, ...]:
-    return SETS if context.settings.features.train_from == "cache" else ("dev", "test")
+    return ("dev", "test") if context.settings.reads_training_audio else SETS
 
 
 def _audio(context: Context, utterances: Sequence[Utterance], compact: bool) -> WatchedAudio[Tensor]:

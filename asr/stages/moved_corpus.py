@@ -15,7 +15,7 @@ from asr.errors import UserError
 from asr.runs import RunFolder, changes, naming
 from asr.settings import Settings, flatten
 from asr.settings.keys import PLACE_KEYS, with_values
-from asr.stages import prepare
+from asr.stages import prepare, sounds
 from asr.stages.context import Context
 from asr.stages.same_data import check_same_data
 
@@ -71,6 +71,7 @@ def _holds_same_data(run: RunFolder, typed_places: Mapping[str, object], tree: M
             return False
         context = Context(settings, run, settings.cache_path, torch.device("cpu"))
         prepare.run(context)  # the command needs these manifests in any case, and finds them in the cache
+        sounds.fill(context)
         check_same_data(context)
     except UserError:
         return False

@@ -7,13 +7,28 @@ from asr.progress import note, warn
 from asr.runs import RunFolder, changes
 from asr.runs.changes import Change
 from asr.settings.keys import PLACE_KEYS
-from asr.stages import prepare
+from asr.stages import prepare, sounds
 from asr.stages.context import Context
 
 _DEV = "corpus.dev"
 
 
 def check_same_data(context: Context) -> None:
+    """Refuse to go on with a run whose corpus, noise or impulse responses have changed."""
+    check_same_corpus(context)
+    folder = context.folder
+    if not folder.can_resume():
+        return
+    recorded = folder.read_info().get("sound_data", {})
+    for key, content in sounds.contents(context).items():
+        if recorded.get(key) != content:
+            raise UserError(
+                f"{folder.path} was trained with other recordings than {key} holds now. Set another exp_dir, or "
+                f"restore the folder.{_listed(_moves(context))}"
+            )
+
+
+def check_same_corpus(context: Context) -> None:
     """Refuse to go on with a run whose training data has changed, or that is given another dev set."""
     folder = context.folder
     if not folder.can_resume():

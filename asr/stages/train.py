@@ -16,7 +16,7 @@ from asr.runs import earlier
 from asr.runs.kept import keep_lengths
 from asr.runs.provenance import provenance
 from asr.settings import flatten, training_values
-from asr.stages import extending, kernels, launch, prepare
+from asr.stages import extending, kernels, launch, prepare, sounds
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
@@ -141,6 +141,7 @@ def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
     if kept:
         warn(f"no checkpoint can be resumed from, so training starts anew. What the folder held is kept in {kept}")
     data = {"training_data": prepare.training_data(context), "dev_data": prepare.contents(context)["dev"]}
+    data["sound_data"] = sounds.contents(context)
     folder.update_info(parameters=_parameter_count(trainer), **data, **this_call | entries)
     context.family.write_lang(lang, folder.lang)
     keep_for_transcribing(context, lang)

@@ -88,7 +88,7 @@ def partition(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, 
 def sort_into_systems(runs: list[Run]) -> list[System]:
     """Sort runs by their settings. Runs with other training data or other references are also kept apart."""
     systems = [System(dict(key), members) for key, members in partition(runs, _identity).items()]
-    facts: dict[str, Callable[[Run], Any]] = {"training_data": _training_data}
+    facts: dict[str, Callable[[Run], Any]] = {"training_data": _training_data, "sound_data": _sound_data}
     facts |= {f"{name}_references": _reference_number(name) for name in SETS}
     for name, fact in facts.items():
         systems = [part for system in systems for part in _split(system, name, fact)]
@@ -122,6 +122,10 @@ def _identity(run: Run) -> frozenset[tuple[str, Any]]:
 def _training_data(run: Run) -> Any:
     data = run.info.get("training_data")
     return hashable(data.get("train") if isinstance(data, dict) else data)
+
+
+def _sound_data(run: Run) -> Any:
+    return hashable(run.info.get("sound_data") or None)
 
 
 def _reference_number(name: str) -> Callable[[Run], int | None]:

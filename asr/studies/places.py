@@ -30,4 +30,5 @@ def _fingerprints(run: Run) -> dict[str, Any]:
         "corpus.train": training.get("train"),
         "corpus.dev": run.info.get("dev_data"),
         "lang.lexicon": training.get("lexicon"),
+        **run.info.get("sound_data", {}),
     }
