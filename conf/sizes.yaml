@@ -16,3 +16,12 @@ chain:
     2: chain_medium
     30: chain_large
     300: chain_xlarge
+
+# This table serves every family. It sizes encoder/conformer_auto.yaml, and names files in encoder/.
+encoder:
+  keys: [width, layers, heads, feed_forward, kernel, attention_reach, channels]
+  from_hours:
+    0: conformer_tiny
+    2: conformer
+    30: conformer_medium
+    300: conformer_large

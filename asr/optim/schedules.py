@@ -155,6 +155,28 @@ class EpochDecay:
 
 
 @dataclass(frozen=True)
+class InverseRoot:
+    """The Transformer's schedule: a linear warm-up, after which the learning rate falls with the root of the step.
+
+    It does not depend on the length of the run.
+
+    Attributes:
+        peak_step: The step at which the learning rate reaches its peak.
+    """
+
+    peak_step: int = 15000
+
+    def __post_init__(self) -> None:
+        check_range("peak_step", self.peak_step, 1)
+
+    def warmup_steps(self, horizon: Horizon) -> int:
+        return self.peak_step
+
+    def rate(self, peak: float, step: int, horizon: Horizon) -> float:
+        return peak * min(step / self.peak_step, math.sqrt(self.peak_step / step))
+
+
+@dataclass(frozen=True)
 class Eden:
     """icefall's schedule: after a warm-up, the learning rate falls with both the steps and the epochs that are done.
 

@@ -19,19 +19,25 @@ def _size_tables() -> dict[str, Any]:
 
 
 def model_sizes(family: str, hours: float) -> dict[str, Any]:
-    """Return the `model` keys that conf/sizes.yaml gives for this family and amount of data, by dotted key."""
-    table = _size_tables().get(family)
-    if table is None:
-        return {}
+    """Return the `model` and `encoder` keys that conf/sizes.yaml gives for this family and data, by dotted key."""
+    tables = _size_tables()
+    sizes = _sizes_in("encoder", tables["encoder"], hours)
+    if family in tables:
+        sizes |= _sizes_in("model", tables[family], hours)
+    return sizes
+
+
+def _sizes_in(section: str, table: dict[str, Any], hours: float) -> dict[str, Any]:
     name = table["from_hours"][max(least for least in table["from_hours"] if least <= hours)]
-    values = section_values("model", Catalogue().read(f"model/{name}"))
-    return {f"model.{key}": values[key] for key in table["keys"]}
+    values = section_values(section, Catalogue().read(f"{section}/{name}"))
+    return {f"{section}.{key}": values[key] for key in table["keys"]}
 
 
 @cache
 def smallest_model_sizes() -> dict[str, Any]:
-    """Return a valid value for each `model` key that the table of any family sizes."""
-    return {key: value for family in _size_tables() for key, value in model_sizes(family, 0).items()}
+    """Return a valid value for each key that any table sizes."""
+    families = [name for name in _size_tables() if name != "encoder"]
+    return {key: value for family in families for key, value in model_sizes(family, 0).items()}
 
 
 def training_settings(profile: Profile) -> dict[str, Any]:

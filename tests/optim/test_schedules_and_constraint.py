@@ -7,7 +7,7 @@ import torch
 from support import assert_close, take_steps, weights
 
 from asr.optim import SgdMaxChange, Wrapped, semi_orthogonal
-from asr.optim.schedules import Cosine, EpochDecay, Horizon, WarmupHoldDecay, WarmupStableDecay
+from asr.optim.schedules import Cosine, EpochDecay, Horizon, InverseRoot, WarmupHoldDecay, WarmupStableDecay
 
 HORIZON = Horizon(steps_per_epoch=10, total_steps=2000)
 
@@ -16,6 +16,11 @@ def test_mlperfs_schedule():
     rates = {step: WarmupHoldDecay().rate(0.004, step, HORIZON) for step in (1, 59, 60, 460, 461, 471, 2000)}
     expected = [0.004 * 2 / 61, 0.004 * 60 / 61, 0.004, 0.004, 0.004 * 0.935, 0.004 * 0.935**2, 1e-5]
     assert list(rates.values()) == pytest.approx(expected)
+
+
+def test_the_inverse_root_schedule():
+    rates = [InverseRoot(peak_step=100).rate(2.0, step, HORIZON) for step in (1, 50, 100, 400, 10000)]
+    assert rates == pytest.approx([0.02, 1, 2, 1, 0.2])
 
 
 def test_kaldis_schedule():

@@ -1,0 +1,169 @@
+"""Self-attention that knows how far apart two frames are, but not where they lie in the utterance."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_LONGEST_WAVE = 10000.0  # the sinusoids' frequencies fall from 1 to about 1 / this, in radians for each frame
+_QUERIES_AT_ONCE = 512  # outside training; so the memory for a long recording grows only in proportion to its length
+
+
+def _angles(positions: Tensor, width: int) -> Tensor:
+    """Return the phases (positions, width / 2) of the sinusoids that encode these positions."""
+    exponents = torch.arange(0, width, 2, device=positions.device, dtype=positions.dtype) / width
+    return positions[:, None] / _LONGEST_WAVE**exponents
+
+
+def _frame_numbers(like: Tensor) -> Tensor:
+    """Return 0, 1, 2 and so on for the frames of `like` (B, T, C), in at least float32."""
+    return torch.arange(like.shape[1], device=like.device).to(torch.promote_types(like.dtype, torch.float32))
+
+
+def _zero_where(condition: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return 0 where the condition holds, and -inf elsewhere."""
+    return torch.where(condition, 0.0, -torch.inf).to(dtype)
+
+
+class SelfAttention(nn.Module):
+    """Multi-head self-attention. A subclass adds the positions.
+
+    Args:
+        width: The number of channels of the input and of the output.
+        heads: The number of heads.
+        reach: A frame attends to this many frames on each side, or to all if it is None.
+        dropout: The probability of dropout on the attention weights.
+        bias: Whether the four projections have biases.
+    """
+
+    def __init__(self, width: int, heads: int, reach: int | None, dropout: float, bias: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.head_width = width // heads
+        self.reach = reach
+        self.dropout = dropout
+        self.query = nn.Linear(width, width, bias)
+        self.key = nn.Linear(width, width, bias)
+        self.value = nn.Linear(width, width, bias)
+        self.merge = nn.Linear(width, width, bias)
+
+    def positions(self, x: Tensor) -> Tensor:
+        """Return the table that `forward` needs for an input like x. It holds no weights, so all layers share it."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        """Transform x (B, T, width). `mask` (B, T, 1) is 1 on real frames and 0 on padding."""
+        raise NotImplementedError
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        """Map (B, T, width) to (B, heads, T, head width)."""
+        return x.reshape(x.shape[0], x.shape[1], self.heads, self.head_width).transpose(1, 2)
+
+    def _spans(self, frames: int) -> list[tuple[slice, slice]]:
+        """Return the frames of each group of queries that is computed at once, with those of the keys that it needs."""
+        if self.training or torch.jit.is_tracing() or frames <= _QUERIES_AT_ONCE:
+            return [(slice(0, frames), slice(0, frames))]
+        reach = frames if self.reach is None else self.reach
+        spans = []
+        for start in range(0, frames, _QUERIES_AT_ONCE):
+            stop = min(start + _QUERIES_AT_ONCE, frames)
+            spans.append((slice(start, stop), slice(max(0, start - reach), min(stop + reach, frames))))
+        return spans
+
+    def _hiding(self, mask: Tensor, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
+        """Return 0 where a query attends to a key and -inf elsewhere, to be broadcast to (B, heads, queries, keys).
+
+        Padding too gets at least one key, since a softmax over none is not a number.
+        """
+        frame = torch.arange(mask.shape[1], device=mask.device)
+        is_real = mask[:, None, None, keys, 0] > 0
+        if self.reach is None:
+            return _zero_where(is_real | (frame[keys] == 0), dtype)
+        distance = frame[queries, None] - frame[keys]
+        near = _zero_where(distance.abs() <= self.reach, dtype)
+        return torch.maximum(_zero_where(is_real, dtype) + near, _zero_where(distance == 0, dtype))
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        """Return the weighted sums of the values. `bias` is added to the scores."""
+        dropout = self.dropout if self.training else 0.0
+        if not (query.is_cpu and query.dtype == torch.bfloat16 and self.training):
+            return F.scaled_dot_product_attention(query, key, value, bias, dropout)
+        # On a CPU, the fused kernel is no faster in bf16 than in float32, so plain products take half its time.
+        scores = (query * self.head_width**-0.5) @ key.transpose(2, 3)
+        return F.dropout((scores + bias).softmax(3), dropout) @ value
+
+    def _merged(self, parts: list[Tensor]) -> Tensor:
+        """Return the layer's output, given the heads' results (B, heads, queries, head width) for each span."""
+        attended = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+        return self.merge(attended.transpose(1, 2).flatten(2))
+
+
+class RotaryAttention(SelfAttention):
+    """Turns each pair of channels of the queries and keys by an angle that grows with time (Su et al., 2021).
+
+    Their products then depend on the distance alone. No score needs a term of its own, which saves time and memory.
+    """
+
+    def positions(self, x: Tensor) -> Tensor:
+        angles = _angles(_frame_numbers(x), self.head_width)
+        cosines = torch.cat([angles.cos(), angles.cos()], 1)
+        sines = torch.cat([-angles.sin(), angles.sin()], 1)
+        return torch.stack([cosines, sines]).repeat(1, 1, self.heads)
+
+    def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        query = self._by_head(self._turned(self.query(x), positions))
+        key = self._by_head(self._turned(self.key(x), positions))
+        value = self._by_head(self.value(x))
+        parts = []
+        for queries, keys in self._spans(x.shape[1]):
+            bias = self._hiding(mask, queries, keys, query.dtype)
+            parts.append(self._attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], bias))
+        return self._merged(parts)
+
+    def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Turn x (B, T, width). Each channel in the first half of a head is paired with one in the second."""
+        cosines, sines = positions.to(x.dtype).unbind()
+        partners = x.reshape(-1, 2, self.head_width // 2).flip(1).reshape(x.shape)
+        return x * cosines + partners * sines
+
+
+class TransformerXlAttention(SelfAttention):
+    """Adds to each score the query's product with a learnt code of the distance (Dai et al., 2019)."""
+
+    def __init__(self, width: int, heads: int, reach: int | None, dropout: float, bias: bool) -> None:
+        super().__init__(width, heads, reach, dropout, bias)
+        self.distance = nn.Linear(width, width, bias=False)
+        # These are vectors, not a row for each head, so that Muon does not take them for matrices.
+        self.content_bias = nn.Parameter(torch.zeros(width))
+        self.distance_bias = nn.Parameter(torch.zeros(width))
+
+    def positions(self, x: Tensor) -> Tensor:
+        """Return the sinusoids (1, 2T, width) of the distances from T - 1 down to -T."""
+        frame = _frame_numbers(x)
+        angles = _angles(torch.cat([frame.flip(0), -1 - frame]), self.heads * self.head_width)
+        return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[None].to(x.dtype)
+
+    def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        frames = x.shape[1]
+        query = self.query(x)
+        for_content = self._by_head(query + self.content_bias.to(query.dtype))
+        for_distance = self._by_head((query + self.distance_bias.to(query.dtype)) * self.head_width**-0.5)
+        key = self._by_head(self.key(x))
+        value = self._by_head(self.value(x))
+        codes = self._by_head(self.distance(positions))
+        parts = []
+        for queries, keys in self._spans(frames):
+            needed = slice(frames - queries.stop + keys.start, frames - queries.start + keys.stop)
+            bias = _by_key(for_distance[:, :, queries] @ codes[:, :, needed].transpose(2, 3))
+            bias = bias + self._hiding(mask, queries, keys, bias.dtype)
+            parts.append(self._attend(for_content[:, :, queries], key[:, :, keys], value[:, :, keys], bias))
+        return self._merged(parts)
+
+
+def _by_key(by_distance: Tensor) -> Tensor:
+    """Map scores (B, heads, Q, Q + K) for falling distances to scores (B, heads, Q, K) for the keys.
+
+    Query i finds key j in column Q - 1 - i + j. Reading the same memory in rows that are one shorter undoes that slant.
+    """
+    batch, heads, queries, distances = by_distance.shape
+    straightened = by_distance.flatten(2)[:, :, queries - 1 : -1].reshape(batch, heads, queries, distances - 1)
+    return straightened[..., : distances - queries]
