@@ -24,6 +24,7 @@ Record = dict[str, Any]
 # listed under that class's name, and any other under its own name.
 ADDED_KEYS: dict[str, Record] = {
     "features": {"digital_silence": "keep_in_corpus"},
+    "augment": {"noise": None, "noise_share": 0.5, "noise_snr": [0.0, 20.0], "reverb": None, "reverb_share": 0.3},
     "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
     "asr.criteria.transducer.TransducerLoss": {
         "intermediate_weight": 0.0,

@@ -16,7 +16,7 @@ from asr.runs import RunFolder
 from asr.runs.claim import claim
 from asr.runs.log import logging_command
 from asr.settings import Settings, flatten, training_values
-from asr.stages import assembly, decode, download, features, lang, prepare, same_data, score, train
+from asr.stages import assembly, decode, download, features, lang, prepare, same_data, score, sounds, train
 from asr.stages.context import Context
 from asr.training.trainer import Trainer
 
@@ -59,6 +59,8 @@ def run_stages(settings: Settings, first: int | str = 0, last: int | str = "scor
         k2_backend.check_device(context.device)
     if numbers[-1] >= _number("lang") and not context.folder.has_started():
         context.family.check_lm_size()  # the stages before the one that reads the model may take hours
+    if numbers[0] < _number("features") <= numbers[-1]:
+        sounds.check_folders(settings)
     with interruptible(), ranks.explaining_lost_contact(), ExitStack() as stack:
         _check_ranks_have_same_settings(context)
         after_training = numbers[0] > _number("train")
