@@ -7,6 +7,7 @@ from pathlib import Path
 
 NAMES = (
     "transducer_loss",
+    "joint_on_cpu",
     "lstm",
     "whole_step",
     "chain_step",

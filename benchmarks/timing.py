@@ -26,8 +26,11 @@ def race(contenders: Mapping[str, Work], rounds: int) -> dict[str, float]:
 def peak_mib(work: Work) -> float:
     """Return the most memory that torch holds at once during `work`, above what it held before."""
     on_gpu = measuring.peak_gpu_mib(work, DEVICE)
-    if on_gpu is not None:
-        return on_gpu
+    return peak_cpu_mib(work) if on_gpu is None else on_gpu
+
+
+def peak_cpu_mib(work: Work) -> float:
+    """Return the most of the host's memory that torch holds at once during `work`, above what it held before."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         work()
     events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]

@@ -16,6 +16,7 @@ from asr.kernel_choice.measuring import relative_error
 from asr.ops import lfmmi
 from asr.ops.edit_distance import reference as edit_reference
 from asr.ops.joint_rnnt import reference as rnnt_reference
+from asr.ops.joint_tdt import reference as tdt_reference
 from asr.ops.lfmmi import reference as lfmmi_reference
 from asr.ops.lstm import LayerWeights, lstm
 from asr.ops.norm_block import NormSettings, norm_block
@@ -46,17 +47,26 @@ def _with_gradients(loss: Callable[..., Tensor], inputs: Sequence[Tensor], devic
     return [values, *torch.autograd.grad(total, leaves)]
 
 
-def _transducer_loss(device: torch.device, dtype: torch.dtype, monotonic: bool) -> str:
+def _joint_loss(
+    ours: Callable[..., Tensor], plain: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, **options: Any
+) -> str:
     torch.manual_seed(0)
     inputs = [torch.randn(3, 9, 40), torch.randn(3, 6, 40), torch.randn(37, 40) / 6, torch.randn(37)]
     inputs = [x.to(dtype) for x in inputs]
-    rest: dict[str, Any] = dict(
-        targets=torch.randint(1, 37, (3, 5)), frames=torch.tensor([9, 5 if monotonic else 2, 7]),
-        labels=torch.tensor([3, 5, 0]), dropout=0.2, seed=7, monotonic=monotonic,
-    )  # fmt: skip
-    found = _with_gradients(partial(ops.joint_rnnt_loss, **rest), inputs, device)
-    expected = _with_gradients(partial(rnnt_reference.joint_rnnt_loss, **rest), inputs, "cpu")
+    options |= dict(targets=torch.randint(1, 32, (3, 5)), labels=torch.tensor([3, 5, 0]), dropout=0.2, seed=7)
+    found = _with_gradients(partial(ours, **options), inputs, device)
+    expected = _with_gradients(partial(plain, **options), inputs, "cpu")
     return _agree(found, expected, 2e-3 if dtype == torch.float32 else 3e-2)
+
+
+def _transducer_loss(device: torch.device, dtype: torch.dtype, monotonic: bool) -> str:
+    losses = ops.joint_rnnt_loss, rnnt_reference.joint_rnnt_loss
+    return _joint_loss(*losses, device, dtype, frames=torch.tensor([9, 5 if monotonic else 2, 7]), monotonic=monotonic)
+
+
+def _tdt_loss(device: torch.device, dtype: torch.dtype) -> str:
+    losses = ops.joint_tdt_loss, tdt_reference.joint_tdt_loss
+    return _joint_loss(*losses, device, dtype, frames=torch.tensor([9, 2, 7]), durations=(0, 1, 2, 4), sigma=0.05)
 
 
 def _ctc_loss(device: torch.device) -> str:
@@ -193,6 +203,8 @@ KERNELS: dict[str, Check] = {
     "transducer loss": partial(_transducer_loss, dtype=torch.float32, monotonic=False),
     "transducer loss, monotonic": partial(_transducer_loss, dtype=torch.float32, monotonic=True),
     "transducer loss, bf16": partial(_transducer_loss, dtype=torch.bfloat16, monotonic=False),
+    "TDT loss": partial(_tdt_loss, dtype=torch.float32),
+    "TDT loss, bf16": partial(_tdt_loss, dtype=torch.bfloat16),
     "CTC loss": _ctc_loss,
     "LF-MMI": _lfmmi,
     "LSTM": _lstm,

@@ -28,6 +28,7 @@ class Sizes:
     chain_frames: int = 150  # of the chain model's output, at 30 ms
     width: int = 1024
     classes: int = 1024
+    tdt_classes: int = 8193  # as in Parakeet
     sentences: int = 8000  # that the denominator graph is estimated from
     syllables: int = 1300
     samples: int = 267_200  # 16.7 s
@@ -48,12 +49,13 @@ SIZES = {
     "full": Sizes(),
     "small": Sizes(
         batch=4, frames=100, width=256, sentences=500, syllables=300, samples=80_000, scored_pairs=2000,
-        step_batches=(4,), rounds=3, demo_overrides=("train.epochs=12", "train.checkpoint_steps=200"), demo_wer=25.0,
+        tdt_classes=1025, step_batches=(4,), rounds=3,
+        demo_overrides=("train.epochs=12", "train.checkpoint_steps=200"), demo_wer=25.0,
     ),
     # Only proves that every part runs. Its few training steps cannot reach a WER.
     "tiny": Sizes(
         batch=2, frames=6, chain_frames=8, width=32, classes=32, sentences=4, syllables=3, samples=400, scored_pairs=3,
-        step_batches=(2,), rounds=1, demo_wer=None, unwaited_steps=1,
+        tdt_classes=33, step_batches=(2,), rounds=1, demo_wer=None, unwaited_steps=1,
         demo_overrides=(
             "train.max_steps=8", "train.checkpoint_steps=1", "train.global_batch=1", "train.workers=0",
             "corpus.train=dev", "corpus.test=dev", "features.num_mel_bins=23", "kernels.edit_distance=torch",
@@ -74,8 +76,10 @@ def op_call(op: str, sizes: Sizes) -> Call:
     labels = round(sizes.frames / FRAMES_PER_LABEL)
     sequences = {"batch": sizes.batch, "frames": sizes.frames}
     transcripts = sequences | {"labels": labels, "classes": sizes.classes}
+    joint = transcripts | {"width": sizes.width // 2, "dropout": 0.3}
     by_op: dict[str, Mapping[str, object]] = {
-        "joint_rnnt": transcripts | {"width": sizes.width // 2, "dropout": 0.3, "monotonic": False},
+        "joint_rnnt": joint | {"monotonic": False},
+        "joint_tdt": joint | {"classes": sizes.tdt_classes, "durations": (0, 1, 2, 3, 4), "sigma": 0.02},
         "ctc": transcripts,
         "lstm": sequences | {"inputs": 2 * sizes.width, "width": sizes.width, "layers": 3, "dropout": 0.1},
         "norm_block": sequences | {"width": sizes.width, "relu": True, "bypass": True},

@@ -13,6 +13,7 @@ class KernelSettings:
     Attributes:
         default: The choice for every op that has none of its own. `kernels=NAME` sets it.
         joint_rnnt: The choice for the transducer's joint network and its loss.
+        joint_tdt: The choice for the joint network and the loss of a token-and-duration transducer (TDT).
         lfmmi_numerator: The choice for LF-MMI's sum over the paths of the transcript.
         lfmmi_denominator: The choice for LF-MMI's sum over all paths.
         lstm: The choice for the LSTM layers. Stock torch uses cuDNN.
@@ -27,6 +28,7 @@ class KernelSettings:
 
     default: str = AUTO
     joint_rnnt: str | None = None
+    joint_tdt: str | None = None
     lfmmi_numerator: str | None = None
     lfmmi_denominator: str | None = None
     lstm: str | None = None

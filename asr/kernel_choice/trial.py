@@ -13,7 +13,7 @@ from asr.ops.kernels import FUSED, TORCH, Call, use_kernels
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}  # by the names that train.precision has for them
 _COMPARISONS = 3  # a race between a kernel's programs need not show the first time
-_OPS_OF_VALIDATION = ("joint_rnnt", "ctc", "lstm")  # those that have other kernels for float32 than for bf16
+_OPS_OF_VALIDATION = ("joint_rnnt", "joint_tdt", "ctc", "lstm")  # they have other kernels for float32 than for bf16
 _FLOAT32_BATCH = 8  # few enough utterances that float32 fits wherever bf16 does
 
 

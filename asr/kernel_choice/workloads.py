@@ -69,24 +69,35 @@ def _with_gradients(forward: Callable[..., Tensor], inputs: Sequence[Tensor]) ->
     return run
 
 
-def _joint_rnnt(
-    device: torch.device, dtype: torch.dtype, *, batch: int, frames: int, labels: int, width: int, classes: int,
-    dropout: float, monotonic: bool,
+def _joint(
+    loss: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, *, batch: int, frames: int, labels: int,
+    width: int, classes: int, dropout: float, extra_rows: int = 0,
 ) -> Workload:  # fmt: skip
     frame_counts = ragged_lengths(batch, frames)
-    label_counts = ragged_lengths(batch, min(labels, frames) if monotonic else labels)
+    label_counts = ragged_lengths(batch, labels)
     targets = torch.randint(1, classes, (batch, int(label_counts.max())), device=device)
     enc = _padded(frame_counts, width, device).to(dtype)
     pred = _padded(label_counts + 1, width, device).to(dtype)
-    weight = torch.randn(classes, width, device=device) / width**0.5
-    bias = torch.randn(classes, device=device)
-
-    def loss(enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        lattices = targets, frame_counts, label_counts
-        return ops.joint_rnnt_loss(enc, pred, weight, bias, *lattices, dropout=dropout, seed=7, monotonic=monotonic)
-
-    run = _with_gradients(loss, [enc, pred, weight, bias])
+    weight = torch.randn(classes + extra_rows, width, device=device) / width**0.5
+    bias = torch.randn(classes + extra_rows, device=device)
+    forward = partial(loss, targets=targets, frames=frame_counts, labels=label_counts, dropout=dropout, seed=7)
+    run = _with_gradients(forward, [enc, pred, weight, bias])
     return Workload(run, run, _TOLERANCE[dtype])
+
+
+def _joint_rnnt(device: torch.device, dtype: torch.dtype, *, monotonic: bool, **sizes: Any) -> Workload:
+    if monotonic:
+        sizes["labels"] = min(sizes["labels"], sizes["frames"])
+    return _joint(partial(ops.joint_rnnt_loss, monotonic=monotonic), device, dtype, **sizes)
+
+
+def _joint_tdt(
+    device: torch.device, dtype: torch.dtype, *, durations: Sequence[int], sigma: float, **sizes: Any
+) -> Workload:
+    if shortest := min(durations):  # the labels must leave room for the last blank
+        sizes["labels"] = min(sizes["labels"], max(0, sizes["frames"] // shortest - 1))
+    loss = partial(ops.joint_tdt_loss, durations=durations, sigma=sigma)
+    return _joint(loss, device, dtype, extra_rows=len(durations), **sizes)
 
 
 def _ctc(device: torch.device, dtype: torch.dtype, *, batch: int, frames: int, labels: int, classes: int) -> Workload:
@@ -219,6 +230,7 @@ def _optimizer(device: torch.device, _: torch.dtype, *, rule: str, shapes: Seque
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "joint_rnnt": _joint_rnnt,
+    "joint_tdt": _joint_tdt,
     "lfmmi_numerator": _lfmmi_numerator,
     "lfmmi_denominator": _lfmmi_denominator,
     "lstm": _lstm,

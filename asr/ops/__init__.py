@@ -8,6 +8,7 @@ from asr.ops import lfmmi
 from asr.ops.ctc import ctc_loss
 from asr.ops.edit_distance import edit_distance
 from asr.ops.joint_rnnt import joint_rnnt_loss
+from asr.ops.joint_tdt import joint_tdt_loss
 from asr.ops.kernels import use_kernels
 
-__all__ = ["ctc_loss", "edit_distance", "joint_rnnt_loss", "lfmmi", "use_kernels"]
+__all__ = ["ctc_loss", "edit_distance", "joint_rnnt_loss", "joint_tdt_loss", "lfmmi", "use_kernels"]

@@ -24,6 +24,7 @@ TORCH = "torch"
 CHOICES = (AUTO, FUSED, TORCH)
 OPS = (
     "joint_rnnt",
+    "joint_tdt",
     "lfmmi_numerator",
     "lfmmi_denominator",
     "lstm",

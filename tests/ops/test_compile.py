@@ -11,6 +11,7 @@ from support import ROOT, clean_environment
 
 HERE = Path(__file__).parent
 JOINT_PRODUCTS = {"_arc_scores", "_logit_gradient", "_weight_gradient", "_hidden_gradient"}
+TDT_PRODUCTS = {"_duration_logits"}
 LSTM_PRODUCTS = {"forward_steps", "backward_steps"}
 
 
@@ -53,7 +54,7 @@ def test_the_joints_products_load_whole_blocks_on_a_card_without_tma():
 def test_every_kernel_compiles_and_fits(architecture):
     variants = compile_for(architecture, sorted(HERE.glob("launches/*.py")))
     assert {variant["name"] for variant in variants} == kernels_in_the_source()
-    check_products(variants, JOINT_PRODUCTS | LSTM_PRODUCTS)
+    check_products(variants, JOINT_PRODUCTS | TDT_PRODUCTS | LSTM_PRODUCTS)
     for variant in variants:
         assert variant["shared_kib"] <= variant["card_shared_kib"], variant
         assert variant["tensor_memory_columns"] <= 512, variant
@@ -68,7 +69,7 @@ def test_every_kernel_compiles_and_fits(architecture):
 @pytest.mark.slow
 def test_unusual_sizes_and_float32_compile_and_fit_the_smallest_card():
     variants = compile_for(89, sorted(HERE.glob("launches/unusual/*.py")))
-    check_products(variants, JOINT_PRODUCTS | LSTM_PRODUCTS)
+    check_products(variants, JOINT_PRODUCTS | TDT_PRODUCTS | LSTM_PRODUCTS)
     assert all(variant["shared_kib"] <= variant["card_shared_kib"] for variant in variants)
     optimizer_passes = [variant for variant in variants if variant["name"] == "over_blocks"]
     assert len(optimizer_passes) == 14

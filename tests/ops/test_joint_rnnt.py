@@ -1,4 +1,3 @@
-import importlib
 import itertools
 
 import pytest
@@ -7,47 +6,15 @@ import torch.nn.functional as F
 import torchaudio
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
+from joint_support import Largest, assert_same, check_the_bound_on_skipping, outcome, problem, set_chunk
 
 from asr.ops import joint_rnnt_loss, kernels
 from asr.ops.joint_rnnt import reference
 
 
-def problem(frames, labels, width=12, classes=7, blank=0):
-    batch, most = len(frames), max(labels)
-    shapes = (batch, max(frames), width), (batch, most + 1, width), (classes, width), (classes,)
-    targets = (torch.randint(1, classes, (batch, most)) + blank) % classes
-    return [torch.randn(shape) for shape in shapes], [targets, torch.tensor(frames), torch.tensor(labels)]
-
-
-def outcome(loss, floats, integers, device="cpu", **options):
-    leaves = [x.detach().to(device).requires_grad_() for x in floats]
-    values = loss(*leaves, *(x.to(device) for x in integers), **options)
-    gradients = torch.autograd.grad(values, leaves, torch.linspace(-1, 2, len(values)).to(values))
-    return [x.detach().cpu().float() for x in (values, *gradients)]
-
-
 def torchaudio_loss(enc, pred, weight, bias, targets, frames, labels, blank=0):
     logits = F.linear((enc[:, :, None] + pred[:, None]).relu(), weight, bias)
     return torchaudio.functional.rnnt_loss(logits, targets.int(), frames.int(), labels.int(), blank, reduction="none")
-
-
-def assert_same(found, expected, tolerance=2e-4):
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
-
-
-def set_chunk(monkeypatch, device, elements):
-    body = kernels.body("joint_rnnt", "asr.ops.joint_rnnt", device)
-    if hasattr(body, "CHUNK_ELEMENTS"):
-        monkeypatch.setattr(body, "CHUNK_ELEMENTS", elements)
-        return
-    if hasattr(body, "BLOCK_ELEMENTS"):
-        monkeypatch.setitem(body.BLOCK_ELEMENTS, device.type, elements)
-        return
-    monkeypatch.setattr(body, "CHUNK_BYTES", 4 * elements)
-    monkeypatch.setattr(body.gpu_hidden, "ROW_MULTIPLE", 16)
-    tiles = importlib.import_module("asr.ops.joint_rnnt.gpu_tiles")
-    monkeypatch.setattr(tiles, "FLOAT32_TILES", tiles.Tiles.all_alike(tiles.Tile(16, 16, 16, 4, 3)))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +110,12 @@ def test_leaving_out_unvisited_cells_changes_no_more_than_rounding(device, monke
     assert listed[1] < 0.7 * listed[0] and listed[0] == listed[3] == 7 * 7
 
 
+@pytest.mark.parametrize("monotonic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cpu_leaves_out_unvisited_cells_within_the_stated_bound(monkeypatch, dtype, monotonic):
+    check_the_bound_on_skipping(monkeypatch, joint_rnnt_loss, dtype, monotonic=monotonic)
+
+
 def test_a_nan_shows_in_the_loss_and_the_gradients_of_its_utterance_alone(device):
     floats, integers = problem([4, 3], [2, 2])
     floats[0][1, 1, 0] = torch.nan
@@ -188,6 +161,24 @@ def test_the_shipped_tiles_in_bf16_with_and_without_tma(device, monkeypatch, has
             assert (ours - exact).norm() < 0.01 * exact.norm(), name
 
 
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_cpu_multiplies_in_bf16_only_if_it_has_the_instructions(monkeypatch, has_bf16):
+    monkeypatch.setattr("asr.ops.joint_rnnt.cpu.has_bf16_instructions", lambda _: has_bf16)
+    (enc, pred, weight, bias), integers = problem([9, 4], [3, 2], width=70, classes=40)
+    floats = [x.bfloat16().float() for x in (enc, pred, weight / 8, bias)]
+    with torch.autocast("cpu", torch.bfloat16):
+        found = outcome(joint_rnnt_loss, floats, integers, dropout=0.2, seed=1)
+    expected = outcome(reference.joint_rnnt_loss, floats, integers, dropout=0.2, seed=1)
+    errors = [float((ours - exact).norm() / exact.norm()) for ours, exact in zip(found, expected, strict=True)]
+    assert 1e-4 < max(errors) < 0.02 if has_bf16 else max(errors) < 1e-5
+
+
+def test_float32_without_onednn_gives_the_same(monkeypatch):
+    case = problem([6, 4], [3, 2])
+    monkeypatch.setattr("asr.ops.joint_rnnt.cpu_products._HAS_MKL_AND_ONEDNN", False)
+    assert_same(outcome(joint_rnnt_loss, *case), outcome(torchaudio_loss, *case))
+
+
 def test_dropout_drops_its_fraction_independently():
     mask, other = (reference.dropout_mask(torch.Size([4, 20, 10, 256]), 0.3, seed) == 0 for seed in (1, 2))
     assert mask.float().mean() == pytest.approx(0.3, abs=0.005)
@@ -204,14 +195,6 @@ def test_dropout_without_a_seed_follows_torchs_generator():
 
 
 def test_never_holds_the_whole_logits():
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     case = problem([200], [40], classes=1000)
     with Largest() as largest:
         outcome(joint_rnnt_loss, *case)

@@ -18,9 +18,14 @@ def mix(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
+def frame_keys(seed: Tensor, utterance: Tensor, t: Tensor) -> Tensor:
+    """Return the key from which the keys of a frame's cells follow."""
+    return mix(mix(mix(mix(seed) + (seed >> 32)) + utterance) + t)
+
+
 def cell_keys(seed: Tensor, utterance: Tensor, t: Tensor, u: Tensor) -> Tensor:
     """Return the key from which the mask of each cell (utterance, t, u) follows."""
-    return mix(mix(mix(mix(mix(seed) + (seed >> 32)) + utterance) + t) + u)
+    return mix(frame_keys(seed, utterance, t) + u)
 
 
 def drop_threshold(dropout: float) -> int:

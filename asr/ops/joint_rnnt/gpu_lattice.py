@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.ops._triton import LOG_ZERO, block_size, log_add, warps
+from asr.ops.joint_rnnt.topology import Topology
 from asr.ops.transfer import to_device
 
 # Paths visit each frame at least once, so a cell with this few visits adds 1/128 of a float32 rounding step.
@@ -24,12 +25,17 @@ class Spans(NamedTuple):
     counts: Tensor
     ends: Tensor
 
+    @classmethod
+    def of(cls, lows: Tensor, counts: Tensor) -> "Spans":
+        """List the cells that `lows` and `counts` choose in each frame."""
+        return cls(lows, counts, counts.view(-1).cumsum(0).view_as(counts))
+
 
 class Lattices(NamedTuple):
     """The shapes of a batch's lattices, whose cells lie one after another without padding."""
 
     size: int  # at least the number of cells
-    monotonic: bool  # a label also moves on to the next frame
+    topology: Topology
     targets: Tensor
     frames: Tensor
     widths: Tensor  # labels + 1
@@ -83,10 +89,11 @@ def _pack(
     tl.store(validity + b, tl.where(faults == 0, 1.0, float("nan")))
 
 
-def pack(
-    enc: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, classes: int, blank: int, monotonic: bool
-) -> Lattices:
-    """Lay out the batch's lattices. Lengths out of range are clamped, so that no kernel reads out of bounds."""
+def pack(enc: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, rows: int, topology: Topology) -> Lattices:
+    """Lay out the batch's lattices, for an output layer of `rows` rows.
+
+    Lengths out of range are clamped, so that no kernel reads out of bounds.
+    """
     batch, max_frames, _ = enc.shape
     max_labels = targets.shape[1]
     size = _count_cells(frames, labels, batch * max_frames * (max_labels + 1))
@@ -95,9 +102,10 @@ def pack(
     validity = enc.new_empty(batch, dtype=torch.float32)
     everything = Spans(*(starts.new_empty(batch, max_frames) for _ in range(3)))
     _pack[batch,](
-        *given, frames, widths, starts, validity, *everything, max_frames, max_labels, classes, blank, BLOCK=256
-    )
-    return Lattices(size, monotonic, given[0], frames, widths, starts, validity, everything)
+        *given, frames, widths, starts, validity, *everything, max_frames, max_labels,
+        topology.tokens(rows), topology.blank, BLOCK=256,
+    )  # fmt: skip
+    return Lattices(size, topology, given[0], frames, widths, starts, validity, everything)
 
 
 @triton.jit
@@ -151,9 +159,21 @@ def forward_backward(blank: Tensor, label: Tensor, lattices: Lattices) -> tuple[
     block = block_size(lattices.targets.shape[1] + 1)
     _forward_backward[len(losses), 2](
         blank, label, lattices.starts, lattices.frames, lattices.widths, lattices.validity, alpha, beta, losses,
-        MONOTONIC=lattices.monotonic, BLOCK=block, num_warps=min(16, block // 32),
+        MONOTONIC=lattices.topology.monotonic, BLOCK=block, num_warps=min(16, block // 32),
     )  # fmt: skip
     return alpha, beta, losses
+
+
+@triton.jit
+def store_span(
+    low_out: tl.tensor, count_out: tl.tensor, u: tl.tensor, visits: tl.tensor, inside: tl.tensor, negligible: float,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store a frame's span, which reaches from its first to its last cell that paths visit more than negligibly."""
+    visited = tl.where(visits < negligible, 0, inside.to(tl.int32)) != 0  # a NaN counts as visited
+    low = tl.min(tl.where(visited, u, BLOCK))
+    tl.store(low_out, low)
+    tl.store(count_out, tl.maximum(tl.max(tl.where(visited, u + 1, 0)) - low, 0))
 
 
 @triton.jit(do_not_specialize=["grad_loss", "max_frames"])
@@ -191,11 +211,7 @@ def _arc_gradients(
     label_posterior = tl.exp(before + gain + after_label)
     tl.store(by_blank + cell, blank_posterior * factor, inside)
     tl.store(by_label + cell, label_posterior * factor, inside)
-    visits = blank_posterior + label_posterior
-    visited = tl.where(visits < negligible, 0, inside.to(tl.int32)) != 0  # a NaN counts as visited
-    low = tl.min(tl.where(visited, u, BLOCK), 0)
-    tl.store(lows + frame, low)
-    tl.store(counts + frame, tl.maximum(tl.max(tl.where(visited, u + 1, 0), 0) - low, 0))
+    store_span(lows + frame, counts + frame, u, blank_posterior + label_posterior, inside, negligible, BLOCK)
 
 
 def arc_gradients(
@@ -212,6 +228,6 @@ def arc_gradients(
     _arc_gradients[counts.numel(),](
         blank, label, alpha, beta, grad_loss, lattices.starts, lattices.frames, lattices.widths, lattices.validity,
         counts.shape[1], NEGLIGIBLE, by_blank, by_label, lows, counts,
-        MONOTONIC=lattices.monotonic, BLOCK=block, num_warps=warps(block),
+        MONOTONIC=lattices.topology.monotonic, BLOCK=block, num_warps=warps(block),
     )  # fmt: skip
-    return by_blank, by_label, Spans(lows, counts, counts.view(-1).cumsum(0).view_as(counts))
+    return by_blank, by_label, Spans.of(lows, counts)

@@ -16,7 +16,7 @@ from asr.ops._triton import LOG_ZERO, describe_card
 from asr.ops.joint_rnnt.gpu_hidden import Chunk
 from asr.ops.joint_rnnt.gpu_tiles import Tile
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _WARPS_PER_MULTIPROCESSOR = 8  # this many fit when each thread takes the most registers
 
 
@@ -25,14 +25,15 @@ def padded_width(columns: int) -> int:
     return triton.cdiv(columns, 16) * 16
 
 
-def _options(tile: Tile, operand: Tensor) -> dict[str, Any]:
+def launch_options(tile: Tile, operand: Tensor) -> dict[str, Any]:
+    """Return the keywords with which to launch a product of this operand."""
     # Three TF32 products come close to float32; one is enough where torch's own products may use it.
     exact = operand.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     shape = dict(ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth)
     return dict(shape, PRECISION="tf32x3" if exact else "tf32", num_warps=tile.warps, num_stages=tile.stages)
 
 
-def _in_blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple[Tensor, int, int]:
+def in_blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple[Tensor, int, int]:
     """Make the argument through which a kernel reads and writes blocks of this size. See `_descriptor`.
 
     Without TMA, Triton turns a descriptor from the host into pointers of unknown alignment, and loads one element at a
@@ -45,7 +46,7 @@ def _in_blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor | tu
 
 @triton.jit
 def _descriptor(matrix: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Turn either result of `_in_blocks` into a descriptor."""
+    """Turn either result of `in_blocks` into a descriptor."""
     if isinstance(matrix, tl.tensor_descriptor):
         return matrix
     else:
@@ -54,7 +55,7 @@ def _descriptor(matrix: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) ->
 
 
 @triton.jit
-def _logits(
+def tile_of_logits(
     hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, top: tl.tensor, left: tl.tensor, units: int, classes: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -66,7 +67,7 @@ def _logits(
         weights = weight_blocks.load([left, unit])
         total = tl.dot(hidden_blocks.load([top, unit]), weights.T, total, input_precision=PRECISION)
     column = left + tl.arange(0, COLUMNS)
-    return total * _LOG2_E + (tl.load(bias + column, column < classes, LOG_ZERO) * _LOG2_E)[None, :]
+    return total * LOG2_E + (tl.load(bias + column, column < classes, LOG_ZERO) * LOG2_E)[None, :]
 
 
 @triton.jit(do_not_specialize=["listed", "first", "blank"])
@@ -86,7 +87,7 @@ def _arc_scores(
         blank_logit = tl.zeros((ROWS,), tl.float32)
         label_logit = tl.zeros((ROWS,), tl.float32)
         for left in range(0, classes, COLUMNS):
-            logits = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
+            logits = tile_of_logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
             blank_logit += tl.sum(tl.where(column == blank - left, logits, 0.0), 1)
             label_logit += tl.sum(tl.where(column == (label - left)[:, None], logits, 0.0), 1)
             new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -95,8 +96,8 @@ def _arc_scores(
         cell = tl.load(cells + row)
         norm = peak + tl.log2(total)
         tl.store(norms + cell, norm, cell >= 0)
-        tl.store(blank_scores + cell, (blank_logit - norm) / _LOG2_E, cell >= 0)
-        tl.store(label_scores + cell, (label_logit - norm) / _LOG2_E, cell >= 0)
+        tl.store(blank_scores + cell, (blank_logit - norm) / LOG2_E, cell >= 0)
+        tl.store(label_scores + cell, (label_logit - norm) / LOG2_E, cell >= 0)
 
 
 def arc_scores(
@@ -106,9 +107,9 @@ def arc_scores(
     """Store each cell's log-sum-exp, in bits, and its arcs' log-probabilities. The logits never leave the chip."""
     classes, units = weight.shape
     _arc_scores[len(chunk.hidden) // tile.rows,](
-        _in_blocks(chunk.hidden, tile.rows, tile.depth), _in_blocks(weight, tile.columns, tile.depth), bias,
+        in_blocks(chunk.hidden, tile.rows, tile.depth), in_blocks(weight, tile.columns, tile.depth), bias,
         chunk.cells, chunk.labels, chunk.listed, norms, blank_scores, label_scores, chunk.first, units, classes, blank,
-        **_options(tile, weight),
+        **launch_options(tile, weight),
     )  # fmt: skip
 
 
@@ -130,7 +131,7 @@ def _logit_gradient(
         blank_taken = tl.load(by_blank + cell, cell >= 0, 0)[:, None]
         label_taken = tl.load(by_label + cell, cell >= 0, 0)[:, None]
         for left in range(0, classes, COLUMNS):
-            logits = _logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
+            logits = tile_of_logits(hidden, weight, bias, top, left, units, classes, ROWS, COLUMNS, DEPTH, PRECISION)
             taken = tl.where(column == blank - left, blank_taken, tl.where(column == label - left, label_taken, 0.0))
             gradient = tl.exp2(logits - norm) * (blank_taken + label_taken) - taken
             gradient_blocks.store([top, left], gradient.to(gradient_blocks.dtype))
@@ -143,9 +144,10 @@ def logit_gradient(
     """Compute the chunk's logits again, and store their gradient in `d_logits`."""
     classes, units = weight.shape
     _logit_gradient[len(d_logits) // tile.rows,](
-        _in_blocks(chunk.hidden, tile.rows, tile.depth), _in_blocks(weight, tile.columns, tile.depth), bias,
+        in_blocks(chunk.hidden, tile.rows, tile.depth), in_blocks(weight, tile.columns, tile.depth), bias,
         chunk.cells, chunk.labels, chunk.listed, norms, by_blank, by_label,
-        _in_blocks(d_logits, tile.rows, tile.columns), chunk.first, units, classes, blank, **_options(tile, weight),
+        in_blocks(d_logits, tile.rows, tile.columns), chunk.first, units, classes, blank,
+        **launch_options(tile, weight),
     )  # fmt: skip
 
 
@@ -195,8 +197,8 @@ def add_weight_gradient(tile: Tile, chunk: Chunk, d_logits: Tensor, d_weight: Te
     """Add this chunk's part to the gradients that `zero_parts` has allocated."""
     parts, classes, units = d_weight.shape
     _weight_gradient[triton.cdiv(units, tile.columns), triton.cdiv(classes, tile.rows), parts](
-        _in_blocks(d_logits, tile.depth, tile.rows), _in_blocks(chunk.hidden, tile.depth, tile.columns), chunk.listed,
-        d_weight, d_bias, chunk.first, len(d_logits), units, classes, **_options(tile, d_logits),
+        in_blocks(d_logits, tile.depth, tile.rows), in_blocks(chunk.hidden, tile.depth, tile.columns), chunk.listed,
+        d_weight, d_bias, chunk.first, len(d_logits), units, classes, **launch_options(tile, d_logits),
     )  # fmt: skip
 
 
@@ -224,7 +226,7 @@ def hidden_gradient(tile: Tile, chunk: Chunk, d_logits: Tensor, weight: Tensor) 
     """Overwrite `chunk.hidden` with its gradient, which is 0 where the ReLU or dropout gave 0."""
     classes, units = weight.shape
     _hidden_gradient[len(d_logits) // tile.rows * triton.cdiv(units, tile.columns),](
-        _in_blocks(d_logits, tile.rows, tile.depth), _in_blocks(weight, tile.depth, tile.columns),
-        _in_blocks(chunk.hidden, tile.rows, tile.columns), chunk.listed, chunk.first, units, classes,
-        **_options(tile, weight),
+        in_blocks(d_logits, tile.rows, tile.depth), in_blocks(weight, tile.depth, tile.columns),
+        in_blocks(chunk.hidden, tile.rows, tile.columns), chunk.listed, chunk.first, units, classes,
+        **launch_options(tile, weight),
     )  # fmt: skip

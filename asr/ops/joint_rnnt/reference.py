@@ -16,15 +16,20 @@ def dropout_mask(shape: torch.Size, dropout: float, seed: int) -> Tensor:
     return (draw >= drop_threshold(dropout)).double() / (1 - dropout)
 
 
+def joint_logits(enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, dropout: float, seed: int) -> Tensor:
+    """Return all logits (B, T, U + 1, V) of the joint network, in float64."""
+    hidden = (enc.double()[:, :, None] + pred.double()[:, None]).relu()
+    hidden = hidden * dropout_mask(hidden.shape, dropout, seed)
+    return hidden @ weight.double().T + bias.double()
+
+
 def joint_rnnt_loss(
     enc: Tensor, pred: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
     blank: int = 0, dropout: float = 0.0, seed: int = 0, monotonic: bool = False,
 ) -> Tensor:  # fmt: skip
     """Return what `asr.ops.joint_rnnt_loss` does, slowly and in float64."""
-    hidden = (enc.double()[:, :, None] + pred.double()[:, None]).relu()
-    hidden = hidden * dropout_mask(hidden.shape, dropout, seed)
     losses = []
-    for b, scores in enumerate((hidden @ weight.double().T + bias.double()).log_softmax(3)):
+    for b, scores in enumerate(joint_logits(enc, pred, weight, bias, dropout, seed).log_softmax(3)):
         length = int(frames[b])
         count = int(labels[b])
         arriving = defaultdict(list, {(0, 0): [scores.new_zeros(())]})

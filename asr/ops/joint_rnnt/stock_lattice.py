@@ -10,14 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asr.ops.joint_rnnt.topology import Topology
+
 
 class Paths(NamedTuple):
     log_likelihood: Tensor  # (B); -inf without a path
-    posteriors: Tensor  # (2, B, T, U + 1): the probability that a path leaves each cell by its blank, and by its label
+    posteriors: Tensor  # (S, B, T, U + 1): the probability that a path leaves a cell by an arc that has this score
 
 
-def sum_paths(blank: Tensor, label: Tensor, frames: Tensor, labels: Tensor, monotonic: bool) -> Paths:
-    """Sum over the paths, given the log-probabilities (B, T, U + 1) of the blank and the label that leave each cell."""
+def sum_paths(scores: Tensor, frames: Tensor, labels: Tensor, topology: Topology) -> Paths:
+    """Sum over the paths, given the log-probabilities (2, B, T, U + 1) of each cell's blank and label."""
+    blank, label = scores
     batch, max_frames, columns = blank.shape
     column = torch.arange(columns, device=blank.device)[:, None]
     real_frame = torch.arange(max_frames, device=blank.device) < frames[:, None]
@@ -27,7 +30,7 @@ def sum_paths(blank: Tensor, label: Tensor, frames: Tensor, labels: Tensor, mono
     has_label = real_frame & (column < labels)[..., None]
     blank = blank.permute(2, 0, 1).double().where(has_blank, 0)
     label = label.permute(2, 0, 1).double().where(has_label, -torch.inf)[:-1]
-    lag = 1 if monotonic else 0  # the frames that a label consumes
+    lag = 1 if topology.monotonic else 0  # the frames that a label consumes
     label = F.pad(label, (0, 1 - lag), value=-torch.inf)
 
     # The backward sums are the forward sums of the reversed lattice, so both run as one batch.
