@@ -74,8 +74,8 @@ def test_a_model_can_say_that_its_layers_cannot_be_split(with_model):
 
 
 def test_exporting_a_model_of_another_family_is_refused_with_a_reason(tmp_path, monkeypatch):
-    family = SimpleNamespace(description="a CTC model", export_obstacle=None)
+    family = SimpleNamespace(description="an attention model", export_obstacle=None)
     run = SimpleNamespace(settings=None, family=family, load=lambda: (object(), nn.Linear(1, 1), None))
     monkeypatch.setattr(sherpa, "TrainedRun", lambda *_: run)
-    with pytest.raises(UserError, match="it is a CTC model"):
+    with pytest.raises(UserError, match="it is an attention model"):
         sherpa.export(tmp_path, tmp_path / "out")

@@ -9,7 +9,7 @@ COMMANDS = {
     "compare": "Compare runs, with intervals that cover seed and test-set noise.",
     "convergence": "Record the samples that runs need to reach a WER, or check runs against a record.",
     "transcribe": "Transcribe audio files with a trained run.",
-    "export": "Write a trained transducer for sherpa-onnx.",
+    "export": "Write a trained transducer or CTC model for sherpa-onnx.",
     "tensorboard": "Start TensorBoard, keeping every step.",
     "doctor": "Show versions, devices and back ends, and check each kernel against its reference.",
 }

@@ -1,5 +1,6 @@
 """Checks the exported graphs against torch, on shapes other than those that they were traced with."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import onnxruntime
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from asr.data.batch import Padded
 from asr.errors import UserError
+from asr.export.onnx_graphs import CtcScores
 from asr.models.layers import frame_mask
 from asr.models.transducer import Transducer
 
@@ -62,17 +64,38 @@ def check_graphs(model: Transducer, bins: int, folder: Path) -> float:
     encoder, decoder, joiner = (_Graph(folder / f"{name}.onnx") for name in ("encoder", "decoder", "joiner"))
     generator = torch.Generator().manual_seed(0)
     for lengths in _BATCHES:
-        clips = Padded.of([3 * torch.randn(length, bins, generator=generator) - 6 for length in lengths])
-        enc, frames = encoder(
-            clips.values.masked_fill(frame_mask(clips.lengths, clips.values) == 0, _PADDING), clips.lengths
-        )
-        for row, length in enumerate(lengths):
-            alone, count, _ = model.encode(clips.values[row, None, :length], clips.lengths[row, None])
-            encoder.compare(frames[row, None], count)
-            encoder.compare(enc[row, : count[0]], alone[0, : count[0]])
+        enc = _compare_on_batch(encoder, lambda *inputs: model.encode(*inputs)[:2], lengths, bins, generator)
         tokens = torch.randint(1, model.joint.output.out_features, (1, enc.shape[1] - 1), generator=generator)
         contexts = model.predictor.contexts(tokens)[0].contiguous()  # these include the contexts at the start
         pred = model.predictor.output(contexts)
         decoder.compare(decoder(contexts)[0], pred)
         joiner.compare(joiner(enc[0], pred)[0], model.joint.logits(enc[0], pred))
     return max(encoder.worst, decoder.worst, joiner.worst)
+
+
+@torch.no_grad()
+def check_ctc_graph(scores: CtcScores, bins: int, path: Path) -> float:
+    """Compare the graph of a CTC model with torch, as `check_graphs` does for a transducer."""
+    graph = _Graph(path)
+    generator = torch.Generator().manual_seed(0)
+    for lengths in _BATCHES:
+        _compare_on_batch(graph, scores, lengths, bins, generator)
+    return graph.worst
+
+
+def _compare_on_batch(
+    graph: _Graph,
+    in_torch: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    lengths: tuple[int, ...],
+    bins: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """Compare the graph's output for a batch of random clips with torch's for each clip alone, and return it."""
+    clips = Padded.of([3 * torch.randn(length, bins, generator=generator) - 6 for length in lengths])
+    padded = clips.values.masked_fill(frame_mask(clips.lengths, clips.values) == 0, _PADDING)
+    outputs, frames = graph(padded, clips.lengths)
+    for row, length in enumerate(lengths):
+        alone, count = in_torch(clips.values[row, None, :length], clips.lengths[row, None])
+        graph.compare(frames[row, None], count)
+        graph.compare(outputs[row, : count[0]], alone[0, : count[0]])
+    return outputs

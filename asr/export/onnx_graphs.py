@@ -1,4 +1,4 @@
-"""Writes the three ONNX graphs of sherpa-onnx's offline transducer, which binds their tensors by position."""
+"""Writes the ONNX graphs of sherpa-onnx's offline models. sherpa-onnx binds their tensors by position."""
 
 import io
 import warnings
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from asr import __version__
 from asr.errors import UserError
+from asr.models.ctc import CtcModel
 from asr.models.transducer import Transducer
+from asr.search.ctc import penalise_blank
 
 FORMAT = 1
 _OPSET = 17
@@ -27,8 +29,7 @@ class _Part(nn.Module):
 
 class _Encoder(_Part):
     def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
-        # One more frame of padding, since convolutions fail on the empty input of a clip under 5 ms.
-        return self.model.encode(F.pad(x, (0, 0, 0, 1)), x_lens)[:2]
+        return self.model.encode(_never_empty(x), x_lens)[:2]
 
 
 class _Decoder(_Part):
@@ -39,6 +40,43 @@ class _Decoder(_Part):
 class _Joiner(_Part):
     def forward(self, encoder_out: Tensor, decoder_out: Tensor) -> Tensor:
         return self.model.joint.logits(encoder_out, decoder_out)
+
+
+class CtcScores(nn.Module):
+    """A CTC model's log-probabilities. They include the blank penalty, for which sherpa-onnx has no setting."""
+
+    def __init__(self, model: CtcModel, blank_penalty: float) -> None:
+        super().__init__()
+        self.model = model
+        self.blank_penalty = blank_penalty
+        self.eval()
+
+    def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
+        logits, frames = self.model(_never_empty(x), x_lens)
+        return penalise_blank(logits.log_softmax(2), self.blank_penalty), frames
+
+
+def _never_empty(features: Tensor) -> Tensor:
+    """Add a frame of padding, since convolutions fail on the empty input of a clip under 5 ms."""
+    return F.pad(features, (0, 0, 0, 1))
+
+
+def write_ctc_graph(scores: CtcScores, sample_rate: int, bins: int, origin: Mapping[str, str], path: Path) -> None:
+    """Write the one graph of a CTC model. It gets `origin` among its metadata."""
+    rows = {0: "N"}
+    axes = {"x": {0: "N", 1: "T"}, "x_lens": rows, "log_probs": {0: "N", 1: "T_out"}, "log_probs_len": rows}
+    facts = {
+        "model_type": "zipformer2_ctc",  # sherpa-onnx knows this layout only by icefall's name
+        "subsampling_factor": scores.model.encoder.subsampling,
+        "sample_rate": sample_rate,
+        "feature_dim": bins,
+        **origin,
+    }
+    _write(scores, (torch.zeros(2, 50, bins), torch.tensor([50, 31])), axes, facts, path)
+    # sherpa-onnx reads the number of tokens from the output's shape, where tracing may have left it open.
+    graph = onnx.load(path)
+    graph.graph.output[0].type.tensor_type.shape.dim[2].dim_value = scores.model.ctc_output.out_features
+    onnx.save(graph, path)
 
 
 def write_graphs(model: Transducer, sample_rate: int, bins: int, origin: Mapping[str, str], folder: Path) -> None:
@@ -63,7 +101,11 @@ def write_graphs(model: Transducer, sample_rate: int, bins: int, origin: Mapping
 
 
 def _write(
-    part: _Part, inputs: tuple[Tensor, ...], axes: dict[str, dict[int, str]], metadata: Mapping[str, object], path: Path
+    part: nn.Module,
+    inputs: tuple[Tensor, ...],
+    axes: dict[str, dict[int, str]],
+    metadata: Mapping[str, object],
+    path: Path,
 ) -> None:
     """Trace and save one graph. `axes` names the inputs and then the outputs, each with its dynamic dimensions."""
     names = list(axes)

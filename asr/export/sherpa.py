@@ -1,4 +1,4 @@
-"""Exports a trained transducer as a folder that sherpa-onnx loads."""
+"""Exports a trained model as a folder that sherpa-onnx loads."""
 
 import os
 import tempfile
@@ -9,21 +9,19 @@ from pathlib import Path
 import onnx
 
 from asr.errors import UserError
-from asr.export.check import check_graphs
-from asr.export.onnx_graphs import write_graphs
+from asr.export.layouts import Layout, layout_of
 from asr.families.trained import TrainedRun
 from asr.features import FrontEndSettings
 from asr.features.fbank import FeatureSettings
-from asr.files import make_folder, write_text
-from asr.models.transducer import StatelessPredictor, Transducer, subsampling_of
+from asr.files import make_folder
 from asr.processes import deferred_stop
 from asr.progress import note, warn
 from asr.runs.used_checkpoint import UsedCheckpoint
-from asr.settings import ModelSettings
 from asr.settings.overrides import parse_overrides
+from asr.text.symbols import write_symbols
 from asr.text.transducer_lang import Lang
 
-FILES = {"encoder": "encoder.onnx", "decoder": "decoder.onnx", "joiner": "joiner.onnx", "tokens": "tokens.txt"}
+_TOKENS = "tokens.txt"
 _OVERRIDES = ("decode.checkpoint", "decode.averaged", "device")
 
 
@@ -38,29 +36,30 @@ def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
         raise _refusal(exp_dir, [run.family.export_obstacle])
     lang, model, checkpoint = run.load()
     note(f"using the checkpoint {checkpoint}")
-    if not isinstance(lang, Lang) or not isinstance(model, Transducer):
-        raise _refusal(exp_dir, [f"it is {run.family.description}, and only asr's own transducer has an export"])
-    obstacles = _obstacles(settings, model)
+    layout = layout_of(model, settings)
+    if not isinstance(lang, Lang) or layout is None:
+        reason = f"it is {run.family.description}, and only asr's own transducer and CTC model have an export"
+        raise _refusal(exp_dir, [reason])
+    obstacles = layout.obstacles() + _feature_obstacles(settings.features)
     if obstacles:
         raise _refusal(exp_dir, obstacles)
     if not all(weights.isfinite().all() for weights in model.state_dict().values()):
         raise UserError(f"the weights in {exp_dir} are not finite: training diverged. Train with a lower optim.lr.")
-    _check_room(out_dir)
-    features = settings.features
-    with _staged_in(out_dir) as scratch:
-        write_graphs(model, features.sample_rate, features.dimension, _metadata(checkpoint), scratch)
-        write_text(scratch / "tokens.txt", "".join(f"{each} {n}\n" for n, each in enumerate(lang.units.symbols)))
-        difference = check_graphs(model, features.dimension, scratch)
-    note(f"wrote {', '.join(FILES.values())} to {out_dir}")
+    files = [*layout.graphs.values(), _TOKENS]
+    _check_room(out_dir, files)
+    with _staged_in(out_dir, files) as scratch:
+        difference = layout.write_and_check(_metadata(checkpoint), scratch)
+        write_symbols(scratch / _TOKENS, lang.units.symbols)
+    note(f"wrote {', '.join(files)} to {out_dir}")
     note(f"onnxruntime agrees with torch within {difference:.1g} of the largest value, on clips of 0.01 to 30 s")
-    for caveat in _caveats(settings):
+    for caveat in layout.caveats(lang.units.symbols) + _caveats(run):
         warn(caveat)
-    return _loading_code(settings, out_dir)
+    return _loading_code(layout, settings.features, out_dir)
 
 
 @contextmanager
-def _staged_in(out_dir: Path) -> Iterator[Path]:
-    """Yield a scratch folder, whose files move to `out_dir` once the block has succeeded.
+def _staged_in(out_dir: Path, files: list[str]) -> Iterator[Path]:
+    """Yield a scratch folder, whose `files` move to `out_dir` once the block has succeeded.
 
     After a failure or a stop signal, all is as it was before: even the folders that were made are gone.
     """
@@ -70,7 +69,7 @@ def _staged_in(out_dir: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out_dir) as name:
             yield Path(name)
             with deferred_stop():  # a stop in between would mix the files of two exports
-                for file in FILES.values():
+                for file in files:
                     Path(name, file).replace(out_dir / file)
     finally:
         for folder in new_folders:
@@ -86,18 +85,6 @@ def _metadata(checkpoint: UsedCheckpoint) -> dict[str, str]:
         "checkpoint_steps": ",".join(map(str, checkpoint.steps)) or "unknown",
         "checkpoint_averaged": "true" if checkpoint.averaged else "false",
     }
-
-
-def _obstacles(settings: ModelSettings, model: Transducer) -> list[str]:
-    """Return the reasons why sherpa-onnx cannot run this transducer."""
-    reasons = []
-    if not isinstance(model.predictor, StatelessPredictor):
-        reasons.append("its predictor has a state, as an LSTM does, and sherpa-onnx passes on only the last tokens")
-    if not model.joint.monotonic:
-        reasons.append(
-            "it may emit several tokens in a frame (model.monotonic=false), and sherpa-onnx would drop all but one"
-        )
-    return reasons + _feature_obstacles(settings.features)
 
 
 def _feature_obstacles(features: FrontEndSettings) -> list[str]:
@@ -123,35 +110,35 @@ def _refusal(exp_dir: Path, reasons: list[str]) -> UserError:
     )
 
 
-def _check_room(out_dir: Path) -> None:
-    """Refuse to replace any file that an earlier export did not write."""
-    taken = [file for file in FILES.values() if (out_dir / file).exists()]
+def _check_room(out_dir: Path, files: list[str]) -> None:
+    """Refuse to replace any file that no earlier export of the same layout wrote. The first file is a graph."""
+    taken = [file for file in files if (out_dir / file).exists()]
     if not taken:
         return
     try:
-        facts = onnx.load(out_dir / FILES["encoder"], load_external_data=False).metadata_props
+        facts = onnx.load(out_dir / files[0], load_external_data=False).metadata_props
     except Exception:  # missing, or no ONNX file
         facts = []
     if not any(fact.value.startswith("written by asr") for fact in facts):
-        raise UserError(f"{out_dir} holds {taken[0]}, which `asr export` did not write. Name another folder.")
+        raise UserError(
+            f"{out_dir} holds {taken[0]}, which `asr export` did not write for a model of this kind. "
+            "Name another folder."
+        )
 
 
-def _caveats(settings: ModelSettings) -> list[str]:
+def _caveats(run: TrainedRun) -> list[str]:
     caveats = []
-    subsampling = subsampling_of(settings.model, settings.features.dimension)
-    if subsampling and subsampling != 4:
-        caveats.append(f"sherpa-onnx takes a frame for 40 ms, so multiply its timestamps by {subsampling / 4:g}")
-    if settings.features.trim_db:
+    if run.settings.features.trim_db:
         caveats.append("the model was trained with features.trim_db, and sherpa-onnx trims no silence: do it before")
-    if settings.lm.arpa and settings.decode.method == "beam":
-        caveats.append("lm.arpa is not part of the export, so expect the error rates of decoding without it")
+    if run.family.uses_lm():
+        caveats.append("the language model is not part of the export, so expect the error rates of decoding without it")
     return caveats
 
 
-def _loading_code(settings: ModelSettings, out_dir: Path) -> str:
-    arguments: dict[str, object] = {key: os.fspath(out_dir / file) for key, file in FILES.items()}
-    arguments |= {"sample_rate": settings.features.sample_rate, "feature_dim": settings.features.dimension}
-    if settings.decode.blank_penalty:
-        arguments["blank_penalty"] = settings.decode.blank_penalty
+def _loading_code(layout: Layout, features: FrontEndSettings, out_dir: Path) -> str:
+    files = layout.graphs | {"tokens": _TOKENS}
+    arguments: dict[str, object] = {key: os.fspath(out_dir / file) for key, file in files.items()}
+    arguments |= {"sample_rate": features.sample_rate, "feature_dim": features.dimension}
+    arguments |= layout.loader_arguments()
     listed = "".join(f"    {key}={value!r},\n" for key, value in arguments.items())
-    return f"import sherpa_onnx\n\nrecognizer = sherpa_onnx.OfflineRecognizer.from_transducer(\n{listed})\n"
+    return f"import sherpa_onnx\n\nrecognizer = sherpa_onnx.OfflineRecognizer.{layout.loader}(\n{listed})\n"

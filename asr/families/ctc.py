@@ -25,6 +25,7 @@ class CtcFamily(TokenFamily[CtcModel]):
     example_recipe = "an4/ctc"
     decode_methods = ("greedy",)
     head_choice = "ctc"
+    export_obstacle = None
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)

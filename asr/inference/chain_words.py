@@ -46,7 +46,7 @@ class ChainWordTimer:
         phone_ranges = match_phones(phones, [self.lang.pronouncer.variants(text) for text in texts])
         spans = np.array([*phone_starts, len(inputs)])[np.array(phone_ranges)]
         posteriors = lattice.posteriors(acoustic_scale, penalty, _TEMPERATURE)
-        confidences = _confidences(lattice, posteriors, labels, spans)
+        confidences = word_confidences(lattice, posteriors, labels, spans)
         loudness_spans = np.rint(spans * self.frame_seconds / LOUDNESS_FRAME_SECONDS).astype(int)
         words = []
         for text, span, confidence in zip(texts, loudness_spans.tolist(), confidences, strict=True):
@@ -76,7 +76,7 @@ def match_phones(phones: Phones, words: list[list[Phones]]) -> list[tuple[int, i
     return ways[max(ways)]
 
 
-def _confidences(lattice: Lattice, posteriors: NDArray, labels: list[int], spans: NDArray) -> list[float]:
+def word_confidences(lattice: Lattice, posteriors: NDArray, labels: list[int], spans: NDArray) -> list[float]:
     """Return, for each word, the probability of the paths that have the same word in about the same place."""
     word_links = np.flatnonzero(lattice.links["word"])
     words = lattice.links["word"][word_links, None]

@@ -1,4 +1,4 @@
-"""Finds the times and the confidences of the words that a transducer has emitted."""
+"""Finds the times and the confidences of words from the frames at which their tokens were emitted."""
 
 import math
 import re
@@ -24,11 +24,20 @@ _LONGEST_UNSPACED = 6  # more characters without a space are no single word, so 
 
 def timed_words(model: Transducer, units: Units, encoded: Tensor, tokens: list[int], loudness: NDArray) -> list[Word]:
     """Return the words that `tokens` spell. `encoded` is the utterance's encoder output, of shape (frames, width)."""
+    if not tokens:
+        return []
+    token_frames, probabilities = align_tokens(model, encoded, tokens)
+    return words_of_tokens(units, tokens, token_frames, probabilities, len(encoded), loudness)
+
+
+def words_of_tokens(
+    units: Units, tokens: list[int], token_frames: NDArray, probabilities: NDArray, frames: int, loudness: NDArray
+) -> list[Word]:
+    """Return the words that `tokens` spell, given each token's probability and its place among `frames` frames."""
     spelt = list(_spelling(units, tokens))
     if not spelt:
         return []
-    token_frames, probabilities = align_tokens(model, encoded, tokens)
-    moments = np.minimum((token_frames + 0.5) * len(loudness) / len(encoded), len(loudness) - 1).astype(int)
+    moments = np.minimum((token_frames + 0.5) * len(loudness) / frames, len(loudness) - 1).astype(int)
     spans = word_spans([(moments[owners[0]], moments[owners[-1]]) for _, owners, _ in spelt], loudness)
     words = []
     after_previous_word = 0

@@ -1,5 +1,6 @@
-"""The tokenizer of a transducer. Its units are characters, words or SentencePiece pieces."""
+"""The tokenizer of a transducer or a CTC model. Its units are characters, words or SentencePiece pieces."""
 
+import hashlib
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _RESERVED = ["<blk>", "<unk>"]
 
 @dataclass(frozen=True)
 class UnitSettings:
-    """The tokenizer of a transducer, which decides what units the model emits.
+    """The tokenizer of a transducer or a CTC model, which decides what units the model emits.
 
     Attributes:
         kind: The tokens are characters with "char", whole words with "word", and subwords with "sentencepiece".
@@ -50,6 +51,11 @@ class Units:
 
     def __len__(self) -> int:
         return len(self.symbols)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides how a text is encoded, for cache keys."""
+        return hashlib.sha256(" ".join([self.kind, *self.symbols]).encode() + self._model).hexdigest()
 
     @classmethod
     def fit(cls, texts: Sequence[str], settings: UnitSettings) -> "Units":

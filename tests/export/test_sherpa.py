@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import yaml
@@ -18,6 +19,7 @@ from asr.runs import RunFolder
 from asr.scoring import read_transcripts, score
 from asr.text.units import Units, UnitSettings
 
+TINY_CTC = [word.replace("model.", "encoder.") for word in TINY if "joint" not in word]
 # In a process of its own, since sherpa-onnx ends the process over a model that it dislikes.
 DECODE = """
 import json, sys, numpy
@@ -58,9 +60,9 @@ def untrained(tmp_path):
         units = Units.fit([text], UnitSettings(settings.units.kind))
         units.save(folder / "lang")
         (folder / "config.yaml").write_text(yaml.safe_dump(settings.values))
-        classes = len(units), len(units) * settings.loss.has_second_head
+        classes = len(units), len(units) * getattr(settings.loss, "has_second_head", False)
         weights = settings.model.build(settings.features.num_mel_bins, *classes).state_dict()
-        for name in weights.keys() & {"joint.output.weight", "to_joint.weight"}:
+        for name in weights.keys() & {"joint.output.weight", "to_joint.weight", "ctc_output.weight"}:
             nn.init.normal_(weights[name])
         RunFolder(folder).write_final_model({"model": weights, "average": weights})
         return folder
@@ -115,6 +117,29 @@ def test_other_features_contexts_and_odd_symbols_come_through(untrained, sherpa,
         if varied := len(set("".join(map("".join, ours)))) > 4:
             break
     assert varied and sherpa(run, clips, rate) == ours
+
+
+@pytest.mark.slow
+def test_a_ctc_model_comes_through_with_its_blank_penalty(untrained, sherpa):
+    draw = np.random.default_rng(0)
+    clips = [draw.normal(0, np.repeat(draw.uniform(0, 0.3, size), 800)) for size in (1, 3, 6, 20, 41, 9, 12, 2, 30)]
+    overrides = *TINY_CTC, "units=char", "encoder.subsampling=3", "decode=greedy", "decode.blank_penalty=3"
+    run = untrained(*overrides, "model.blank_prior=0.6", recipe="an4/ctc", text="7 né l'a привет")
+    ours, unpenalised = (
+        [recognizer.transcribe(clip, 16000).text.split() for clip in clips]
+        for recognizer in (Recognizer(run), Recognizer(run, ["decode.blank_penalty=0"]))
+    )
+    assert ours != unpenalised and len(set("".join(map("".join, ours)))) > 2
+    assert sherpa(run, [clips[0][:0], *clips]) == [[], *ours]
+
+
+def test_a_ctc_export_states_its_frame_rate_and_replaces_no_transducers_tokens(untrained, asr_command, tmp_path):
+    run = untrained(*TINY_CTC, "encoder.subsampling=2", recipe="an4/ctc")
+    assert asr_command("export", run, tmp_path / "out")[0] == 0
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"model.onnx", "tokens.txt"}
+    facts = {fact.key: fact.value for fact in onnx.load(tmp_path / "out/model.onnx").metadata_props}
+    assert facts["subsampling_factor"] == "2"
+    assert "did not write for a model of this kind" in asr_command("export", untrained(*TINY), tmp_path / "out")[2]
 
 
 class Gru(nn.GRU):
