@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from asr.doctor.sizes import mandarin_like_text
 from asr.graphs import hclg
 from asr.graphs.chain_lang import ChainLang, LangSettings
+from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.scoring import read_transcripts, score
 from asr.search.lattice import search_graph
@@ -75,7 +76,7 @@ def main(text: str | None = None) -> None:
         folder = Path(scratch)
         lang = ChainLang.fit(pronouncer, sentences, settings)
         lang.save(folder)
-        hclg.build(lang, settings, estimate(sentences, 3, pronouncer.words), folder)
+        hclg.build(ChainGraphLang(lang, settings), estimate(sentences, 3, pronouncer.words), folder)
         seconds = time.perf_counter() - start
         gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(

@@ -20,6 +20,7 @@ from asr.settings.key_names import check_key_names
 from asr.settings.keys import LR_SCALE
 from asr.settings.overrides import Override, key_of
 from asr.settings.sections import SECTIONS, family_name, takes_encoder
+from asr.text.lm_settings import displaced_keys
 
 _REPLACEABLE_CLASSES = ("optim", "loss", "model", "encoder", "features")
 _OWN_DATA = "asr.local.custom.Custom"
@@ -81,6 +82,7 @@ def merge(command: Command) -> Merged:
             config, added, head = _config_of_files(command)
         with open_dict(config):
             _drop_what_other_classes_lack(config, command, [*added, head.key] if head else added)
+            _drop_replaced_lm(config, command, added)
             for change in command.changes:
                 apply_change(config, change)
             config.recipe = command.recipe
@@ -165,3 +167,13 @@ def _drop_what_other_classes_lack(config: DictConfig, command: Command, added: C
             left_out.append("encoder")
         if left_out:
             note(f"{target} does not take the recipe's {', '.join(left_out)}: left out")
+
+
+def _drop_replaced_lm(config: DictConfig, command: Command, added: Collection[str]) -> None:
+    """Where the command names a language model, leave out the one that the recipe names."""
+    named = [change.key for change in command.changes if change.text not in (None, "null", "")]
+    named += [key for key in added if key.startswith("lm.") and OmegaConf.select(config, key)]
+    for name in displaced_keys([key.removeprefix("lm.") for key in named]):
+        if OmegaConf.select(config, f"lm.{name}"):
+            config.lm[name] = None
+            note(f"the command names a language model, so the recipe's lm.{name} is left out")

@@ -38,10 +38,11 @@ class _AnnouncedRetry(urllib3.Retry):
             return 0  # the usual pause applies
 
 
-def fetch(url: str, path: Path) -> None:
+def fetch(url: str, path: Path, advice: str = _ADVICE) -> None:
     """Download `url` to `path`, resuming after the bytes that the file already holds.
 
-    Raises `UserError` if the server refuses the address, and `OSError` if a later attempt may succeed.
+    Raises `UserError` if the server refuses the address, and `OSError` if a later attempt may succeed. The
+    message ends with `advice`.
     """
     path.touch()
     retry = _AnnouncedRetry(
@@ -56,7 +57,7 @@ def fetch(url: str, path: Path) -> None:
             _fetch_across_breaks(session, url, path)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             error_class = UserError if _is_wrong_address(error) else OSError
-            raise error_class(f"cannot download {url} ({error}). {_ADVICE}") from None
+            raise error_class(f"cannot download {url} ({error}). {advice}") from None
 
 
 def _is_wrong_address(error: Exception) -> bool:

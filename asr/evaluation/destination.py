@@ -13,9 +13,9 @@ from asr.errors import UserError
 from asr.evaluation.searches import Decoding
 from asr.evaluation.sets import EvaluationSet
 from asr.files import make_folder
+from asr.inference.sets import DecodedWholeSet
 from asr.runs import RunFolder
-from asr.runs.decoded import Transcripts
-from asr.runs.evaluated import FORMAT, EvaluationFolder, default_home
+from asr.runs.evaluated import FORMAT, EvaluationFolder, default_home, lattice_file
 from asr.runs.migrations import Record
 from asr.runs.scored import score_decoded
 from asr.runs.used_checkpoint import UsedCheckpoint
@@ -62,25 +62,34 @@ class Destination:
         folders = (EvaluationFolder(self.home / each) for each in names)
         return next(folder for folder in folders if not folder.obstacle(decoding.identity, self._sources))
 
+    def lattice_files(self, key: str) -> list[Path]:
+        """Return the file for the lattices with this key, and then the run's own, which may hold them too."""
+        homes = [self.home, default_home(self._run.path)]
+        return [lattice_file(home, key) for home in homes] + [
+            self._run.decoded(name).lattices for name in ("dev", "test")
+        ]
+
     def write(
         self,
         decoding: Decoding,
         checkpoint: UsedCheckpoint,
         scored_set: EvaluationSet,
-        hypotheses: Transcripts,
+        found: DecodedWholeSet,
         device: torch.device,
     ) -> Record:
         """Write a set's transcripts and detail files, and return its entry in results.json."""
         name = scored_set.name
         references = {utterance.id: utterance.text.split() for utterance in scored_set.utterances}
         speakers = {utterance.id: utterance.speaker for utterance in scored_set.utterances}
+        hypotheses = found.sweep[decoding.weights]
+        first_pass = ({None: found.first_pass[decoding.weights]}, None) if found.first_pass else None
         make_folder(self.home, "--out")
         with self._lock:
             folder = self._folders[decoding] = self.folder_of(decoding)
             folder.reserve(self._record(decoding, checkpoint))
             folder.write_entry(name, None)  # earlier scores must not stand beside the new transcripts
             decoded = folder.decoded(name)
-            decoded.write({None: hypotheses}, None, references, speakers, {"version": FORMAT})
+            decoded.write({None: hypotheses}, None, references, speakers, {"version": FORMAT}, first_pass)
             folder.write_set_aside(name, scored_set.set_aside)
             entry = score_decoded(decoded, folder.path, None, device)
             folder.write_entry(name, entry)

@@ -18,10 +18,10 @@ from asr.features import FrontEndSettings
 from asr.features.front_end import read_input
 from asr.features.store import FeatureStore, write_features
 from asr.features.whole_set import features_of
-from asr.inference.sets import decode_whole_set
 from asr.kernel_choice import choices_without_trial
 from asr.ops import use_kernels
 from asr.progress import note
+from asr.runs.lattices import decode_keeping_lattices
 from asr.runs.migrations import Record
 from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.settings.keys import is_under
@@ -128,8 +128,9 @@ def _search_sets(
     batch_seconds = run.settings.decode.batch_seconds
     for each in sets:
         dataset = datasets.of(each, run.settings.features)
-        sweep = decode_whole_set(decoder, loaded.model, dataset, batch_seconds, run.device, each.name)
+        found = decode_keeping_lattices(
+            decoder, loaded.model, dataset, batch_seconds, run.device, each.name, destination.lattice_files
+        )
         for row in rows:
-            hypotheses = sweep[row.decoding.weights]
-            row.entries[each.name] = destination.write(row.decoding, row.checkpoint, each, hypotheses, run.device)
+            row.entries[each.name] = destination.write(row.decoding, row.checkpoint, each, found, run.device)
     return rows

@@ -13,6 +13,7 @@ from typing import Any
 from asr.errors import UserError
 from asr.families import Lang
 from asr.families.trained import TrainedRun
+from asr.families.word_lm import lm_file
 from asr.inference.decoding import Decoder, Weights
 from asr.integrity import file_sha256
 from asr.progress import note, warn
@@ -55,8 +56,9 @@ class Search:
         self._overrides = [override for override in overrides if _changes_transcripts(override.key)]
         self._keys = {override.key for override in overrides}
         self.run = TrainedRun(exp_dir, list(map(str, overrides)))
-        if self.run.has_other_lm:
-            self.run.settings.lm.arpa_file()  # which refuses a missing file before any other search has run
+        for name in "arpa", "rescore_arpa":
+            if f"lm.{name}" in self._keys and getattr(self.run.settings.lm, name):
+                lm_file(self.run.settings, name)  # which refuses a missing file before any other search has run
 
     @property
     def has_several_weights(self) -> bool:
@@ -86,6 +88,7 @@ class Search:
             if key not in _NOT_COMPARED and f"decode.{key}" not in idle
         }
         identity = decode | {"checkpoint": checkpoint.sha256[:16], "lm": self._lm_fingerprint()}
+        identity["rescoring"] = self._rescoring_fingerprint()
         if _SILENCE in self._keys:
             identity[_SILENCE] = self.run.settings.features.digital_silence
         if not decoder.swept_weights:
@@ -117,6 +120,8 @@ class Search:
             return ""
         dev = self.run.folder.decoded("dev")
         is_tuned = dev.chosen_weights() and self._lm_fingerprint() == dev.read_record().get("graph")
+        if is_tuned and self.run.has_other_rescoring and self.run.settings.lm.rescore_arpa:
+            return f"With the {not_given}, chosen on the run's dev set without this lm.rescore_arpa."
         return f"With the {not_given}, " + ("chosen on the run's dev set." if is_tuned else "not tuned for this graph.")
 
     def _lm_fingerprint(self) -> str | None:
@@ -127,8 +132,16 @@ class Search:
             kept = KeptLm(run.folder).key() or run.folder.decoded("dev").read_record().get("graph")
             if kept:
                 return kept
-        arpa = run.settings.lm.arpa_file()
-        return file_sha256(arpa)[:16] if arpa else None
+        return self._file_fingerprint("arpa")
+
+    def _rescoring_fingerprint(self) -> str | None:
+        if self.run.has_other_lm or self.run.has_other_rescoring:
+            return self._file_fingerprint("rescore_arpa")
+        return KeptLm.for_rescoring(self.run.folder).claimed_key()
+
+    def _file_fingerprint(self, name: str) -> str | None:
+        settings = self.run.settings
+        return file_sha256(lm_file(settings, name))[:16] if getattr(settings.lm, name) else None
 
 
 def plan_searches(exp_dir: Path, overrides: Sequence[Override], multirun: bool) -> list[Search]:
@@ -155,7 +168,11 @@ def by_checkpoint(searches: Sequence[Search]) -> list[list[Search]]:
 
 
 def _changes_transcripts(key: str) -> bool:
-    return (is_under(key, "decode") and key != "decode.batch_seconds") or key in ("lm.arpa", _SILENCE)
+    return (is_under(key, "decode") and key != "decode.batch_seconds") or key in (
+        "lm.arpa",
+        "lm.rescore_arpa",
+        _SILENCE,
+    )
 
 
 def _alternatives(override: Override, multirun: bool) -> list[Override]:
@@ -163,7 +180,8 @@ def _alternatives(override: Override, multirun: bool) -> list[Override]:
     values = list(dict.fromkeys(swept_values(override, lambda group: Catalogue().groups.get(group, []))))
     if len(values) > 1 and not _changes_transcripts(override.key):
         raise UserError(
-            f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and {_SILENCE}."
+            f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and lm.rescore_arpa "
+            f"and {_SILENCE}."
         )
     if len(values) > 1 and not multirun:
         raise UserError(f"{override} gives several values. For a decoding with each, add -m.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from asr.errors import some
 from asr.evaluation.evaluate import Evaluation, Row
-from asr.runs.scored import METRICS, count_errors, describe_entry
+from asr.runs.scored import FIRST_PASS, METRICS, count_errors, describe_entry
 from asr.studies.text_tables import Table, as_text, printable
 
 
@@ -38,6 +38,9 @@ def _table_of_sets(row: Row) -> Table:
     for name, entry in row.entries.items():
         sizes = [f"{entry['utterances']:,}", f"{entry['wer_counts']['tokens']:,}"]
         lines.append([name, *sizes, *(describe_entry(entry, metric) for metric in METRICS)])
+        if FIRST_PASS in entry:
+            first_pass = (describe_entry(entry[FIRST_PASS], metric) for metric in METRICS)
+            lines.append([f"{name}, before rescoring", *sizes, *first_pass])
     return Table(["Set", "Utterances", "Words", "WER", "CER"], lines)
 
 

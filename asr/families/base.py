@@ -18,6 +18,7 @@ from asr.families.transfer import SharedRows
 from asr.inference.decoding import DecodedBatch, Decoder, ModelT
 from asr.runs import RunFolder
 from asr.settings import ModelSettings
+from asr.settings.keys import is_under
 from asr.text import arpa
 
 
@@ -195,17 +196,30 @@ class Family(ABC, Generic[LangT, ModelT]):
         With `other_lm`, `lm.arpa` replaces the language model that the folder keeps.
         """
 
+    def with_other_rescoring(self, decoder: Decoder[ModelT], folder: RunFolder) -> Decoder[ModelT]:
+        """Return the decoder of the folder's own language model, changed to rescore as `lm.rescore_arpa` says."""
+        raise UserError(f"lm.rescore_arpa: {self.description} has no lattices to rescore. Use lm.arpa.")
+
     def uses_lm(self) -> bool:
         """Return whether the decode stage uses the `lm` section."""
         return False
 
-    def check_lm_size(self) -> None:
-        """Raise `UserError` if `lm.arpa` is over its limit. Only the file's header is read."""
+    def named_files(self) -> dict[str, str]:
+        """Return the paths or addresses of the lexicon and the language models that the run uses, by their keys."""
         lm = self.settings.lm
-        if self.uses_lm() and lm.arpa and Path(lm.arpa).expanduser().is_file():
-            arpa.check_size(Path(lm.arpa).expanduser(), lm.max_ngrams)
+        names = {"lang.lexicon": self.settings.lang.lexicon}
+        if self.uses_lm():
+            names |= {f"lm.{key}": getattr(lm, key) for key in ("arpa", "corpus", "text", "rescore_arpa")}
+        idle = self.idle_settings()
+        return {key: name for key, name in names.items() if name and not any(is_under(key, each) for each in idle)}
 
-    def decoding_data(self, lang: LangT, corpus: PreparedCorpus) -> dict[str, str]:
+    def check_lm_size(self) -> None:
+        """Raise `UserError` if an ARPA file on disk is over its limit. Only the file's header is read."""
+        for key, name in self.named_files().items():
+            if key.endswith("arpa") and Path(name).expanduser().is_file():
+                arpa.check_size(Path(name).expanduser(), self.settings.lm.max_ngrams)
+
+    def decoding_data(self, lang: LangT, corpus: PreparedCorpus) -> Mapping[str, str | None]:
         """Return fingerprints of the language model. A set is decoded again when they change."""
         return {}
 

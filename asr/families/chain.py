@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import cast
@@ -13,48 +12,45 @@ from torch import Tensor
 from asr.criteria.lfmmi import K2LfmmiCriterion, LfmmiCriterion, LfmmiLoss
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
-from asr.families import chain_graph, chain_lang
-from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
+from asr.families import chain_lang
+from asr.families.base import PreparedCorpus, SourceRun, Spelling
+from asr.families.graph_family import GraphFamily
 from asr.families.lang_checksums import verify_checksums, write_checksums
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, TOLERATED_TOO_FAST, Profile
 from asr.families.transfer import Rows, SharedRows, rows_by_name
 from asr.graphs.chain_lang import ChainLang
+from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.hclg import DecodingGraph
 from asr.graphs.pronouncer import NO_PHONE
 from asr.graphs.tree import UNSEEN
-from asr.inference.chain_decoder import EVEN_WEIGHT, ChainDecoder
+from asr.inference.chain_decoder import ChainDecoder
 from asr.inference.chain_words import ChainWordTimer
 from asr.inference.decoding import DecodedBatch
 from asr.models.chain import ChainModel
 from asr.progress import note
-from asr.runs import RunFolder
 from asr.search import DecodeSettings
 from asr.settings import ModelSettings
 
-_VALIDATION_MAX_ACTIVE = 1000  # an untrained model would otherwise keep every state of the graph alive
 _UNUSED_KEYS = (
     "units", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.blank_penalty",
     "decode.fusion_weight", "decode.fusion_bonus",
 )  # fmt: skip
 
 
-class ChainFamily(Family[ChainLang, ChainModel]):
+class ChainFamily(GraphFamily[ChainLang, ChainModel]):
     description = "a chain model"
     example_recipe = "custom/tdnn"
     decode_methods = ("graph",)
     head_choice = "chain"
     training_heads = ("xent",)
     export_obstacle = "it is a chain model, whose outputs are pdfs for an HMM's graph and not tokens"
-    even_lm_weight = EVEN_WEIGHT
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         self.loss = cast(LfmmiLoss, settings.loss)
 
     def idle_settings(self) -> dict[str, str]:
-        idle = dict.fromkeys(_UNUSED_KEYS, "on a chain model")
-        if self.settings.lm.arpa:
-            idle["lm.order"] = "with lm.arpa"
+        idle = dict.fromkeys(_UNUSED_KEYS, "on a chain model") | self.idle_lm_settings()
         if self.settings.backend != "k2":
             idle |= dict.fromkeys(("loss.k2_beam", "loss.k2_max_arcs"), "without backend=k2")
         return idle
@@ -65,7 +61,7 @@ class ChainFamily(Family[ChainLang, ChainModel]):
     def make_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> ChainLang:
         chain_lang.make_lang(self.settings, corpus)
         lang = self.cached_lang(corpus, source)
-        chain_graph.make_graph(self.settings, corpus, lang)
+        self.cached_graph(lang, corpus).make()
         return lang
 
     def cached_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> ChainLang:
@@ -118,49 +114,12 @@ class ChainFamily(Family[ChainLang, ChainModel]):
         losses, has_path, _ = criterion.mmi_losses(decoded.outputs, decoded.frames, batch.numerators)
         return losses, has_path
 
-    def decoder(self, lang: ChainLang, corpus: PreparedCorpus) -> ChainDecoder:
-        return self._decoder_with(lang, self._graph(lang, corpus), self.settings.decode)
+    def graph_lang(self, lang: ChainLang) -> ChainGraphLang:
+        return ChainGraphLang(lang, self.settings.lang)
 
-    def validation_decoder(self, lang: ChainLang, corpus: PreparedCorpus) -> ChainDecoder:
-        max_active = min(self.settings.decode.max_active, _VALIDATION_MAX_ACTIVE)
-        quick = replace(
-            self.settings.decode, max_active=max_active, lattice_beam=0.0, lm_weights=(EVEN_WEIGHT,), penalties=(0.0,)
-        )
-        return self._decoder_with(lang, self._graph(lang, corpus), quick)
-
-    def stored_decoder(self, lang: ChainLang, folder: RunFolder, other_lm: bool) -> ChainDecoder:
-        chosen = None
-        if other_lm:
-            graph = chain_graph.graph_of_arpa(self.settings, lang)
-        else:
-            dev = folder.decoded("dev")
-            key_on_dev = dev.read_record().get("graph")
-            graph, key = chain_graph.kept_graph(self.settings, folder, key_on_dev)
-            if key == key_on_dev:
-                chosen = dev.chosen_weights()
-        settings = self.settings.decode
-        best_weight, best_penalty = chosen or (EVEN_WEIGHT, 0.0)
-        weight = min(settings.lm_weights, key=lambda each: abs(each - best_weight))
-        penalty = min(settings.penalties, key=lambda each: abs(each - best_penalty))
-        if not chosen:
-            note(f"dev has chosen no weights for this graph: using the LM weight {weight} and the penalty {penalty}")
-        return self._decoder_with(lang, graph, replace(settings, lm_weights=(weight,), penalties=(penalty,)))
-
-    def _decoder_with(self, lang: ChainLang, graph: DecodingGraph, settings: DecodeSettings) -> ChainDecoder:
+    def graph_decoder(self, lang: ChainLang, graph: DecodingGraph, settings: DecodeSettings) -> ChainDecoder:
         frame_seconds = self.settings.features.frame_shift * self.settings.model.subsampling
         return ChainDecoder(graph, settings, ChainWordTimer(lang, frame_seconds))
-
-    def _graph(self, lang: ChainLang, corpus: PreparedCorpus) -> DecodingGraph:
-        return DecodingGraph.load(chain_graph.graph_folder(self.settings, corpus, lang))
-
-    def uses_lm(self) -> bool:
-        return True
-
-    def decoding_data(self, lang: ChainLang, corpus: PreparedCorpus) -> dict[str, str]:
-        return {"graph": chain_graph.graph_entry(self.settings, corpus, lang).key}
-
-    def keep_lm(self, lang: ChainLang, corpus: PreparedCorpus, folder: RunFolder) -> None:
-        chain_graph.keep_graph(self.settings, corpus, lang, folder)
 
     def shared_rows(self, lang: ChainLang, source_lang: ChainLang) -> SharedRows:
         rows = _pdf_rows(lang, source_lang)

@@ -1,167 +1,193 @@
-"""Makes and finds a chain model's decoding graph.
+"""Makes and finds the decoding graph of a run, and the n-gram that its lattices are rescored with.
 
 The graph has a cache entry of its own, so that another word language model needs no new training.
 """
 
-import tempfile
 from collections import Counter
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from asr.errors import UserError, some
+from asr.families import word_lm
 from asr.families.base import PreparedCorpus
-from asr.families.chain_lang import input_file, list_words, report
+from asr.families.chain_lang import list_words, report
+from asr.families.word_lm import CachedLm, Splitter, lm_file
 from asr.files import read_lines
 from asr.graphs import hclg
-from asr.graphs.chain_lang import ChainLang
+from asr.graphs.graph_lang import GraphLang
 from asr.graphs.hclg import DecodingGraph
-from asr.graphs.pronouncer import Pronouncer
-from asr.integrity import DamagedFile, stamps_of
-from asr.progress import bar, note, warn
-from asr.runs import RunFolder
-from asr.runs.cache import Entry, content_digest, find_entry
-from asr.runs.kept import KeptLm
+from asr.integrity import stamps_of
+from asr.progress import bar, note
+from asr.runs.cache import Entry, content_digest, fingerprint
 from asr.scoring import read_transcripts
 from asr.settings import ModelSettings
 from asr.text import kneser_ney
-from asr.text.ngrams import UNKNOWN_WORD, NgramModel
+from asr.text.arpa import promised_sizes, read_arpa
+from asr.text.ngrams import MOST_NGRAMS, UNKNOWN_WORD, NgramModel
+from asr.text.pruning import prune
 
 VERSION = 1
-_STAGE = "graph"
+STAGE = "graph"
 _SYMBOLS_THAT_ARE_NO_WORDS = 4  # in the graph's words.txt
 
 
-def graph_entry(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang) -> Entry:
-    lm = settings.lm
-    pauses = [settings.lang.silence_at_edges, settings.lang.silence_between]
-    inputs: dict[str, Any] = {"version": VERSION, "lang": lang.fingerprint, "pauses": pauses}
-    if lm.arpa:
-        inputs["arpa"] = content_digest(settings.cache_path, input_file("lm.arpa", lm.arpa))
-    else:
-        text = corpus.fingerprints["train"]
+class CachedGraph:
+    """The graph that the section `lm` asks for. Making this object reads and writes nothing."""
+
+    def __init__(self, settings: ModelSettings, corpus: PreparedCorpus, lang: GraphLang) -> None:
+        self._settings = settings
+        self._lm = settings.lm
+        self._corpus = corpus
+        self._lang = lang
+
+    @cached_property
+    def entry(self) -> Entry:
+        inputs = {"version": VERSION, **self._lang.cache_inputs(), **self._source_inputs()}
+        if self._pruned_size is not None:
+            inputs["pruned"] = self._pruned_size
+        return Entry(self._settings.cache_path, STAGE, inputs)
+
+    def make(self) -> None:
+        """Fill the graph's cache entry if need be, and report on it."""
+        sources = stamps_of(lm_file(self._settings, name) for name in ("arpa", "text") if getattr(self._lm, name))
+        if self._lm.corpus:
+            self._whole.report()
+        self.entry.fill(self._build, sources=sources, adopt=DecodingGraph.load)
+        report(self.entry)
+        known = set(DecodingGraph.load(self.entry.folder).words)
+        words = [word for utterance in self._corpus.dev for word in self._lang.split(utterance.text)]
+        unknown = [word for word in words if word not in known]
+        if unknown:
+            note(f"{len(unknown)} of {len(words)} words of dev are not in the graph, and will count as errors")
+
+    def folder(self) -> Path:
+        """Return the graph's folder in the cache. It is built if need be, as `lm` may change after the lang stage."""
+        if not self.entry.is_filled():
+            self.make()
+        return self.entry.folder
+
+    def rescoring_lm(self) -> CachedLm | None:
+        """Return the n-gram that lattices are rescored with: that of `lm.rescore_arpa`, or the graph's unpruned one."""
+        if self._lm.rescore_arpa:
+            return word_lm.of_arpa(self._settings, lm_file(self._settings, "rescore_arpa"))
+        if self._pruned_size is not None and sum(self._whole.sizes()[1:]) > self._pruned_size:
+            return self._whole
+        return None
+
+    @cached_property
+    def _pruned_size(self) -> int | None:
+        """The most n-grams that the graph may have beyond its words. It is known without estimating the model."""
+        if self._lm.arpa:
+            return self._lm.pruned_size(sum(promised_sizes(lm_file(self._settings, "arpa"))[1:]))
+        return self._lm.pruned_size(MOST_NGRAMS) if self._lm.corpus else self._lm.graph_ngrams
+
+    def _source_inputs(self) -> dict[str, Any]:
+        lm = self._lm
+        cache_dir = self._settings.cache_path
+        if lm.corpus:
+            return {"lm": self._whole.entry.key, "min_count": lm.min_count}
+        if lm.arpa:
+            return {"arpa": content_digest(cache_dir, lm_file(self._settings, "arpa"))}
+        text = self._corpus.fingerprints["train"]
         if lm.text:
-            text = content_digest(settings.cache_path, input_file("lm.text", lm.text))
-        inputs |= {"text": text, "order": lm.order, **corpus.normalisation}
-    return Entry(settings.cache_path, _STAGE, inputs)
+            text = content_digest(cache_dir, lm_file(self._settings, "text"))
+        return {"text": text, "order": lm.order, **self._corpus.normalisation}
 
+    @cached_property
+    def _whole(self) -> CachedLm:
+        if self._lm.arpa:
+            return word_lm.of_arpa(self._settings, lm_file(self._settings, "arpa"))
+        if not self._lm.corpus:
+            inputs = self._lang.cache_inputs() | self._source_inputs()
+            return word_lm.computed(self._settings, inputs, "the transcripts", lambda: self._model_of_transcripts()[0])
+        splitter = None
+        if self._lang.splits_words:
+            splitter = Splitter(self._lang.split, fingerprint(sorted(self._lang.lexicon_words())))
+        return word_lm.of_corpus(self._settings, self._corpus, splitter)
 
-def make_graph(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang) -> None:
-    """Fill the graph's cache entry if need be, and report on it."""
-    named_files = {"lm.arpa": settings.lm.arpa, "lm.text": settings.lm.text}
-    sources = stamps_of(input_file(key, name) for key, name in named_files.items() if name)
-    entry = graph_entry(settings, corpus, lang)
-    entry.fill(partial(_build, settings, corpus, lang), sources=sources, adopt=DecodingGraph.load)
-    report(entry)
-    known = set(DecodingGraph.load(entry.folder).words)
-    words = [word for utterance in corpus.dev for word in lang.pronouncer.split(utterance.text)]
-    unknown = [word for word in words if word not in known]
-    if unknown:
-        note(f"{len(unknown)} of {len(words)} words of dev are not in the graph, and will count as errors")
+    def _build(self, folder: Path) -> dict[str, Any]:
+        model, lost = self._word_model()
+        with bar("decoding graph", 1, "step") as progress:
+            hclg.build(self._lang, model, folder)
+            progress.update()
+        lost = Counter({word: count for word, count in lost.items() if word.lower() != UNKNOWN_WORD})
+        warnings = []
+        if lost:
+            warnings.append(
+                f"{len(lost)} words cannot be recognised, {self._lang.why_unusable}: "
+                + list_words(folder / "unusable_words.txt", lost)
+            )
+        graph = DecodingGraph.load(folder)
+        words = len(graph.words) - _SYMBOLS_THAT_ARE_NO_WORDS
+        sizes = f"{words} words, {len(graph.states)} states and {len(graph.arcs)} arcs"
+        return {"summary": f"the decoding graph, from a {model.order}-gram, has {sizes}", "warnings": warnings}
 
+    def _word_model(self) -> tuple[NgramModel, Counter[str]]:
+        """Return the graph's n-gram, and the counts of the words that it must leave out for lack of a pronunciation."""
+        if self._lm.corpus:
+            return self._model_of_corpus()
+        if self._lm.arpa:
+            return self._model_of_arpa()
+        model, lost = self._model_of_transcripts()
+        return model if self._pruned_size is None else prune(model, self._pruned_size), lost
 
-def graph_folder(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang) -> Path:
-    """Return the graph's folder in the cache. It is built if need be, since `lm` may change after the lang stage."""
-    entry = graph_entry(settings, corpus, lang)
-    if not entry.is_filled():
-        make_graph(settings, corpus, lang)
-    return entry.folder
+    def _pruned(self) -> NgramModel:
+        size = self._pruned_size
+        return (self._whole if size is None else self._whole.pruned(size)).load()
 
+    def _model_of_corpus(self) -> tuple[NgramModel, Counter[str]]:
+        model = self._pruned()
+        counts = dict(zip(model.vocabulary, self._whole.counts().tolist(), strict=True))
+        listed = self._lang.lexicon_words()
+        spoken = self._training_counts()
+        wanted = [
+            word for word in model.words if word in listed or word in spoken or counts[word] >= self._lm.min_count
+        ]
+        usable = set(hclg.usable_words(self._lang, wanted))
+        return model.restricted(usable), Counter({word: counts[word] for word in wanted if word not in usable})
 
-def keep_graph(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang, folder: RunFolder) -> None:
-    """Copy the graph into the run's folder, unless a whole copy is there."""
-    kept = KeptLm(folder)
-    key = graph_entry(settings, corpus, lang).key
-    if kept.key() == key:
-        with suppress(DamagedFile):  # an older copy has no checksums, so only loading it can show damage
-            DecodingGraph.load(kept.folder)
-            return
-    cached = graph_folder(settings, corpus, lang)
-    kept.discard()
-    kept.keep(key, {name: cached / name for name in DecodingGraph.FILES})
+    def _model_of_arpa(self) -> tuple[NgramModel, Counter[str]]:
+        if self._pruned_size is None:
+            model = read_arpa(lm_file(self._settings, "arpa"), self._lm.max_ngrams)
+        else:
+            model = self._pruned()
+        counts = self._training_counts()
+        usable = set(hclg.usable_words(self._lang, model.words))
+        return model, Counter({word: counts[word] for word in model.words if word not in usable})
 
+    def _model_of_transcripts(self) -> tuple[NgramModel, Counter[str]]:
+        """Estimate the n-gram of `lm.text` or of the training transcripts, over all the words of the lexicon."""
+        lm = self._lm
+        texts = self._outside_texts() if lm.text else self._corpus.training_texts()
+        sentences = [self._lang.split(text) for text in texts]
+        counts = Counter(word for sentence in sentences for word in sentence)
+        if not counts:
+            raise UserError(f"lm.text: {lm.text} has no words. Each line is an id, then a sentence.")
+        wanted = dict.fromkeys((*self._lang.lexicon_words(), *counts))
+        vocabulary = {word: word for word in hclg.usable_words(self._lang, wanted)}
+        lost = Counter({word: counts[word] for word in wanted if word not in vocabulary})
+        if lm.text and lost.total() > counts.total() / 2:
+            raise UserError(
+                f"lm.text: {lost.total()} of the {counts.total()} words of {lm.text} have no pronunciation, such as "
+                f"{some([word for word, _ in lost.most_common(3)])}. Match its case and spelling to the transcripts."
+            )
+        known = ([vocabulary.get(word, UNKNOWN_WORD) for word in sentence] for sentence in sentences)
+        return kneser_ney.estimate(known, lm.order, vocabulary), lost
 
-def kept_graph(settings: ModelSettings, folder: RunFolder, key_on_dev: str | None) -> tuple[DecodingGraph, str]:
-    """Return the graph that a run's folder keeps, and its key. Without one, dev's graph is sought in the cache."""
-    kept = KeptLm(folder)
-    key = kept.key()
-    if key:
-        return DecodingGraph.load(kept.folder), key
-    fault = f"{kept.folder} holds no whole decoding graph ({' and '.join(DecodingGraph.FILES)})"
-    cure = "Repeat the run's `asr run` command with --stage decode, which adds it"
-    cached = find_entry(settings.cache_path, _STAGE, key_on_dev) if key_on_dev else None
-    if not key_on_dev or not cached:
-        raise UserError(f"{fault}, nor does the cache. {cure}, or give its cache_dir=DIR, or any lm.arpa=FILE.")
-    warn(f"{fault}, so that of {cached} is used. {cure}.")
-    return DecodingGraph.load(cached), key_on_dev
+    def _training_counts(self) -> Counter[str]:
+        return Counter(word for text in self._corpus.training_texts() for word in self._lang.split(text))
 
-
-def graph_of_arpa(settings: ModelSettings, lang: ChainLang) -> DecodingGraph:
-    """Build the graph of `lm.arpa` in memory, without the corpus or the cache."""
-    path = settings.lm.arpa_file()
-    if path is None:
-        raise UserError("lm.arpa=null: a chain model needs a language model. Leave it out to use the run's own.")
-    model = NgramModel.read(path, settings.lm.max_ngrams)
-    with tempfile.TemporaryDirectory() as folder:
-        hclg.build(lang, settings.lang, model, Path(folder))
-        mapped = DecodingGraph.load(Path(folder))
-        graph = replace(mapped, states=mapped.states.copy(), arcs=mapped.arcs.copy())
-    lost = [word for word in model.words if word.lower() != UNKNOWN_WORD and not hclg.usable_pronunciations(lang, word)]
-    if lost:
-        warn(f"{len(lost)} words of {path} cannot be recognised, having no pronunciation: {some(lost)}")
-    return graph
-
-
-def _build(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang, folder: Path) -> dict[str, Any]:
-    with bar("decoding graph", 2, "step") as progress:
-        model, lost = _word_model(settings, corpus, lang)
-        progress.update()
-        hclg.build(lang, settings.lang, model, folder)
-        progress.update()
-    lost = Counter({word: count for word, count in lost.items() if word.lower() != UNKNOWN_WORD})
-    warnings = []
-    if lost:
-        warnings.append(
-            f"{len(lost)} words cannot be recognised, having no pronunciation in phones of the training text: "
-            + list_words(folder / "unusable_words.txt", lost)
-        )
-    graph = DecodingGraph.load(folder)
-    words = len(graph.words) - _SYMBOLS_THAT_ARE_NO_WORDS
-    sizes = f"{words} words, {len(graph.states)} states and {len(graph.arcs)} arcs"
-    return {"summary": f"the decoding graph, from a {len(model.orders)}-gram, has {sizes}", "warnings": warnings}
-
-
-def _word_model(settings: ModelSettings, corpus: PreparedCorpus, lang: ChainLang) -> tuple[NgramModel, Counter[str]]:
-    """Return the word n-gram, and the counts of the words that the graph must leave out for lack of a pronunciation."""
-    lm = settings.lm
-    pronouncer = lang.pronouncer
-    texts = _outside_texts(lm.text, pronouncer, corpus) if lm.text else corpus.training_texts()
-    sentences = [pronouncer.split(text) for text in texts]
-    counts = Counter(word for sentence in sentences for word in sentence)
-    if lm.arpa:
-        model = NgramModel.read(input_file("lm.arpa", lm.arpa), lm.max_ngrams)
-        unusable = {word: counts[word] for word in model.words if not hclg.usable_pronunciations(lang, word)}
-        return model, Counter(unusable)
-    if not counts:
-        raise UserError(f"lm.text: {lm.text} has no words. Each line is an id, then a sentence.")
-    vocabulary = {word: word for word in (*pronouncer.words, *counts) if hclg.usable_pronunciations(lang, word)}
-    lost = Counter({word: counts[word] for word in (*pronouncer.words, *counts) if word not in vocabulary})
-    if lm.text and lost.total() > counts.total() / 2:
-        raise UserError(
-            f"lm.text: {lost.total()} of the {counts.total()} words of {lm.text} have no pronunciation, such as "
-            f"{some([word for word, _ in lost.most_common(3)])}. Match its case and spelling to the transcripts."
-        )
-    known = ([vocabulary.get(word, UNKNOWN_WORD) for word in sentence] for sentence in sentences)
-    return kneser_ney.estimate(known, lm.order, vocabulary), lost
-
-
-def _outside_texts(name: str, pronouncer: Pronouncer, corpus: PreparedCorpus) -> list[str]:
-    """Read the sentences of `lm.text`. A file without ids is refused, since it would lose each line's first word."""
-    path = input_file("lm.text", name)
-    ids = [corpus.normalise(line.split()[0]) for _, line in read_lines(path)]
-    words_as_ids = [each for each in ids if each in pronouncer.words and not each.isdigit()]
-    if len(words_as_ids) > len(ids) / 2:
-        raise UserError(f"lm.text: the lines of {name} start with words. Put an id before each sentence, as `nl` does.")
-    return [corpus.normalise(" ".join(words)) for words in read_transcripts(path).values()]
+    def _outside_texts(self) -> list[str]:
+        """Read the sentences of `lm.text`. A file without ids is refused, as it would lose each line's first word."""
+        path = lm_file(self._settings, "text")
+        normalise = self._corpus.normalise
+        listed = {*self._lang.lexicon_words(), *self._training_counts()}
+        ids = [normalise(line.split()[0]) for _, line in read_lines(path)]
+        words_as_ids = [each for each in ids if each in listed and not each.isdigit()]
+        if len(words_as_ids) > len(ids) / 2:
+            raise UserError(
+                f"lm.text: the lines of {self._lm.text} start with words. Put an id before each sentence, as `nl` "
+                "does, or name plain text in lm.corpus."
+            )
+        return [normalise(" ".join(words)) for words in read_transcripts(path).values()]

@@ -18,6 +18,7 @@ from asr.integrity import stamps_of
 from asr.progress import bar, note, warn
 from asr.runs.cache import Entry, content_digest
 from asr.runs.migrations import current_format, upgrade
+from asr.runs.named_files import is_address, named_file
 from asr.settings import ModelSettings
 from asr.text.lexicon import Lexicon
 from asr.text.respelling import respell
@@ -28,13 +29,13 @@ _BUILT_IN_LEXICONS = ("auto", "letters", "words")
 _USUAL_FRAMES = [0.01, 3]  # Kaldi's frame shift and subsampling, which the cache key leaves out
 
 
-def input_file(key: str, name: str) -> Path:
-    """Return the file that the setting `key` names. Raises `UserError` if there is none."""
+def _lexicon_file(settings: ModelSettings) -> Path:
+    """Return the file that `lang.lexicon` names by its path or its address. Raises `UserError` if there is none."""
+    name = settings.lang.lexicon
     path = Path(name).expanduser()
-    if not path.is_file():
-        hint = suggestion(name, _BUILT_IN_LEXICONS) if key == "lang.lexicon" else ""
-        raise UserError(f"{key}: {path} is not a file.{hint or ' Check the path.'}")
-    return path.resolve()
+    if not is_address(name) and not path.is_file() and (hint := suggestion(name, _BUILT_IN_LEXICONS)):
+        raise UserError(f"lang.lexicon: {path} is not a file.{hint}")
+    return named_file(settings.cache_path, "lang.lexicon", name)
 
 
 def list_words(path: Path, counts: Counter[str]) -> str:
@@ -64,7 +65,7 @@ def training_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, 
     if lexicon == "auto":
         lexicon = corpus.fingerprints["lexicon"]
     elif lexicon not in _BUILT_IN_LEXICONS:
-        lexicon = content_digest(settings.cache_path, input_file("lang.lexicon", lexicon))
+        lexicon = content_digest(settings.cache_path, _lexicon_file(settings))
     return {"train": corpus.fingerprints["train"], "lexicon": lexicon}
 
 
@@ -79,7 +80,7 @@ def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
 def make_lang(settings: ModelSettings, corpus: PreparedCorpus) -> None:
     """Fill the lang's cache entry if need be, and report on it."""
     lexicon = settings.lang.lexicon
-    sources = {} if lexicon in _BUILT_IN_LEXICONS else stamps_of([input_file("lang.lexicon", lexicon)])
+    sources = {} if lexicon in _BUILT_IN_LEXICONS else stamps_of([_lexicon_file(settings)])
     entry = lang_entry(settings, corpus)
     entry.fill(partial(_build, settings, corpus), sources=sources, adopt=read_lang)
     report(entry)
@@ -142,7 +143,7 @@ def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str
     elif choice == "auto":
         path = corpus.lexicon
     else:
-        path = input_file("lang.lexicon", choice)
+        path = _lexicon_file(settings)
     if path is None:
         if not _has_first_rules(corpus):
             # The spaces around a tag do not show that a line has been cut into words.

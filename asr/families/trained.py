@@ -18,9 +18,12 @@ from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.settings import ModelSettings
 from asr.settings.catalogue import Catalogue
 from asr.settings.overrides import Override, parse_overrides
+from asr.text.lm_settings import displaced_keys
 from asr.training.checkpoints import DamagedCheckpoint
 
-_CHANGEABLE = re.compile(r"(decode|kernels)(\.\w+)?|lm\.(arpa|max_ngrams)|features\.digital_silence|device|cache_dir")
+_CHANGEABLE = re.compile(
+    r"(decode|kernels)(\.\w+)?|lm\.(arpa|rescore_arpa|max_ngrams)|features\.digital_silence|device|cache_dir"
+)
 
 
 class LoadedModel(NamedTuple):
@@ -46,6 +49,7 @@ class TrainedRun:
         self.family = family_of(self.settings)
         self.device = choose_device(self.settings.device)
         self.has_other_lm = any(change.key == "lm.arpa" for change in changes)
+        self.has_other_rescoring = any(change.key == "lm.rescore_arpa" for change in changes)
 
     def find_checkpoint(self) -> Path:
         """Return the file that `decode.checkpoint` names, or the one that stands in for it in an unfinished run."""
@@ -79,7 +83,10 @@ class TrainedRun:
 
     def decoder(self, lang: Lang) -> Decoder:
         """Return the decoder, with the language model that the folder keeps or that the overrides name."""
-        return self.family.stored_decoder(lang, self.folder, self.has_other_lm)
+        decoder = self.family.stored_decoder(lang, self.folder, self.has_other_lm)
+        if self.has_other_rescoring and not self.has_other_lm:
+            return self.family.with_other_rescoring(decoder, self.folder)
+        return decoder
 
 
 def _stored_settings(folder: RunFolder) -> dict[str, Any]:
@@ -116,8 +123,8 @@ def _overridden(tree: dict[str, Any], changes: Sequence[Override]) -> dict[str, 
             del section[name]
         else:
             raise UserError(f"~{change.key}: the run does not set that key, so there is nothing to remove")
-        if change.key == "lm.arpa" and section.get(name):
-            section["text"] = None
+    given = [change.key.removeprefix("lm.") for change in changes]
+    tree["lm"] |= dict.fromkeys(displaced_keys(given))
     return tree
 
 
@@ -126,6 +133,6 @@ def _check_changeable(change: Override) -> None:
         likely = ("decode", "kernels", "lm.arpa", "device", f"decode.{change.key.rpartition('.')[2]}")
         raise UserError(
             f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
-            "decode.*, kernels, kernels.*, lm.arpa, features.digital_silence and device. For another lm.text or "
-            "lm.order, run the recipe with --stage decode."
+            "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, features.digital_silence and device. For another "
+            "lm.corpus, lm.text or lm.order, run the recipe with --stage decode."
         )

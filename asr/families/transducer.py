@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import cast
 
 from torch import Tensor
@@ -10,7 +9,8 @@ from torch import Tensor
 from asr.criteria.transducer import AdditiveJoint, K2TransducerLoss, TransducerLoss
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
-from asr.errors import UserError, some
+from asr.errors import UserError
+from asr.families import fused_lm
 from asr.families.base import PreparedCorpus, SourceRun
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, Profile
 from asr.families.token_family import TokenFamily
@@ -18,22 +18,15 @@ from asr.families.transfer import SharedRows, rows_by_name
 from asr.features.fbank import FeatureSettings
 from asr.inference.decoding import DecodedBatch
 from asr.inference.transducer_decoder import TransducerDecoder
-from asr.integrity import file_sha256
 from asr.models.transducer import Transducer, subsampling_of
-from asr.progress import warn
 from asr.runs import RunFolder
-from asr.runs.cache import content_digest
-from asr.runs.kept import KeptLm
-from asr.search.fusion import Fusion
 from asr.settings import ModelSettings
-from asr.text.ngrams import UNKNOWN_WORD, NgramModel
 from asr.text.transducer_lang import Lang
-from asr.text.units import BLANK, Units
+from asr.text.units import BLANK
 
-_KEPT_ARPA = "lm.arpa"
 _TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_encoder", "additive_joint.from_predictor")
 _UNUSED_KEYS = (
-    "lang", "lm.text", "lm.order",
+    "lang", "lm.text", "lm.min_count", "lm.graph_ngrams", "lm.rescore_arpa",
     "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
 )  # fmt: skip
 _TELEPHONE_TOP_HZ = TELEPHONE_SAMPLE_RATE / 2 - 300  # above this, upsampled telephone audio holds only residue
@@ -55,10 +48,9 @@ class TransducerFamily(TokenFamily[Transducer]):
 
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a transducer model")
+        idle |= fused_lm.idle_settings(self.settings)
         if self.settings.decode.method != "beam":
-            idle |= dict.fromkeys(("decode.beam", "lm.arpa"), "without decode=beam")
-        if not self.uses_lm():
-            idle |= dict.fromkeys(("decode.fusion_weight", "decode.fusion_bonus"), "without decode=beam and lm.arpa")
+            idle["decode.beam"] = "without decode=beam"
         if self._is_monotonic:
             idle["decode.max_symbols"] = "unless model.monotonic=false"
         return idle
@@ -98,61 +90,23 @@ class TransducerFamily(TokenFamily[Transducer]):
         return self.loss.transducer_losses(model, decoded.outputs, decoded.frames, batch.tokens)
 
     def decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
-        return self._decoder_with(lang.units, self._arpa())
+        return TransducerDecoder(lang.units, self.settings.decode, fused_lm.fusion(self.settings, lang.units, corpus))
 
     def validation_decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
         return TransducerDecoder(lang.units, replace(self.settings.decode, method="greedy"))
 
     def stored_decoder(self, lang: Lang, folder: RunFolder, other_lm: bool) -> TransducerDecoder:
-        if other_lm and self.settings.lm.arpa and not self.uses_lm():
-            raise UserError("lm.arpa needs decode=beam: greedy search has no use for a language model")
-        kept = KeptLm(folder)
-        if self.uses_lm() and not other_lm:
-            copy = kept.folder / _KEPT_ARPA
-            key = kept.key()
-            if key and key == file_sha256(copy):
-                return self._decoder_with(lang.units, copy)
-            fault = f"{folder.path} holds no whole copy of its language model in {copy}"
-            cure = "Repeat the run's `asr run` command with --stage decode, which adds it"
-            if not Path(str(self.settings.lm.arpa)).expanduser().is_file():
-                raise UserError(f"{fault}, and {self.settings.lm.arpa} is gone. Give lm.arpa=FILE, or lm.arpa=null.")
-            warn(f"{fault}, so {self.settings.lm.arpa} is used. {cure}.")
-        return self._decoder_with(lang.units, self._arpa())
-
-    def _decoder_with(self, units: Units, arpa: Path | None) -> TransducerDecoder:
-        settings = self.settings.decode
-        if arpa is None:
-            return TransducerDecoder(units, settings)
-        model = NgramModel.read(arpa, self.settings.lm.max_ngrams)
-        fusion = Fusion(model, units, settings.fusion_weight, settings.fusion_bonus)
-        lost = [word for word in model.words if word not in fusion.words and word.lower() != UNKNOWN_WORD]
-        if all(word.lower() == UNKNOWN_WORD for word in fusion.words):
-            raise UserError(
-                f"lm.arpa: the model's units spell no word of {arpa}, such as {some(lost, 3)}. "
-                "Give a word n-gram in the case and spelling of the transcripts."
-            )
-        if lost:
-            warn(f"the model's units cannot spell {len(lost)} of the {len(model.words)} words of {arpa}: {some(lost)}")
-        return TransducerDecoder(units, settings, fusion)
+        fusion = fused_lm.stored_fusion(self.settings, lang.units, folder, other_lm)
+        return TransducerDecoder(lang.units, self.settings.decode, fusion)
 
     def uses_lm(self) -> bool:
-        return bool(self.settings.lm.arpa) and self.settings.decode.method == "beam"
+        return fused_lm.is_used(self.settings)
 
-    def _arpa(self) -> Path | None:
-        return self.settings.lm.arpa_file() if self.uses_lm() else None
-
-    def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> dict[str, str]:
-        arpa = self._arpa()
-        return {"arpa": content_digest(self.settings.cache_path, arpa)} if arpa else {}
+    def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> dict[str, str | None]:
+        return fused_lm.decoding_data(self.settings, corpus)
 
     def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:
-        arpa = self._arpa()
-        kept = KeptLm(folder)
-        key = kept.key()
-        if not arpa or (key and key != file_sha256(kept.folder / _KEPT_ARPA)):
-            kept.discard()
-        if arpa:
-            kept.keep(content_digest(self.settings.cache_path, arpa), {_KEPT_ARPA: arpa})
+        fused_lm.keep(self.settings, corpus, folder)
 
     def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:
         token_rows = rows_by_name(lang.units.symbols, source_lang.units.symbols)

@@ -1,12 +1,15 @@
 """Builds and loads the decoding graph, HCLG: the topology and context, composed with the lexicon and n-gram."""
 
 import contextlib
+import hashlib
+import json
 import os
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -15,18 +18,15 @@ import kaldilm
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.errors import SettingError, UserError, check_range, explaining_full_disk
+from asr.errors import UserError, explaining_full_disk
 from asr.files import atomic, check_room
-from asr.graphs.chain_lang import ChainLang, LangSettings
-from asr.graphs.lexicon_fst import lexicon_fst
-from asr.graphs.pronouncer import NO_PHONE, NOISE, Phones
-from asr.graphs.tree import UNSEEN
+from asr.graphs.graph_lang import GraphLang
 from asr.integrity import DamagedFile
-from asr.text.arpa import MAX_NGRAMS
-from asr.text.lexicon_file import Weights
+from asr.text.arpa import write_arpa
 from asr.text.ngrams import END, START, NgramModel
 from asr.text.symbols import read_symbols, write_symbols
 
+ARPA_FILE = "lm.arpa"
 _BACKOFF = "#0"
 _RESERVED_SYMBOLS = (START, END, _BACKOFF, "<eps>")
 # Without it, a second thread could save the silenced descriptor, and put that back for good.
@@ -35,37 +35,6 @@ _STDERR_LOCK = threading.Lock()
 _HEADER = struct.Struct("<41x3q")
 _STATE = np.dtype([("final", "<f4"), ("first", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4"), ("_", "<u4")])
 _ARC = np.dtype([("input", "<u4"), ("word", "<u4"), ("cost", "<f4"), ("target", "<u4")])
-
-
-@dataclass(frozen=True)
-class LmSettings:
-    """The word language model that decoding uses. A trained run can be decoded again with another one.
-
-    Attributes:
-        arpa: The path of an ARPA file, plain or gzipped. Without one, a chain model's n-gram is estimated from text,
-            and a transducer uses no language model.
-        text: The path of a Kaldi text file from which a chain model's n-gram is estimated, in place of the training
-            transcripts.
-        order: The order of the estimated n-gram, from 1 to 6.
-        max_ngrams: An ARPA file with more n-grams than this is refused, since all of them are held in memory.
-    """
-
-    arpa: str | None = None
-    text: str | None = None
-    order: int = 3
-    max_ngrams: int | None = MAX_NGRAMS
-
-    def __post_init__(self) -> None:
-        check_range("order", self.order, 1, 6)
-        check_range("max_ngrams", self.max_ngrams, 1)
-        if self.arpa and self.text:
-            raise SettingError("text", self.text, "null when lm.arpa is set")
-
-    def arpa_file(self) -> Path | None:
-        """Return the absolute path of `arpa`, if that is set. Raises `UserError` if there is no such file."""
-        if self.arpa and not Path(self.arpa).expanduser().is_file():
-            raise UserError(f"lm.arpa: {self.arpa} is not a file. Check the path.")
-        return Path(self.arpa).expanduser().resolve() if self.arpa else None
 
 
 @dataclass(frozen=True)
@@ -95,6 +64,14 @@ class DecodingGraph:
         if not graph._is_well_formed():
             raise DamagedFile(path, "is damaged")
         return graph
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the graph's content."""
+        digest = hashlib.sha256(json.dumps([self.words, self.start]).encode())
+        for array in self.states, self.arcs:
+            digest.update(array.view(np.uint8).data)
+        return digest.hexdigest()[:16]
 
     def _is_well_formed(self) -> bool:
         """Return whether all indices are in range, which the compiled search takes for granted."""
@@ -127,34 +104,25 @@ def _read_header(path: Path) -> tuple[int, int, int]:
     return start, states, arcs
 
 
-def usable_pronunciations(lang: ChainLang, word: str) -> dict[Phones, Weights]:
-    """Return the word's pronunciations that hold speech and use only phones that occurred in training."""
-    variants = {} if word in _RESERVED_SYMBOLS else lang.pronouncer.weighted_variants(word)
-    return {
-        phones: weights
-        for phones, weights in variants.items()
-        if max(phones) > NOISE and all(lang.tree[0, phone] != UNSEEN for phone in phones)
-    }
+def usable_words(lang: GraphLang, words: Iterable[str]) -> list[str]:
+    """Return those of the words that a graph can hold, in their order."""
+    return lang.usable(word for word in words if word not in _RESERVED_SYMBOLS)
 
 
-def build(lang: ChainLang, settings: LangSettings, lm: NgramModel, folder: Path) -> None:
-    """Write HCLG.fst, words.txt and lm.arpa to `folder`, for the words of `lm` that have a usable pronunciation."""
-    pronunciations = {word: usable_pronunciations(lang, word) for word in sorted(lm.words)}
-    entries = {word: variants for word, variants in pronunciations.items() if variants}
-    if not entries:
-        raise UserError(
-            "no word of the language model has a pronunciation. Check their case, lm.arpa and lang.lexicon."
-        )
-    symbols = ["<eps>", *entries, _BACKOFF, START, END]
-    write_symbols(folder / "words.txt", symbols)
-    lm.restricted(entries).write(folder / "lm.arpa")
-    lexicon, disambiguation_symbols = lexicon_fst(list(entries.values()), len(lang.tree), settings)
+def build(lang: GraphLang, lm: NgramModel, folder: Path) -> None:
+    """Write HCLG.fst, words.txt and lm.arpa to `folder`, for the words of `lm` that the model can put out."""
+    words = usable_words(lang, sorted(lm.words))
+    if not words:
+        raise UserError(lang.no_usable_word)
+    write_symbols(folder / "words.txt", ["<eps>", *words, _BACKOFF, START, END])
+    write_arpa(lm.restricted(set(words)), folder / ARPA_FILE)
+    lexicon, topology = lang.transducers(words)
     graph = _compose(lexicon, _grammar_fst(folder))
     if not graph.num_states:
         raise UserError("the language model allows no sentence of words that have a pronunciation. Check lm.arpa.")
     kaldifst.determinize_star(graph, use_log=True)
     kaldifst.minimize_encoded(graph)
-    graph = _compose(_context_fst(lang.tree, disambiguation_symbols), graph)
+    graph = _compose(topology, graph)
     kaldifst.arcsort(graph, "ilabel")
     with atomic(folder / "HCLG.fst") as scratch, _silence_stderr():
         if not kaldifst.StdConstFst(graph).write(str(scratch)):
@@ -194,36 +162,10 @@ def _grammar_fst(folder: Path) -> Any:
     words = str(folder / "words.txt")
     try:
         with _silence_stderr():
-            kaldilm.arpa2fst(str(folder / "lm.arpa"), str(path), disambig_symbol=_BACKOFF, read_symbol_table=words)
+            kaldilm.arpa2fst(str(folder / ARPA_FILE), str(path), disambig_symbol=_BACKOFF, read_symbol_table=words)
             grammar = kaldifst.StdVectorFst.read(str(path))
         if grammar is None:  # kaldilm does not notice that its write has failed
             _explain_failed_write(path, path)
         return grammar
     finally:
         path.unlink(missing_ok=True)
-
-
-def _context_fst(tree: NDArray, disambiguation_symbols: range) -> Any:
-    """Build HC, which maps pdfs to phones.
-
-    Between two phones it is in the state of the left context. Within a phone it is in the state of that phone's pair
-    of pdfs, which has the self-loop.
-    """
-    rows, context_of = np.unique(tree, axis=0, return_inverse=True)
-    context_of = context_of.ravel()
-    contexts = len(rows)
-    start = int(context_of[NO_PHONE])
-    lines = []
-    phone_of = {}
-    # OpenFst takes the state on the first line as the start.
-    for context in [start, *(other for other in range(contexts) if other != start)]:
-        for phone, pdf in enumerate(rows[context].tolist()):
-            if pdf != UNSEEN:
-                phone_of[pdf] = phone
-                lines.append(f"{context} {contexts + pdf // 2} {pdf + 1} {phone}")
-        lines += [f"{context} {context} 0 {symbol}" for symbol in disambiguation_symbols]
-        lines.append(str(context))  # every context is a final state
-    for pdf, phone in phone_of.items():
-        inside = contexts + pdf // 2
-        lines += [f"{inside} {inside} {pdf + 2} 0", f"{inside} {context_of[phone]} 0 0"]
-    return kaldifst.compile("\n".join(lines))

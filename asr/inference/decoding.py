@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -13,8 +13,10 @@ from asr.data.sampler import evaluation_batches
 from asr.devices import full_precision
 from asr.errors import TrainingDiverged
 from asr.inference.transcript import Word
+from asr.search.lattice import Lattice
 
 Weights = tuple[int, float]  # an LM weight and a word insertion penalty
+Hypotheses = dict[Weights | None, list[str]]
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
 
@@ -25,11 +27,15 @@ class Recognition(NamedTuple):
         hypotheses: The words for each pair of weights that the decoder sweeps, or under None if it sweeps none.
         timed_words: The words of the first hypothesis with their times and confidences, if those were asked for.
         complete: Whether the search reached the end of a sentence. If not, the best unfinished path was taken.
+        lattice: The compact lattice from before rescoring, if the decoder makes one.
+        first_pass: The hypotheses from before rescoring, if the decoder rescores.
     """
 
-    hypotheses: dict[Weights | None, list[str]]
+    hypotheses: Hypotheses
     timed_words: list[Word] | None = None
     complete: bool = True
+    lattice: Lattice | None = None
+    first_pass: Hypotheses | None = None
 
     @property
     def words(self) -> list[str]:
@@ -74,6 +80,14 @@ class Decoder(ABC, Generic[ModelT]):
 
     def sweeping(self, lm_weights: Sequence[int], penalties: Sequence[float]) -> Self:
         """Return the same decoder for other weights. A decoder that has `swept_weights` must define this."""
+        raise NotImplementedError
+
+    def lattice_inputs(self) -> dict[str, Any] | None:
+        """Return what the lattices depend on, besides the model and the features. Most decoders make none."""
+        return None
+
+    def recognise_lattice(self, lattice: Lattice) -> Recognition:
+        """Return what is found in the lattice of an earlier search. A decoder that makes lattices must define this."""
         raise NotImplementedError
 
     @torch.no_grad()

@@ -9,9 +9,11 @@ from typing import Any
 from asr.files import read_json, write_json, write_text
 from asr.runs.migrations import upgrade_decoding
 from asr.scoring import write_transcripts
+from asr.text.lm_settings import LmSettings
 
 Weights = tuple[int, float]  # an LM weight and a word insertion penalty
 Transcripts = Mapping[str, list[str]]  # the words of each utterance
+Sweep = Mapping[Weights | None, Transcripts]
 
 
 def weights_label(weights: Weights) -> str:
@@ -34,8 +36,13 @@ class DecodedSet:
         self.references = path / "ref.txt"
         self.speakers = path / "utt2spk"
         self.scoring = path / "scoring_kaldi"
+        self.lattices = path / "lattices.npz"
         self._sweep = path / "sweep"
         self._record = path / "done.json"
+
+    def first_pass(self) -> "DecodedSet":
+        """Return the transcripts from before rescoring. They are complete only if the set was rescored."""
+        return DecodedSet(self.path / "first_pass")
 
     def is_complete(self) -> bool:
         """Return whether a decoding has written all of its files."""
@@ -50,6 +57,10 @@ class DecodedSet:
         if not self.is_complete():
             return False
         stored = upgrade_decoding(self.read_record())
+        if stored.get("lm"):  # the keys that were added since had their defaults
+            stored["lm"] = LmSettings().record() | stored["lm"]
+        if stored.get("rescoring") and not self.first_pass().is_complete():
+            return False
         return all(as_stored(stored.get(key)) == as_stored(value) for key, value in record.items())
 
     def chosen_weights(self) -> Weights | None:
@@ -67,16 +78,22 @@ class DecodedSet:
 
     def write(
         self,
-        hypotheses: Mapping[Weights | None, Transcripts],
+        hypotheses: Sweep,
         chosen: Weights | None,
         references: Transcripts,
         speakers: Mapping[str, str],
         record: Mapping[str, Any],
+        first_pass: tuple[Sweep, Weights | None] | None = None,
     ) -> None:
-        """Replace an earlier decoding and its scores. The record is written last, and marks the set as complete."""
+        """Replace an earlier decoding and its scores. The record is written last, and marks the set as complete.
+
+        `first_pass` has the hypotheses and the chosen weights from before rescoring.
+        """
         self._record.unlink(missing_ok=True)
-        for outdated in self.scoring, self._sweep:
+        for outdated in self.scoring, self._sweep, self.first_pass().path:
             shutil.rmtree(outdated, ignore_errors=True)
+        if first_pass:
+            self.first_pass().write(*first_pass, references, speakers, {"version": record["version"]})
         for weights, transcripts in hypotheses.items():
             if weights:
                 write_transcripts(self._sweep / f"{weights_label(weights)}.txt", transcripts)

@@ -19,6 +19,11 @@ def default_home(run: Path) -> Path:
     return run / "eval"
 
 
+def lattice_file(home: Path, key: str) -> Path:
+    """Return the file of the lattices with this key, which all the decodings under `home` share."""
+    return home / f"lattices-{key}.npz"
+
+
 class EvaluationFolder:
     """The files of the decoding in `path`. Making this object reads and writes nothing.
 

@@ -10,6 +10,7 @@ from asr.runs.decoded import DecodedSet, Weights, weights_label
 from asr.scoring import describe_rate, read_transcripts, score, write_details
 
 METRICS = ("wer", "cer")
+FIRST_PASS = "first_pass"  # under this key, the entry of a rescored set holds the one from before rescoring
 
 
 def score_decoded(decoded: DecodedSet, home: Path, weights: Weights | None, device: torch.device) -> dict[str, Any]:
@@ -40,6 +41,12 @@ def score_decoded(decoded: DecodedSet, home: Path, weights: Weights | None, devi
         entry[metric] = round(counted.rate, 2)
         entry[f"{metric}_interval"] = interval.stored()
         entry[f"{metric}_counts"] = {"tokens": counted.tokens, "ins": inserted, "del": deleted, "sub": substituted}
+    first_pass = decoded.first_pass()
+    if first_pass.is_complete():
+        first_weights = first_pass.chosen_weights()
+        entry[FIRST_PASS] = score_decoded(first_pass, home, first_weights, device)
+        if first_weights:
+            entry[FIRST_PASS] |= dict(zip(("lm_weight", "penalty"), first_weights, strict=True))
     return entry
 
 

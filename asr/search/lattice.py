@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from asr.graphs.hclg import DecodingGraph
 
 _TOKEN = np.dtype([("state", "u4"), ("cost", "f8")], align=True)
-_LINK = np.dtype(
+LINK = np.dtype(
     [("source", "i4"), ("target", "i4"), ("input", "i4"), ("word", "i4"), ("graph", "f4"), ("acoustic", "f4")]
 )
 _FULL = -1  # what the compiled search returns if its arrays are too small
@@ -30,6 +30,11 @@ class Lattice(NamedTuple):
     bounds: NDArray
     final: NDArray  # each node's cost of ending there
     complete: bool  # false if no path in the beam ended a sentence, so that any node of the last frame may
+
+    @classmethod
+    def without_frames(cls, links: NDArray, final: NDArray, complete: bool) -> "Lattice":
+        """Return a lattice whose links have no times. Each link must come after all those that enter its source."""
+        return cls(links, np.array([0, 0, len(links)]), final, complete)
 
     def best_path(self, acoustic_scale: float = 1.0, word_penalty: float = 0.0) -> NDArray:
         """Return the links of the cheapest path under these weights, in order."""
@@ -49,9 +54,44 @@ class Lattice(NamedTuple):
         links = self.links
         costs = links["graph"] + acoustic_scale * links["acoustic"].astype(float)
         costs += np.where(links["word"] > 0, word_penalty, 0.0)
-        return _posteriors(
-            links["source"].copy(), links["target"].copy(), -costs / temperature, -self.final / temperature
-        )
+        ranks = topological_order(links, len(self.final)).argsort()
+        by_target = ranks[links["target"]].argsort(kind="stable")
+        return _posteriors(links, by_target, -costs / temperature, -self.final / temperature)
+
+
+def incoming_links(links: NDArray, nodes: int) -> tuple[NDArray, NDArray]:
+    """Return the links' indices sorted by target, and the place among them of each node's first, with their end."""
+    by_target = links["target"].argsort(kind="stable")
+    return by_target, np.searchsorted(links["target"][by_target], np.arange(nodes + 1))
+
+
+@numba.njit(cache=True, nogil=True)
+def topological_order(links: NDArray, nodes: int) -> NDArray:
+    """Return the nodes, each after the sources of all the links that enter it. Node 0 comes first."""
+    waiting = np.zeros(nodes, np.int64)
+    first_out = np.full(nodes, -1)
+    next_out = np.empty(len(links), np.int64)
+    for index in range(len(links) - 1, -1, -1):
+        waiting[links[index]["target"]] += 1
+        next_out[index] = first_out[links[index]["source"]]
+        first_out[links[index]["source"]] = index
+    order = np.zeros(nodes, np.int64)
+    done = 0
+    ready = 0
+    for node in range(nodes):  # rounding at the edge of the beam may leave a node that nothing enters
+        if not waiting[node]:
+            order[ready] = node
+            ready += 1
+    while done < ready:
+        index = first_out[order[done]]
+        done += 1
+        while index >= 0:
+            waiting[links[index]["target"]] -= 1
+            if not waiting[links[index]["target"]]:
+                order[ready] = links[index]["target"]
+                ready += 1
+            index = next_out[index]
+    return order[:ready]
 
 
 def search_graph(graph: DecodingGraph, outputs: NDArray, beam: float, max_active: int, lattice_beam: float) -> Lattice:
@@ -59,7 +99,7 @@ def search_graph(graph: DecodingGraph, outputs: NDArray, beam: float, max_active
     capacity = 2**12 + 4 * len(outputs) * min(max_active, len(graph.arcs))  # pages that stay untouched cost nothing
     while True:
         tokens = np.empty(capacity, _TOKEN)
-        links = np.empty(capacity, _LINK)
+        links = np.empty(capacity, LINK)
         bounds = np.zeros(2 * len(outputs) + 2, np.int64)
         newest = np.zeros(len(graph.states), np.int32)
         begin, end = _search(
@@ -269,25 +309,18 @@ def _best_path(links: NDArray, bounds: NDArray, final: NDArray, acoustic_scale: 
 
 
 @numba.njit(cache=True, nogil=True)
-def _posteriors(sources: NDArray, targets: NDArray, scores: NDArray, final: NDArray) -> NDArray:
-    """Run the forward-backward algorithm over the links, and return each link's posterior probability."""
-    # Epsilon links can chain in any order, so a node is visited only after all the links that enter it.
-    by_source = np.argsort(sources)
-    waiting = np.bincount(targets, minlength=len(final))
-    firsts = np.searchsorted(sources[by_source], np.arange(len(final) + 1))
+def _posteriors(links: NDArray, order: NDArray, scores: NDArray, final: NDArray) -> NDArray:
+    """Run the forward-backward algorithm over the links in this order, and return each one's posterior probability."""
     forward = np.full(len(final), -np.inf)
     backward = final.copy()
     forward[0] = 0.0
-    ready = list(np.flatnonzero(waiting == 0))
-    order = [0][:0]
-    while ready:
-        node = ready.pop()
-        for link in by_source[firsts[node] : firsts[node + 1]]:
-            order.append(link)
-            forward[targets[link]] = np.logaddexp(forward[targets[link]], forward[node] + scores[link])
-            waiting[targets[link]] -= 1
-            if not waiting[targets[link]]:
-                ready.append(targets[link])
-    for link in order[::-1]:
-        backward[sources[link]] = np.logaddexp(backward[sources[link]], scores[link] + backward[targets[link]])
-    return np.exp(forward[sources] + scores + backward[targets] - backward[0])
+    for index in order:
+        link = links[index]
+        forward[link["target"]] = np.logaddexp(forward[link["target"]], forward[link["source"]] + scores[index])
+    posteriors = np.empty(len(links))
+    for index in order[::-1]:
+        link = links[index]
+        backward[link["source"]] = np.logaddexp(backward[link["source"]], scores[index] + backward[link["target"]])
+    for index, link in enumerate(links):
+        posteriors[index] = np.exp(forward[link["source"]] + scores[index] + backward[link["target"]] - backward[0])
+    return posteriors

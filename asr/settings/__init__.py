@@ -12,7 +12,6 @@ from asr.errors import UserError, check_choice, check_range
 from asr.features import FrontEndSettings
 from asr.features.augment import AugmentSettings
 from asr.graphs.chain_lang import LangSettings
-from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
 from asr.models.encoders import EncoderSettings
 from asr.optim.schedules import Schedule
@@ -22,6 +21,7 @@ from asr.settings.key_names import suggesting_other_sections
 from asr.settings.keys import affects_training, flatten
 from asr.settings.schema import Field, checked
 from asr.settings.sections import SECTIONS, TOP_FIELDS, build_section, section_fields, section_values
+from asr.text.lm_settings import LmSettings
 from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
 from asr.training.settings import LogSettings, TrainSettings

@@ -22,7 +22,8 @@ MOST_SWEPT_VALUES = 10_000
 _OVERRIDE = re.compile(r"(?P<prefix>\+*|~)(?P<key>[^\s=~+]+)(=(?P<text>.*))?", re.DOTALL)
 # Hydra's grammar refuses brackets, '=' and accents without a second layer of quotes. These keys need none.
 _TEXT_KEYS = re.compile(
-    r"exp_dir|cache_dir|lang\.lexicon|lm\.(arpa|text)|corpus\.(root|train|dev|test|url|\w*sha256|\w+_column)"
+    r"exp_dir|cache_dir|lang\.lexicon|lm\.(arpa|corpus|text|rescore_arpa)"
+    r"|corpus\.(root|train|dev|test|url|\w*sha256|\w+_column)"
     r"|train\.init_from|optim\.groups\.\w+\.match|hydra\.(run|sweep)\.dir"
 )
 _QUOTED = re.compile(r"(['\"]).*\1", re.DOTALL)

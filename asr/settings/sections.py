@@ -10,7 +10,6 @@ from asr.features import FrontEndSettings
 from asr.features.augment import AugmentSettings
 from asr.features.fbank import FeatureSettings
 from asr.graphs.chain_lang import LangSettings
-from asr.graphs.hclg import LmSettings
 from asr.kernel_choice import KernelSettings
 from asr.models.encoders.base import EncoderSettings, check_encoder_settings
 from asr.optim import NaturalGradientSgd, Pipeline
@@ -18,6 +17,7 @@ from asr.optim.group_rules import rule_class
 from asr.parallel.settings import ParallelSettings
 from asr.search import DecodeSettings
 from asr.settings.schema import REQUIRED, Field, checked, fields_of, import_class
+from asr.text.lm_settings import LmSettings
 from asr.text.units import UnitSettings
 from asr.training.optimizer_setup import OptimizerSettings
 from asr.training.settings import LogSettings, TrainSettings

@@ -7,9 +7,10 @@ from typing import Any
 from asr.errors import UserError
 from asr.families import Lang
 from asr.inference.decoding import Decoder, Weights
-from asr.inference.sets import Sweep, decode_whole_set
+from asr.inference.sets import Sweep
 from asr.integrity import file_sha256
 from asr.progress import note, warn
+from asr.runs.lattices import decode_keeping_lattices
 from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.scoring import score
 from asr.stages import download, prepare
@@ -68,7 +69,7 @@ def lm_in_use(context: Context) -> dict[str, Any] | None:
     """Return the keys of the `lm` section that transcripts depend on, if decoding uses that section."""
     if not context.family.uses_lm():
         return None
-    return {key: value for key, value in asdict(context.settings.lm).items() if key != "max_ngrams"}
+    return context.settings.lm.record()
 
 
 def _checkpoint(context: Context) -> Path:
@@ -98,6 +99,7 @@ def _data(context: Context, name: str, lang: Lang) -> dict[str, Any]:
     weights = None if name == "dev" else context.folder.decoded("dev").chosen_weights()
     if weights:
         data["weights"] = list(weights)
+        data["first_pass_weights"] = context.folder.decoded("dev").first_pass().chosen_weights()
     return data
 
 
@@ -107,26 +109,35 @@ def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: d
     model.load_state_dict(context.folder.read_weights(_checkpoint(context), settings.averaged))
     note(f"decoding {name} with {UsedCheckpoint.of(context.folder, _checkpoint(context), settings.averaged)}")
     dataset = evaluation_set(context, name, lang)
-    sweep = decode_whole_set(decoder, model, dataset, settings.batch_seconds, context.device, name)
+    decoded = context.folder.decoded(name)
+    found = decode_keeping_lattices(
+        decoder, model, dataset, settings.batch_seconds, context.device, name, lambda key: [decoded.lattices]
+    )
     references = {utterance.id: utterance.text.split() for utterance in dataset.utterances}
     speakers = {utterance.id: utterance.speaker for utterance in dataset.utterances}
     if name == "dev":
-        chosen, ties = _choose_weights(context, references, sweep)
+        chosen, ties = _choose_weights(context, references, found.sweep)
         if ties:
             record = record | {"ties": ties}
+        chosen_first, _ = _choose_weights(context, references, found.first_pass, "before rescoring, ")
     else:
-        chosen = context.folder.decoded("dev").chosen_weights()
+        dev = context.folder.decoded("dev")
+        chosen = dev.chosen_weights()
+        chosen_first = dev.first_pass().chosen_weights()
     context.folder.discard_results()  # the earlier scores must not stand beside the new transcripts
-    context.folder.decoded(name).write(sweep, chosen, references, speakers, record)
+    first_pass = (found.first_pass, chosen_first) if found.first_pass else None
+    decoded.write(found.sweep, chosen, references, speakers, record, first_pass)
 
 
-def _choose_weights(context: Context, references: dict[str, list[str]], sweep: Sweep) -> tuple[Weights | None, int]:
+def _choose_weights(
+    context: Context, references: dict[str, list[str]], sweep: Sweep, when: str = ""
+) -> tuple[Weights | None, int]:
     """Return the weights with the fewest errors, and the number of other pairs that tie with them.
 
     A tie, common on a small dev set, goes to the most even weights.
     """
-    if len(sweep) == 1:
-        return next(iter(sweep)), 0
+    if len(sweep) <= 1:
+        return next(iter(sweep), None), 0
     settings = context.settings.decode
     errors = {
         weights: score(references, hypotheses, settings.choose_by == "cer", device=context.device).errors
@@ -138,9 +149,9 @@ def _choose_weights(context: Context, references: dict[str, list[str]], sweep: S
     lm_weight, penalty = chosen
     ties = list(errors.values()).count(errors[chosen]) - 1
     tie = f", the most even of {ties + 1} pairs that tie" if ties else ""
-    note(f"dev chooses the LM weight {lm_weight} and the insertion penalty {penalty}{tie}")
+    note(f"{when}dev chooses the LM weight {lm_weight} and the insertion penalty {penalty}{tie}")
     edges = min(settings.lm_weights), max(settings.lm_weights)
     fewest_inside = min((count for (weight, _), count in errors.items() if weight not in edges), default=0)
     if errors[chosen] < fewest_inside:
-        warn(f"the LM weight {lm_weight} is at the edge of the sweep: widen decode.lm_weights")
+        warn(f"{when}the LM weight {lm_weight} is at the edge of the sweep: widen decode.lm_weights")
     return chosen, ties

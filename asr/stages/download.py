@@ -1,4 +1,4 @@
-"""Stage 0: fetch, check and unpack the corpus, unless it is on disk."""
+"""Stage 0: fetch, check and unpack the corpus, and fetch the lexicon and language models, unless they are on disk."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,7 @@ from asr.integrity import FileState, file_digest, file_sha256
 from asr.progress import bar, note, warn
 from asr.runs.cache import Entry
 from asr.runs.cache_digests import file_states
+from asr.runs.named_files import is_address, named_file
 from asr.stages.archives import check_python_can_unpack, join, unpack
 from asr.stages.context import Context, once
 
@@ -91,9 +92,13 @@ def corpus_root(context: Context) -> Path:
 
 
 def run(context: Context) -> None:
-    """Download and unpack whatever the corpus needs that is not yet in the cache."""
+    """Download and unpack whatever the run needs that is not yet in the cache."""
+    addresses = {key: name for key, name in context.family.named_files().items() if is_address(name)}
+    for key, address in addresses.items():
+        note(f"{key} is {named_file(context.cache_dir, key, address)}")
     if context.settings.corpus.names_its_files:
-        note("there is nothing to download")
+        if not addresses:
+            note("there is nothing to download")
     elif root := _on_disk(context.settings.corpus):
         note(f"using {root}")
     else:

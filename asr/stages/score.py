@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from asr.progress import bar, result
-from asr.runs.scored import METRICS, describe_entry, score_decoded
+from asr.runs.scored import FIRST_PASS, METRICS, describe_entry, score_decoded
 from asr.stages import decode
 from asr.stages.context import Context
 
@@ -31,6 +31,10 @@ def run(context: Context) -> None:
         result(f"{settings.recipe} {name}{label}: {', '.join(error_rates)}")
     if weights:
         result(f"LM weight {weights[0]} and insertion penalty {weights[1]}, {_how_chosen(context)}")
+    if all(FIRST_PASS in results[name] for name in decode.DECODED_SETS):
+        metric = settings.decode.choose_by
+        rates = [f"{name} {describe_entry(results[name][FIRST_PASS], metric)}" for name in decode.DECODED_SETS]
+        result(f"before rescoring, with the graph's own LM, the {metric.upper()} is: {', '.join(rates)}")
     has_interval = any(results[name]["wer_interval"] for name in decode.DECODED_SETS)
     intervals = "95% intervals in brackets" if has_interval else "one utterance gives no interval"
     result(f"{intervals}; details in {folder.path}")

@@ -11,14 +11,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lfmmi_support import SENTENCES, WORDS, small_lang
+from ngram_support import listed
 
 from asr.errors import UserError
 from asr.graphs import hclg
 from asr.graphs.chain_lang import LangSettings
+from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.pronouncer import SILENCE
 from asr.search.lattice import search_graph
+from asr.text.arpa import read_arpa
 from asr.text.kneser_ney import estimate
-from asr.text.ngrams import NgramModel
 
 EXACT = 1000.0, 10**6, 1000.0
 
@@ -28,7 +30,7 @@ def system(tmp_path_factory):
     # "ZOO" has a phone that training has not seen, and "UM" begins as an optional silence does.
     lang = small_lang(WORDS | {"ZOO": ["z uw"], "UM": ["sil ah"], "!SIL": ["sil"]})
     lm, folder = estimate([each.split() for each in SENTENCES], 3, lang.pronouncer.words), tmp_path_factory.mktemp("é")
-    hclg.build(lang, LangSettings(), lm, folder)
+    hclg.build(ChainGraphLang(lang, LangSettings()), lm, folder)
     return lang, lm, folder, hclg.DecodingGraph.load(folder)
 
 
@@ -38,12 +40,13 @@ def random_outputs(seed, frames, lang):
 
 def sentence_costs(lang, lm, outputs, acoustic_scale, penalty):
     """The best cost of every sentence that fits the frames, with no graph."""
+    rows = listed(lm)
 
     def lm_cost(history, word):  # as in any back-off graph, the cheaper of the n-gram and the way round it
-        direct = -lm.orders[len(history)].get((*history, word), (-math.inf,))[0]
+        direct = -rows.get((*history, word), (-math.inf,))[0]
         options = [(direct, (*history, word)[-2:])]
         if history:
-            backoff = lm.orders[len(history) - 1].get(history, (0, 0))[1]
+            backoff = rows.get(history, (0, 0))[1]
             options += [(cost - backoff, after) for cost, after in lm_cost(history[1:], word)]
         return options
 
@@ -115,7 +118,7 @@ def test_no_frames_or_no_numbers_give_no_words(system, outputs):
 
 
 def test_back_off_weights_count_when_no_longer_ngram_is_left(system, tmp_path):
-    unigrams = {("<s>",): (-99, 0), ("</s>",): (-1, 0), ("ZOO",): (-1, 0), ("NICE",): (-1, 0)}
+    start = "\\data\\\nngram 1=4\nngram 2=1\n\\1-grams:\n-99 <s>\n-1 </s>\n-1 ZOO\n"
     phones = system[0].pronouncer.words["NICE"][0]
     outputs = (
         12 * np.eye(system[0].pdfs, dtype=np.float32)[[system[0].tree[x] for x in itertools.pairwise((0, *phones))]]
@@ -123,8 +126,9 @@ def test_back_off_weights_count_when_no_longer_ngram_is_left(system, tmp_path):
     costs = []
     for backoff in 0, -2:
         (folder := tmp_path / str(backoff)).mkdir()
-        lm = NgramModel([unigrams | {("NICE",): (-1, backoff)}, {("NICE", "ZOO"): (-1, 0)}])
-        hclg.build(system[0], LangSettings(), lm, folder)
+        (folder / "given").write_text(f"{start}-1 NICE {backoff}\n\\2-grams:\n-1 NICE ZOO\n\\end\\\n")
+        lm = read_arpa(folder / "given")
+        hclg.build(ChainGraphLang(system[0], LangSettings()), lm, folder)
         lattice = search_graph(hclg.DecodingGraph.load(folder), outputs, 60.0, 10**6, 0.0)
         costs.append(lattice.links["graph"].sum() + lattice.final.min())
     assert costs[1] - costs[0] == pytest.approx(2 * math.log(10), abs=0.01)
@@ -134,14 +138,14 @@ def test_words_that_cannot_be_said_stay_out(system, tmp_path):
     lang, _, _, graph = system
     assert graph.words[1:-3] == sorted([*WORDS, "UM"])
     with pytest.raises(UserError, match="no word of the language model has a pronunciation"):
-        hclg.build(lang, LangSettings(), estimate([["nice"]], 2), tmp_path)
+        hclg.build(ChainGraphLang(lang, LangSettings()), estimate([["nice"]], 2), tmp_path)
 
 
 def test_an_arc_back_to_the_start_is_told_from_a_zeroed_one(tmp_path):
     # With a unigram and one probability of silence, the end of a word leads to the graph's first state.
     settings = LangSettings(context="monophone", silence_at_edges=0.5, silence_between=0.5)
     lang = small_lang(context="monophone")
-    hclg.build(lang, settings, estimate(map(str.split, SENTENCES), 1, lang.pronouncer.words), tmp_path)
+    hclg.build(ChainGraphLang(lang, settings), estimate(map(str.split, SENTENCES), 1, lang.pronouncer.words), tmp_path)
     arcs = hclg.DecodingGraph.load(tmp_path).arcs.copy()
     assert any(arc == (0, 0, 0, 0) for arc in arcs.tolist()) and arcs["input"][-1]
     path = tmp_path / "HCLG.fst"

@@ -12,6 +12,7 @@ from lfmmi_support import SENTENCES, WORDS
 from asr.families.chain_lang import read_lang, write_lang
 from asr.graphs import hclg
 from asr.graphs.chain_lang import ChainLang, LangSettings
+from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.search.lattice import search_graph
 from asr.text.kneser_ney import estimate
@@ -50,7 +51,7 @@ def test_the_graph_gives_any_phones_the_cost_of_their_best_reading(tmp_path, col
     write_lang(lang_of(entries, SENTENCES), tmp_path)
     lang = read_lang(tmp_path)
     lm = estimate(map(str.split, SENTENCES), 1)
-    hclg.build(lang, SETTINGS, lm, tmp_path)
+    hclg.build(ChainGraphLang(lang, SETTINGS), lm, tmp_path)
     graph = hclg.DecodingGraph.load(tmp_path)
     for _ in range(60):
         said = [[*phones, *["<sil>"] * draw.randint(0, 1)] for _, phones, _ in draw.choices(entries, k=3)]

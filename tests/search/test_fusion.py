@@ -12,8 +12,10 @@ from asr.models.lstm import LstmTransducer
 from asr.models.transducer import TdnnfTransducer
 from asr.search import beam_search
 from asr.search.fusion import Fusion
+from asr.search.lookahead import Lookahead
 from asr.search.token_times import align_tokens
 from asr.text.kneser_ney import estimate
+from asr.text.trie import ROOT, next_history
 from asr.text.units import Units, UnitSettings
 
 TEXTS = ["a ab", "ab a a", "b ba ab", "a a b"]
@@ -59,6 +61,25 @@ def test_the_tokens_gains_add_up_to_the_sentences_score(kind, draws, order, with
     for token in tokens:
         total, context = total + fusion.gains(context)[token], fusion.after(context, token)
     assert total + fusion.ending(context) == pytest.approx(sentence_score(lm, units.decode(tokens), 0.7, 0.4))
+
+
+@given(st.integers(1, 4), st.lists(st.sampled_from(["a", "b", "ab", "ba"]), max_size=3), st.text("ab", max_size=2))
+def test_an_unfinished_word_is_as_likely_as_all_the_words_that_it_may_become(order, history, beginning):
+    lm, endings = language_model(order, True), ["", "a", "b", "ab", "c"]
+    node = ROOT
+    for word in "<s>", *history:
+        node = next_history(lm.trie, node, lm.numbers[word])
+    chances = {word: 10 ** lm.log10(["<s>", *history], word) for word in lm.vocabulary}
+    expected = [sum(p for word, p in chances.items() if word.startswith(beginning + each)) for each in endings]
+    assert Lookahead(lm, endings, 8).probabilities(node, beginning).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_new_words_are_as_likely_as_the_rarest_words_together_if_they_are_expected():
+    lm, units = estimate([["a", "a", "b", "ab", "a"], ["a", "ba"], ["a"]], 1, ["<unk>"]), UNITS["word"]
+    [token] = units.encode("bb")
+    fusion = Fusion(lm, units, 1.0, 0.0, expects_new_words=True)
+    seen_once = sum(10 ** lm.log10([], word) for word in ("b", "ab", "ba"))
+    assert math.exp(fusion.gains(fusion.start)[token]) == pytest.approx(seen_once / 3**3, rel=1e-5)
 
 
 @pytest.mark.parametrize(

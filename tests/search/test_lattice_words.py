@@ -8,6 +8,7 @@ from lfmmi_support import SENTENCES, WORDS, small_lang
 
 from asr.graphs import hclg
 from asr.graphs.chain_lang import LangSettings
+from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.pronouncer import SILENCE
 from asr.inference.chain_decoder import ChainDecoder
 from asr.inference.chain_words import ChainWordTimer
@@ -21,7 +22,9 @@ SUBSAMPLING = 3  # the loudness frames in each of the 30 ms frames that `timed_w
 @pytest.fixture(scope="module")
 def system(tmp_path_factory):
     lang, folder = small_lang(WORDS | {"UM": ["sil ah"]}), tmp_path_factory.mktemp("graph")
-    hclg.build(lang, LangSettings(), estimate(map(str.split, SENTENCES), 3, lang.pronouncer.words), folder)
+    hclg.build(
+        ChainGraphLang(lang, LangSettings()), estimate(map(str.split, SENTENCES), 3, lang.pronouncer.words), folder
+    )
     return lang, hclg.DecodingGraph.load(folder)
 
 

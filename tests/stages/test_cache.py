@@ -196,7 +196,10 @@ def test_training_from_audio_refuses_an_edited_recording(asr_command, filled, tm
 
 @pytest.mark.parametrize(
     ("key", "builder", "content"),
-    [("lang.lexicon", chain_lang, "ONE W AH N\nTWO T UW\nGO G OW\n"), ("lm.text", chain_graph, "1 GO TWO\n")],
+    [
+        ("lang.lexicon", chain_lang, "ONE W AH N\nTWO T UW\nGO G OW\n"),
+        ("lm.text", chain_graph.CachedGraph, "1 GO TWO\n"),
+    ],
 )
 @pytest.mark.slow
 def test_nothing_is_cached_from_a_text_that_changes_as_it_is_read(run, cache, monkeypatch, key, builder, content):

@@ -1,0 +1,57 @@
+"""Reads plain text for a language model, and brings it into the form of the transcripts."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from asr.errors import UserError
+from asr.files import all_lines
+from asr.text.normalise import Normaliser
+
+_MOST_BYTES = 2**30  # about 190 million English words, whose 4-gram takes about 20 GB to estimate
+_LINES_LOOKED_AT = 1000
+_FEWEST_LINES_WITH_IDS = 3
+_FITTING_SHARE = 0.98
+
+
+def read_sentences(path: Path) -> list[str]:
+    """Return the lines of a text that are not blank. A file that is empty, or of another kind, is refused."""
+    cure = "Take a part of it, or estimate the model with KenLM or SRILM and name the ARPA file in lm.arpa."
+    lines = [line for line in all_lines(path, _MOST_BYTES, cure) if line.strip()]
+    if not lines:
+        raise UserError(f"lm.corpus: {path} has no words. Give plain text, with a sentence on each line.")
+    first_words = [line.split(maxsplit=1)[0] for line in lines[:_LINES_LOOKED_AT]]
+    if "\\data\\" in first_words:
+        raise UserError(f"lm.corpus: {path} is an ARPA file, and not plain text. Name it in lm.arpa.")
+    ids = {word for word in first_words if any(map(str.isdigit, word))}
+    if len(ids) == len(first_words) >= _FEWEST_LINES_WITH_IDS:
+        raise UserError(
+            f"lm.corpus: the lines of {path} start with ids, such as {first_words[0]}. "
+            "Remove them, as `cut -d' ' -f2-` does, or name the file in lm.text."
+        )
+    return lines
+
+
+def normaliser_like(transcripts: Iterable[str]) -> Callable[[str], str]:
+    """Return a function that gives text the case and the punctuation of transcripts that came ready-made.
+
+    A word that the transcripts have stays as it is. If no usual rules fit them, so does every other word.
+    """
+    counts = Counter(word for text in transcripts for word in text.split())
+
+    def fits(rules: Normaliser) -> bool:
+        return sum(count for word, count in counts.items() if rules(word) == word) >= _FITTING_SHARE * counts.total()
+
+    def candidates() -> Iterator[Normaliser]:
+        for punctuation, case in itertools.product(("remove", "keep"), ("upper", "lower", "keep")):
+            yield Normaliser(case=case, punctuation=punctuation)
+
+    rules: Callable[[str], str] = next(filter(fits, candidates()), str)
+
+    @cache
+    def normalise_word(word: str) -> str:
+        return word if word in counts else rules(word)
+
+    return lambda text: " ".join(map(normalise_word, text.split()))
