@@ -105,7 +105,9 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
     def dataset(
         self, lang: ChainLang, utterances: Sequence[Utterance], read: Callable[[int], Tensor], training: bool
     ) -> SpeechDataset:
-        return SpeechDataset(utterances, read, _no_tokens, None, lang.numerators)
+        # The phone n-gram has seen every training transcript, but not every one of dev.
+        numerators = lang.numerators if training else lang.numerators_with_leak(self.loss.leak)
+        return SpeechDataset(utterances, read, _no_tokens, None, numerators)
 
     def validation_losses(
         self, lang: ChainLang, model: ChainModel, batch: Batch, decoded: DecodedBatch

@@ -12,6 +12,7 @@ from asr.errors import UserError, some, suggestion
 from asr.families.base import PreparedCorpus
 from asr.files import check_format, write_text
 from asr.graphs.chain_lang import ChainLang
+from asr.graphs.guessing import with_guessing
 from asr.graphs.pronouncer import NOISE, Pronouncer
 from asr.graphs.tree import UNSEEN
 from asr.integrity import stamps_of
@@ -26,6 +27,7 @@ from asr.text.tags import cut_at_tags
 
 VERSION = 1
 _BUILT_IN_LEXICONS = ("auto", "letters", "words")
+_GUESSED_WORDS = "guessed_words.txt"
 _USUAL_FRAMES = [0.01, 3]  # Kaldi's frame shift and subsampling, which the cache key leaves out
 
 
@@ -70,7 +72,10 @@ def training_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, 
 
 
 def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
-    inputs = {"version": VERSION, "chain": asdict(settings.lang) | training_data(settings, corpus)}
+    keys = asdict(settings.lang)
+    if not _may_guess(settings, corpus):
+        del keys["g2p"]  # so that entries from before this key are still found
+    inputs = {"version": VERSION, "chain": keys | training_data(settings, corpus)}
     frames = [settings.features.frame_shift, settings.model.subsampling]
     if settings.lang.lexicon == "words" and frames != _USUAL_FRAMES:  # only that lexicon depends on the frame rate
         inputs["frames"] = frames
@@ -88,7 +93,12 @@ def make_lang(settings: ModelSettings, corpus: PreparedCorpus) -> None:
 
 def write_lang(lang: ChainLang, folder: Path) -> None:
     """Save a lang with the oldest format that can hold it. A stored lang can then be written again byte for byte."""
-    lang.save(folder, {"format": current_format("chain lang") if lang.pronouncer.weights else 1})
+    version = 1
+    if lang.pronouncer.weights:
+        version = 2
+    if lang.pronouncer.g2p:
+        version = 3
+    lang.save(folder, {"format": version})
 
 
 def read_lang(folder: Path) -> ChainLang:
@@ -107,7 +117,10 @@ def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dic
     with bar("lang", 2, "step") as progress:
         pronouncer, clashing = _pronouncer(settings, corpus, texts)
         sentences = [pronouncer.split(text) for text in texts]
-        warnings = _check_pronunciations(pronouncer, sentences, folder)
+        verdict = ""
+        if _may_guess(settings, corpus):
+            pronouncer, verdict = with_guessing(pronouncer)
+        warnings = _check_pronunciations(pronouncer, sentences, verdict, folder)
         progress.update()
         lang = ChainLang.fit(pronouncer, sentences, settings.lang)
         write_lang(lang, folder)
@@ -124,6 +137,15 @@ def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dic
     )
     if pronouncer.weights:
         summary += f"; {len(pronouncer.weights)} words have probabilities from the lexicon"
+    if pronouncer.g2p:
+        guessed = _list_guesses(pronouncer, sentences, folder).total()
+        total = sum(map(len, sentences))
+        summary += f"\n{guessed} of the {total} training words have a guessed pronunciation; {verdict}"
+        if guessed > total / 2:
+            warnings.append(
+                "most pronunciations are guesses. Check that the lexicon suits the transcripts' language and spelling; "
+                f"see {_GUESSED_WORDS}"
+            )
     if clashing:
         listing = list_words(folder / "clashing_words.txt", Counter(dict.fromkeys(clashing, 0)))
         fate = "add their pronunciations to it" if _has_first_rules(corpus) else "are left out"
@@ -153,13 +175,35 @@ def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str
     return Pronouncer.of_lexicon(lexicon, settings.lang.split_words), clashing
 
 
+def _may_guess(settings: ModelSettings, corpus: PreparedCorpus) -> bool:
+    """Return whether there is a lexicon file, and the words that it lacks are to be guessed."""
+    choice = settings.lang.lexicon
+    has_file = corpus.lexicon is not None if choice == "auto" else choice not in _BUILT_IN_LEXICONS
+    return settings.lang.g2p and has_file and not settings.lang.split_words
+
+
+def _list_guesses(pronouncer: Pronouncer, sentences: list[list[str]], folder: Path) -> Counter[str]:
+    """Count the training words whose pronunciation is guessed, and write them as a lexicon, the most frequent first."""
+    outside = (word for sentence in sentences for word in sentence if word not in pronouncer.words)
+    counts = Counter(filter(pronouncer.variants, outside))
+    guesses = {
+        word: [[pronouncer.phones[phone] for phone in variant] for variant in pronouncer.variants(word)]
+        for word, _ in counts.most_common()
+    }
+    Lexicon(guesses).write(folder / _GUESSED_WORDS)
+    return counts
+
+
 def _has_first_rules(corpus: PreparedCorpus) -> bool:
     """Return whether the lang must be made as under `corpus.text_rules=1`, which a run may have begun with."""
     return "text_rules" not in corpus.normalisation
 
 
-def _check_pronunciations(pronouncer: Pronouncer, sentences: list[list[str]], folder: Path) -> list[str]:
-    """Return a warning if some training words have no pronunciation. Raises `UserError` if most have none."""
+def _check_pronunciations(pronouncer: Pronouncer, sentences: list[list[str]], verdict: str, folder: Path) -> list[str]:
+    """Return a warning if some training words have no pronunciation. Raises `UserError` if most have none.
+
+    `verdict` says why the pronouncer does not guess, if that was tried.
+    """
     counts = Counter(word for sentence in sentences for word in sentence)
     missing = Counter({word: count for word, count in counts.items() if not pronouncer.variants(word)})
     if not missing:
@@ -171,4 +215,7 @@ def _check_pronunciations(pronouncer: Pronouncer, sentences: list[list[str]], fo
             f"{fault}: {listing} in {folder}. Match the lexicon's case and spelling to the transcripts, "
             "or set lang.lexicon=letters, or for text without spaces lang.split_words=true."
         )
-    return [f"{fault}, and are trained as noise: {listing}"]
+    warnings = [f"{fault}, and are trained as noise: {listing}"]
+    if verdict and not pronouncer.g2p:
+        warnings.append(f"{verdict}, so add to the lexicon the words of missing_words.txt")
+    return warnings

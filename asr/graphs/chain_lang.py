@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,12 +17,16 @@ from numpy.typing import NDArray
 from asr.errors import UserError, check_choice, check_fields, check_range
 from asr.files import atomic, read_json, write_text
 from asr.graphs import phone_lm, training_graphs
+from asr.graphs.jumps import Jumps
 from asr.graphs.pronouncer import Pronouncer
 from asr.graphs.tree import tie_by_count
 from asr.integrity import DamagedFile
 from asr.ops.lfmmi import Graph
+from asr.text.g2p import G2p
 from asr.text.lexicon_file import Weights
 from asr.text.symbols import write_symbols
+
+_G2P_PREFIX = "g2p_"  # of the G2P model's arrays in graphs.npz
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class LangSettings:
             frequent words phones of their own, or "auto" for the corpus's lexicon if it has one and letters otherwise.
         split_words: Whether a word that the lexicon lacks is cut into the longest words that it has. This is for
             scripts that are written without spaces.
+        g2p: Whether a word that a lexicon file lacks gets a pronunciation from a grapheme-to-phoneme model, which is
+            learnt from that lexicon. If false, such a word is trained as noise and cannot be recognised.
         context: With "biphone", a phone's most frequent left contexts get pdfs of their own. With "monophone", none do.
         max_pdfs: No further biphone gets pdfs of its own once there are this many. Every phone has two pdfs even
             beyond this limit.
@@ -53,6 +59,7 @@ class LangSettings:
     extra_histories: int = 2000
     silence_at_edges: float = 0.8
     silence_between: float = 0.2
+    g2p: bool = True
 
     def __post_init__(self) -> None:
         check_choice("context", self.context, "monophone", "biphone")
@@ -97,17 +104,27 @@ class ChainLang:
     def numerators(self) -> training_graphs.Numerators:
         return training_graphs.Numerators(self.pronouncer, self.denominator, self.begun)
 
+    def numerators_with_leak(self, leak: float) -> training_graphs.Numerators:
+        """Return numerators that also have paths for phone sequences which the training text lacks."""
+        jumps = Jumps(self.denominator, self.begun, self.tree, leak) if leak else None
+        return training_graphs.Numerators(self.pronouncer, self.denominator, self.begun, jumps)
+
     @cached_property
     def fingerprint(self) -> str:
         """This is a hash of the pronunciations and the tree, which are all that a decoding graph depends on here."""
-        return hashlib.sha256(json.dumps(_stored(self.pronouncer)).encode() + self.tree.tobytes()).hexdigest()[:16]
+        g2p = self.pronouncer.g2p
+        pronunciations = json.dumps(_stored(self.pronouncer)) + (g2p.fingerprint if g2p else "")
+        return hashlib.sha256(pronunciations.encode() + self.tree.tobytes()).hexdigest()[:16]
 
     def save(self, folder: Path, header: Mapping[str, object] | None = None) -> None:
         """Write the lang into `folder`. The entries of `header`, such as a format version, come first in lang.json."""
         record = dict(header or {}) | _stored(self.pronouncer)
         write_text(folder / "lang.json", json.dumps(record, ensure_ascii=False))
+        arrays = {"tree": self.tree, "begun": self.begun, **self.denominator.arrays()}
+        if self.pronouncer.g2p:
+            arrays |= {_G2P_PREFIX + name: array for name, array in self.pronouncer.g2p.arrays().items()}
         with atomic(folder / "graphs.npz") as scratch, scratch.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, tree=self.tree, begun=self.begun, **self.denominator.arrays())
+            np.savez_compressed(file, allow_pickle=False, **arrays)
         # These two files are for people and other tools, and are never read back.
         self.pronouncer.lexicon().write(folder / "lexicon.txt")
         write_symbols(folder / "phones.txt", self.pronouncer.phones)
@@ -129,6 +146,10 @@ class ChainLang:
             arrays = dict(np.load(file))
             tree = arrays.pop("tree")
             begun = arrays.pop("begun")
+            of_g2p = [name for name in arrays if name.startswith(_G2P_PREFIX)]
+            if of_g2p:
+                g2p = G2p(**{name.removeprefix(_G2P_PREFIX): arrays.pop(name) for name in of_g2p})
+                pronouncer = replace(pronouncer, g2p=g2p)
             denominator = Graph(**arrays)
         if len(tree) != len(pronouncer.phones):
             raise DamagedFile(path, "does not fit lang.json beside it, so one of them is damaged")
@@ -150,6 +171,7 @@ def _reading(path: Path) -> Iterator[Path]:
 
 def _stored(pronouncer: Pronouncer) -> dict[str, object]:
     stored = {field.name: getattr(pronouncer, field.name) for field in fields(pronouncer)}
+    del stored["g2p"]  # its arrays are stored with the graphs
     if not pronouncer.weights:
         del stored["weights"]  # so that such a lang has the fingerprint and the bytes of one in the first format
     return stored

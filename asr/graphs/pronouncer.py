@@ -1,4 +1,4 @@
-"""Turns transcripts into phones, by a lexicon or by spelling."""
+"""Turns transcripts into phones, by a lexicon, by guessing or by spelling."""
 
 import re
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from asr.text.g2p import G2p
 from asr.text.lexicon import Lexicon
 from asr.text.lexicon_file import NO_WEIGHTS, Weights
 from asr.text.ngrams import END, START
@@ -34,6 +35,7 @@ class Pronouncer:
     spells: bool  # the phones are letters, so any word that is made of them has a pronunciation
     splits: bool  # an unknown word is cut into the longest known ones
     weights: dict[str, list[Weights]] = field(default_factory=dict)  # in the order of `words`, for those that have any
+    g2p: G2p | None = None  # guesses the pronunciation of a word that is not among `words`
 
     @classmethod
     def of_lexicon(cls, lexicon: Lexicon, splits: bool = False, spells: bool = False) -> "Pronouncer":
@@ -100,12 +102,30 @@ class Pronouncer:
     def _longest(self) -> int:
         return max(map(len, self.words), default=1)
 
+    @cached_property
+    def _guesses(self) -> dict[str, Phones]:
+        return {}
+
+    def spoken_words(self) -> dict[str, list[Phones]]:
+        """Return the words whose spelling stands for sounds, which leaves out tags, silence and noise."""
+        return {
+            word: variants
+            for word, variants in self.words.items()
+            if not _HOLDS_A_TAG.search(word) and min(map(min, variants)) > NOISE
+        }
+
     def variants(self, word: str) -> list[Phones]:
         """Return the pronunciations of a word. The list is empty if it has none."""
-        if word in self.words or not self.spells:
-            return self.words.get(word, [])
-        letters = tuple(self._ids.get(letter, NO_PHONE) for letter in _letters(word))
-        return [] if NO_PHONE in letters else [letters]
+        if word in self.words:
+            return self.words[word]
+        if self.spells:
+            letters = tuple(self._ids.get(letter, NO_PHONE) for letter in _letters(word))
+            return [] if NO_PHONE in letters else [letters]
+        if self.g2p is None or _HOLDS_A_TAG.search(word):
+            return []
+        if word not in self._guesses:
+            self._guesses[word] = self.g2p.guess(word)
+        return [self._guesses[word]] if self._guesses[word] else []
 
     def weighted_variants(self, word: str) -> dict[Phones, Weights]:
         """Return the pronunciations of a word, each with its weights."""

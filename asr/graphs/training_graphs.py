@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from asr.graphs.jumps import Jumps
 from asr.graphs.phone_lm import Counts
 from asr.graphs.pronouncer import NO_PHONE, SILENCE, Phones, Pronouncer
 from asr.graphs.tree import UNSEEN
@@ -80,9 +81,16 @@ class Numerators:
 
     A numerator holds the denominator's paths that spell the transcript, each once and with the same weight. So the
     numerator's sum never exceeds the denominator's.
+
+    Args:
+        pronouncer: The pronunciations.
+        graph: The denominator.
+        begun: For each of its arcs, the phone that the arc begins.
+        jumps: The ways to go on with a phone for which a state has no arc. Without them, such a path ends.
     """
 
-    def __init__(self, pronouncer: Pronouncer, graph: Graph, begun: NDArray) -> None:
+    def __init__(self, pronouncer: Pronouncer, graph: Graph, begun: NDArray, jumps: Jumps | None = None) -> None:
+        self._jumps = jumps
         self._pronouncer = pronouncer
         self._arcs: list[dict[int, tuple[int, int, float]]] = [{} for _ in range(graph.states)]
         columns = (column.tolist() for column in (graph.source, begun, graph.target, graph.pdf, graph.weight))
@@ -112,8 +120,13 @@ class Numerators:
             for member in members:
                 for phone, node in nodes[member]:
                     reached[phone].add(node)
-            for phone in sorted(reached.keys() & allowed.keys()):
-                target, pdf, weight = allowed[phone]
+            for phone in sorted(reached):
+                arc = allowed.get(phone)
+                if arc is None and self._jumps:
+                    arc = self._jumps.arc(denominator_state, phone)
+                if arc is None:
+                    continue
+                target, pdf, weight = arc
                 state = frozenset(reached[phone]), target
                 if state not in numbers:
                     numbers[state] = len(states)

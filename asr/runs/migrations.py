@@ -31,6 +31,7 @@ ADDED_KEYS: dict[str, Record] = {
         "consistency_weight": 0.0,
         "consistency_ramp": 0.1,
     },
+    "lang": {"g2p": False},
     "lm": {"max_ngrams": None},
     "asr.local.custom.Custom": {
         "language": None,
@@ -67,7 +68,7 @@ UPGRADES: dict[str, list[Callable[[Record], Record]]] = {
     "info": [],
     "results": [],
     "checkpoint": [],
-    "chain lang": [lambda record: record | {"weights": {}}],
+    "chain lang": [lambda record: record | {"weights": {}}, lambda record: record],  # 3 may have a G2P in graphs.npz
     "lengths": [],
     "language model": [],
     "data report": [],

@@ -23,6 +23,12 @@ _FRACTION = re.compile(r"[-+]?(\d*[.,]\d+([eE][-+]?\d+)?|\d+[eE]-\d+)", re.ASCII
 _STARTS_A_NUMBER = re.compile(r"\s[-+.,\d]")
 _CSV_ROW = re.compile(r'"\S+"[\s,;]+".*"$|\S+[,;]\d+[.,]\d+[,;]')
 _COMMENT = re.compile(r"\s#\s.*")
+# A spreadsheet's first row, such as "Word, Probability, Phones".
+_TITLES = re.compile(
+    r'"?(word|orthography|spelling|grapheme|token|entry)s?\b.*'
+    r'\b(phone|phoneme|pron|pronunciation|transcription|ipa|arpabet|x-?sampa)s?"?',
+    re.IGNORECASE,
+)
 _VARIANT_NUMBER = re.compile(r"(?<=.)\(\d+\)$")
 
 
@@ -73,6 +79,9 @@ class _Line(NamedTuple):
 def read_entries(path: Path) -> Iterator[tuple[str, list[str], Weights]]:
     """Yield the word, the phones and the weights of each line."""
     texts = all_lines(path, MAX_BYTES, "Leave out the words that neither the transcripts nor the language model have.")
+    first = next(_lines(texts), None)
+    if first and _TITLES.fullmatch(first.text):
+        texts[first.number - 1] = ""
     with_numbers = _lines(filter(_STARTS_A_NUMBER.search, texts))  # which spares a plain lexicon a second parse
     example = next((line for line in with_numbers if line.surely_has_probability), None)
     are_all_ones = all(line.numbers[:1] == ["1"] and len(line.fields) > 1 for line in _lines(texts))
