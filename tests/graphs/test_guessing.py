@@ -6,7 +6,7 @@ import re
 
 import pytest
 from own_data import command, write_folder
-from support import SHARED
+from support import shared
 
 from asr.families.chain_lang import read_lang
 from asr.graphs.guessing import held_out_accuracy, with_guessing
@@ -14,7 +14,6 @@ from asr.graphs.pronouncer import Pronouncer
 from asr.text.g2p import G2p
 from asr.text.lexicon import Lexicon
 
-CMUDICT = SHARED / "data/english/lexicon.txt.gz"
 
 
 def by_rule(word):
@@ -73,10 +72,10 @@ def test_a_small_lexicon_or_one_that_spelling_does_not_predict_gives_no_guesses(
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not CMUDICT.exists(), reason="needs the CMU dictionary in ../shared")
 def test_the_cmu_dictionary_is_guessed_about_as_well_as_published():
     # Bisani and Ney (2008) have 24.5% and 5.9%, on another split of an older edition.
-    accuracy = held_out_accuracy(Pronouncer.of_lexicon(Lexicon.read(CMUDICT)).spoken_words())
+    lexicon = Lexicon.read(shared("data/english/lexicon.txt.gz"))
+    accuracy = held_out_accuracy(Pronouncer.of_lexicon(lexicon).spoken_words())
     assert 0.2 < accuracy.wrong_words < 0.27 and accuracy.phone_errors < 0.07
 
 

@@ -25,6 +25,12 @@ def entries(lexicon):
     return [(word, " ".join(phones), weights) for word, phones, weights in lexicon.entries()]
 
 
+@pytest.mark.parametrize("titles", ["word phones", "Word\tProbability\tPronunciation", '"Spelling";"IPA"'])
+def test_a_row_of_titles_is_no_entry(read, titles):
+    clean = "word\t1\tw er d\nphone\t1\tf ow n\n"
+    assert read(f"\n{titles}\n{clean}") == read(clean) and list(read(clean).pronunciations) == ["word", "phone"]
+
+
 def test_comments_and_variant_numbers_are_dropped(read):
     lexicon = read(";;; a comment\nA AH # the article\nA(2)\tEY\n# HH AE SH\nB B IY\t# a letter\n")
     assert lexicon == Lexicon({"A": [["AH"], ["EY"]], "#": [["HH", "AE", "SH"]], "B": [["B", "IY"]]})
