@@ -72,12 +72,12 @@ def has_bf16_instructions(device: torch.device) -> bool:
 
 
 def padded_length(length: int, device: torch.device) -> int:
-    """Round a length up on a GPU, where cuDNN and cuFFT make a plan for each new shape. On a CPU, return it as it is.
+    """Round a length up on a GPU, where cuDNN and cuFFT make a plan for each new shape. A CPU's is left as it is."""
+    return rounded_length(length) if device.type == "cuda" else length
 
-    The result is a multiple of 16, and from 256 on it exceeds the length by at most a sixteenth.
-    """
-    if device.type != "cuda":
-        return length
+
+def rounded_length(length: int) -> int:
+    """Round a length up to a multiple of 16. From 256 on, the result exceeds the length by at most a sixteenth."""
     power_of_two_below = 1 << max(0, length.bit_length() - 1)
     step = max(_SMALLEST_PADDING_STEP, power_of_two_below // _LENGTHS_PER_DOUBLING)
     return length + -length % step

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from asr.criteria import Criterion, Loss
 from asr.data.batch import Batch, Padded
-from asr.devices import padded_length
+from asr.devices import rounded_length
 from asr.features.front_end import TrainingFrontEnd
 from asr.ops.transfer import sent_together, tensors_in
 from asr.parallel.model import ParallelModel
@@ -77,7 +77,9 @@ class GradientAccumulator:
 
     def __post_init__(self) -> None:
         self.latest_ids: list[str] = []  # for the message if memory runs out
-        self._rounds_padding = _gains_from_rounded_padding(self.parallel.whole_copy)
+        # cuDNN makes a plan for each new shape. So does a CPU in bf16, where the kept plans come to gigabytes.
+        plans_each_shape = self.device.type == "cuda" or self.precision == BF16
+        self._rounds_padding = plans_each_shape and _gains_from_rounded_padding(self.parallel.whole_copy)
 
     def accumulate(self, micro_batches: Iterable[Batch], step: int) -> Accumulated:
         """Add each micro-batch's gradients to those of the parameters. The last one's exchange them between ranks."""
@@ -178,9 +180,9 @@ def _gains_from_rounded_padding(model: nn.Module) -> bool:
 
 
 def _with_rounded_padding(features: Padded) -> Padded:
-    """Add padding on a GPU, so that cuDNN plans its convolutions for few shapes. The lengths stay as they are."""
+    """Add padding, so that the batches of a run have few different shapes. The lengths stay as they are."""
     frames = features.values.shape[1]
-    extra = padded_length(frames, features.values.device) - frames
+    extra = rounded_length(frames) - frames
     return Padded(F.pad(features.values, (0, 0, 0, extra)), features.lengths) if extra else features
 
 
