@@ -73,8 +73,11 @@ def training_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, 
 
 def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
     keys = asdict(settings.lang)
+    # These keys are left out where they do nothing, so that entries from before them are still found.
     if not _may_guess(settings, corpus):
-        del keys["g2p"]  # so that entries from before this key are still found
+        del keys["g2p"]
+    if not settings.lang.drop_stress:
+        del keys["drop_stress"]
     inputs = {"version": VERSION, "chain": keys | training_data(settings, corpus)}
     frames = [settings.features.frame_shift, settings.model.subsampling]
     if settings.lang.lexicon == "words" and frames != _USUAL_FRAMES:  # only that lexicon depends on the frame rate
@@ -172,6 +175,8 @@ def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str
             texts = [stretch for text in texts for stretch in cut_at_tags(text)]
         return Pronouncer.of_letters(texts, settings.lang.split_words), []
     lexicon, clashing = respell(Lexicon.read(path), corpus.normalise, merge_all=_has_first_rules(corpus))
+    if settings.lang.drop_stress:
+        lexicon = lexicon.without_stress()
     return Pronouncer.of_lexicon(lexicon, settings.lang.split_words), clashing
 
 

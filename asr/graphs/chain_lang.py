@@ -40,6 +40,7 @@ class LangSettings:
             scripts that are written without spaces.
         g2p: Whether a word that a lexicon file lacks gets a pronunciation from a grapheme-to-phoneme model, which is
             learnt from that lexicon. If false, such a word is trained as noise and cannot be recognised.
+        drop_stress: Whether a 0, 1 or 2 at the end of a lexicon's phone is dropped, as in the CMU dictionary's AH0.
         context: With "biphone", a phone's most frequent left contexts get pdfs of their own. With "monophone", none do.
         max_pdfs: No further biphone gets pdfs of its own once there are this many. Every phone has two pdfs even
             beyond this limit.
@@ -60,6 +61,7 @@ class LangSettings:
     silence_at_edges: float = 0.8
     silence_between: float = 0.2
     g2p: bool = True
+    drop_stress: bool = False
 
     def __post_init__(self) -> None:
         check_choice("context", self.context, "monophone", "biphone")

@@ -31,7 +31,7 @@ ADDED_KEYS: dict[str, Record] = {
         "consistency_weight": 0.0,
         "consistency_ramp": 0.1,
     },
-    "lang": {"g2p": False},
+    "lang": {"g2p": False, "drop_stress": False},
     "lm": {"max_ngrams": None},
     "asr.local.custom.Custom": {
         "language": None,

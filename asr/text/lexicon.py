@@ -1,5 +1,6 @@
 """The pronunciations of words, with their probabilities."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,8 @@ from asr.text.lexicon_file import NO_WEIGHTS, Weights, read_entries
 
 MAX_PRONUNCIATIONS = 1000  # of one word; counting the phone n-gram takes time by their square
 MAX_PHONES = 20_000  # the context tree has a cell for each pair of phones
+
+_STRESS_MARK = re.compile(r"(?<=[^\W\d])[012]$")
 
 Entry = tuple[str, list[str], Weights]
 
@@ -76,6 +79,13 @@ class Lexicon:
         for word, variants in self.pronunciations.items():
             for phones in variants:
                 yield word, phones, self.weights_of(word, phones)
+
+    def without_stress(self) -> "Lexicon":
+        """Return the lexicon with AH for each of AH0, AH1 and AH2, and likewise for other phones."""
+        plain = {phone: _STRESS_MARK.sub("", phone) for phone in self.phone_ids}
+        return Lexicon.of_entries(
+            (word, [plain[phone] for phone in phones], weights) for word, phones, weights in self.entries()
+        )
 
     def weights_of(self, word: str, phones: list[str]) -> Weights:
         return self.weights.get((word, tuple(phones)), NO_WEIGHTS)

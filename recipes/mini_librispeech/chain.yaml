@@ -1,6 +1,6 @@
 # @package _global_
 # Kaldi's protocol for Mini LibriSpeech: all five hours, OpenSLR's lexicon and language models, and dev-clean-2.
-# Its results are in docs/mini-librispeech.md.
+# Its results are in docs/results.md.
 defaults:
   - /base
   - override /corpus: mini_librispeech
@@ -29,9 +29,13 @@ augment:
   time_masks: 6
 
 lang:
+  lexicon: https://www.openslr.org/resources/11/librispeech-lexicon.txt#md5=28f72663f6bfed7cd346283c064c315b
+  drop_stress: true
   phone_order: 3
 
 lm:
+  arpa: https://www.openslr.org/resources/11/3-gram.pruned.3e-7.arpa.gz#md5=8f67ec741827742eee05799ab7605b50
+  rescore_arpa: https://www.openslr.org/resources/11/3-gram.arpa.gz#md5=74cbb837e582378c26c602e1c8cbcb9c
   order: 4  # for lm.corpus
 
 train:

@@ -15,7 +15,6 @@ from asr.text.g2p import G2p
 from asr.text.lexicon import Lexicon
 
 
-
 def by_rule(word):
     """A made-up spelling with a digraph, a letter of two phones, a silent letter and one that depends on the next."""
     for letters, sounds in ("sh", "Z"), ("x", "ks"), ("e$", ""), ("c(?=i)", "s"), ("c", "k"):

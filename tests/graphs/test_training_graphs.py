@@ -132,19 +132,20 @@ def test_a_lang_survives_its_folder(tmp_path):
     again = ChainLang.load(tmp_path)
     assert again.pronouncer == lang.pronouncer and again.fingerprint == lang.fingerprint
     np.testing.assert_equal(again.numerators.graph("A NICE EYE").arrays(), lang.numerators.graph("A NICE EYE").arrays())
-    (tmp_path / "lang.json").write_text('{"format": 3}')
-    with pytest.raises(UserError, match="format version 3"):
+    (tmp_path / "lang.json").write_text('{"format": 4}')
+    with pytest.raises(UserError, match="format version 4"):
         read_lang(tmp_path)
 
 
-UNSEEN_SEQUENCES = ["ICE AN A", "NICE NICE", "A A AN"]
+WITH_NEW_WORDS = WORDS | {"SIGNS": ["s ay n s"], "SASS": ["s ah s s"]}
+UNSEEN_SEQUENCES = ["SIGNS", "A SASS", "SASS I"]
 
 
 @given(st.integers(0, 999), st.sampled_from(LANGS))
 def test_an_unseen_phone_sequence_takes_a_path_of_the_leaky_denominator(seed, settings):
-    lang, frames = small_lang(**settings), torch.full((3,), 9)
+    lang, frames = small_lang(WITH_NEW_WORDS, **settings), torch.full((3,), 9)
     outputs = 8 * torch.randn(3, 9, lang.pdfs, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    assert not numerator(outputs, frames, lang.numerators(UNSEEN_SEQUENCES)).log_likelihood.isfinite().all()
+    assert not numerator(outputs, frames, lang.numerators(UNSEEN_SEQUENCES)).log_likelihood.isfinite().any()
     above = numerator(outputs, frames, lang.numerators_with_leak(0.1)(UNSEEN_SEQUENCES)).log_likelihood
     below = denominator(outputs, frames, lang.denominator, leak=0.1).log_likelihood
     assert (above.isfinite() & (above <= below + 1e-4)).all()
@@ -152,10 +153,10 @@ def test_an_unseen_phone_sequence_takes_a_path_of_the_leaky_denominator(seed, se
 
 @pytest.mark.parametrize("settings", LANGS)
 def test_a_jump_keeps_the_transcripts_phones_and_their_contexts_and_never_outweighs_the_leak(settings):
-    lang = small_lang(**settings)
-    own = lang.numerators_with_leak(0.1).graph("ICE ICE")
+    lang = small_lang(WITH_NEW_WORDS, **settings)
+    own = lang.numerators_with_leak(0.1).graph("SASS")
     found = [(pdfs, w) for visited, pdfs, w in paths(own, 5) if visited[0] == 0 and own.final[visited[-1]] == 0]
-    allowed = {phones for phones, _ in spellings(lang.pronouncer.alternatives(["ICE", "ICE"])) if len(phones) <= 5}
+    allowed = {phones for phones, _ in spellings(lang.pronouncer.alternatives(["SASS"])) if len(phones) <= 5}
     assert {phones_of(lang, pdfs) for pdfs, _ in found} == allowed
     for pdfs, weight in found:
         phones = phones_of(lang, pdfs)

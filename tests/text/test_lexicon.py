@@ -31,6 +31,11 @@ def test_a_row_of_titles_is_no_entry(read, titles):
     assert read(f"\n{titles}\n{clean}") == read(clean) and list(read(clean).pronunciations) == ["word", "phone"]
 
 
+def test_stress_marks_are_dropped_but_not_phones_that_are_numbers(read):
+    lexicon = read("A\t0.2\tAH0\nA\t0.9\tAH1\nPEU\t1.0\tp 2 a3\n").without_stress()
+    assert set(entries(lexicon)) == {("A", "AH", Weights(0.9)), ("PEU", "p 2 a3", Weights())}
+
+
 def test_comments_and_variant_numbers_are_dropped(read):
     lexicon = read(";;; a comment\nA AH # the article\nA(2)\tEY\n# HH AE SH\nB B IY\t# a letter\n")
     assert lexicon == Lexicon({"A": [["AH"], ["EY"]], "#": [["HH", "AE", "SH"]], "B": [["B", "IY"]]})
