@@ -20,8 +20,8 @@ def test_torch_works_on_it_and_programs_wait_for_each_other():
 
 
 @pytest.mark.slow
-def test_rules_in_stock_torch_do_not_wait_for_it():
-    pytest_on_simulated_gpu(f"{FOLDER}/checks_optimizers.py")
+def test_rules_in_stock_torch_and_the_tdt_loss_do_not_wait_for_it():
+    pytest_on_simulated_gpu(f"{FOLDER}/checks_optimizers.py", f"{FOLDER}/checks_tdt.py")
 
 
 def hip_version_and_whether_a_kernel_hangs():
