@@ -1,12 +1,14 @@
 """Reading users' text files, and writing our own so that a crash leaves the old file whole."""
 
+import codecs
 import errno
+import io
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from xopen import xopen
 
@@ -16,6 +18,7 @@ _BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 _READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 _NOT_A_FOLDER = errno.ENOTDIR, errno.EEXIST
+_BLOCK_BYTES = 2**20
 _SPARE_BYTES = 2**16  # more than is left in the last block of a file, on any usual file system
 
 
@@ -24,58 +27,105 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
     The file may be gzipped. It is UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
     """
-    for number, line in enumerate(all_lines(path), 1):
+    for number, line in enumerate(each_line(path), 1):
         if line := line.strip():
             yield number, line
 
 
-def all_lines(path: Path, max_bytes: int | None = None, cure: str = "Split it.") -> list[str]:
+def all_lines(
+    path: Path, max_bytes: int | None = None, cure: str = "Split it.", max_characters: int | None = None
+) -> list[str]:
     """Return every line of a user's text file, blank ones too, without the line ends.
 
     A file that is larger than `max_bytes`, before or after decompression, is refused, and `cure` says what to do.
     """
-    content = _read_decompressed(path, max_bytes, cure)
-    try:
+    if max_bytes is not None and _is_larger(path, max_bytes):
+        raise UserError(f"{path}: is over the limit of {max_bytes / 2**20:g} MiB for one such file. {cure}")
+    return list(each_line(path, max_characters))
+
+
+def _is_larger(path: Path, max_bytes: int) -> bool:
+    if not os.path.isfile(path):  # a pipe can be read only once
+        return False
+    if os.path.getsize(path) > max_bytes:
+        return True
+    size = 0
+    with unpacked(path) as file:
+        while size <= max_bytes and (block := file.read(_BLOCK_BYTES)):
+            size += len(block)
+    return size > max_bytes
+
+
+def each_line(path: Path, max_characters: int | None = None) -> Iterator[str]:
+    """Yield every line of a user's text file, blank ones too, without holding the file in memory.
+
+    A line that is longer than `max_characters` is refused.
+    """
+    count = 0
+    parts: list[str] = []  # of the line that has not ended yet
+
+    def check_length(lines: list[str]) -> None:
+        if max_characters is not None and max(map(len, lines)) > max_characters:
+            number = count + next(index for index, line in enumerate(lines, 1) if len(line) > max_characters)
+            raise UserError(
+                f"{path}:{number}: the line is over the limit of {max_characters:,} characters. "
+                "Put each utterance on a line of its own."
+            )
+
+    with closing(text_blocks(path)) as blocks:
+        for text in blocks:
+            parts.append(text)
+            if max_characters is None and "\n" not in text:
+                continue
+            # str.splitlines would also split at form feeds and Unicode's separators, which editors do not count.
+            lines = "".join(parts).split("\n")
+            check_length(lines)
+            parts = [lines.pop()]
+            count += len(lines)
+            # Files that were joined with cat have a byte-order mark at the start of each part.
+            yield from (line.lstrip(_BYTE_ORDER_MARK) for line in lines)
+    yield "".join(parts).removesuffix(_DOS_END_OF_FILE).lstrip(_BYTE_ORDER_MARK)
+
+
+def text_blocks(path: Path) -> Generator[str, None, None]:
+    """Yield the text of a user's file piece by piece, with every line end as a newline."""
+    number = 1  # of the line in which the next piece begins
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    with unpacked(path) as file:
+        block = file.read(_BLOCK_BYTES)
         # Despite its home, this function is not about JSON: it names the Unicode encoding from the first four bytes.
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        valid_part = error.object[: error.start].decode(error.encoding, "replace")
-        number = len(_split_lines(valid_part))
-        raise UserError(f"{path}:{number}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
-    if "\0" in text:
-        number = len(_split_lines(text.partition("\0")[0]))
-        raise UserError(f"{path}:{number}: holds a NUL byte, so it is not UTF-8 text. Save the file as UTF-8.")
-    # Files that were joined with cat have a byte-order mark at the start of each part.
-    return [line.lstrip(_BYTE_ORDER_MARK) for line in _split_lines(text.removesuffix(_DOS_END_OF_FILE))]
-
-
-def _split_lines(text: str) -> list[str]:
-    # str.splitlines would also split at form feeds and Unicode's separators, which editors do not count as lines.
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        decoder = codecs.getincrementaldecoder(json.detect_encoding(block))()
+        while block:
+            following = file.read(_BLOCK_BYTES)
+            try:
+                text = line_ends.decode(decoder.decode(block, final=not following), final=not following)
+            except UnicodeDecodeError as error:
+                valid_part = error.object[: error.start].decode(error.encoding, "replace")
+                number += line_ends.decode(valid_part, final=True).count("\n")
+                encoding = error.encoding.upper()
+                raise UserError(f"{path}:{number}: not valid {encoding}. Save the file as UTF-8.") from None
+            if "\0" in text:
+                number += text.partition("\0")[0].count("\n")
+                raise UserError(f"{path}:{number}: holds a NUL byte, so it is not UTF-8 text. Save the file as UTF-8.")
+            number += text.count("\n")
+            yield text
+            block = following
 
 
 def first_lines(path: Path, size: int) -> list[str]:
     """Return the lines in the first `size` bytes of a user's text, without reading the rest. The last may be cut off.
 
-    This is for a look at a header, so bytes that are no text are left for `all_lines` to report.
+    This is for a look at a header, so bytes that are no text are left for `each_line` to report.
     """
-    content = _unpack(path, size)
+    with unpacked(path) as file:
+        content = file.read(size)
     text = content.decode(json.detect_encoding(content), "replace")
-    return [line.lstrip(_BYTE_ORDER_MARK) for line in _split_lines(text)]
+    return [line.lstrip(_BYTE_ORDER_MARK) for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
 
 
-def _read_decompressed(path: Path, max_bytes: int | None, cure: str) -> bytes:
-    if max_bytes is None:
-        return _unpack(path, -1)
-    if not (os.path.isfile(path) and os.path.getsize(path) > max_bytes):
-        content = _unpack(path, max_bytes + 1)
-        if len(content) <= max_bytes:
-            return content
-    raise UserError(f"{path}: is over the limit of {max_bytes / 2**20:g} MiB for one such file. {cure}")
-
-
-def _unpack(path: Path, size: int) -> bytes:
-    """Return the first `size` bytes of a file that may be compressed, or all of them if `size` is -1."""
+@contextmanager
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a user's file that may be compressed. Any error inside the block is taken for a fault of the file."""
     try:
         stored = path.open("rb")
     except OSError as error:
@@ -84,7 +134,9 @@ def _unpack(path: Path, size: int) -> bytes:
     with stored, open(stored.fileno(), "rb", closefd=False) as nameless:
         try:
             with xopen(nameless, "rb", threads=0) as file:
-                return file.read(size)
+                yield file
+        except UserError:
+            raise
         except Exception as error:  # each of the decompressors that xopen may choose has its own class of error
             raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
 

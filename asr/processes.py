@@ -1,5 +1,6 @@
 """Signals, child processes that do not outlive their parent, and work on many files over all cores."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ _SAME_REQUEST_SECONDS = 1.0
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _MIN_FILES_FOR_PROCESSES = 4000  # with fewer files than this, starting the processes takes longer than the work
+_MIN_SLOW_ITEMS = 8
 _CHUNK = 250  # files that a process is given at a time
 
 
@@ -60,6 +62,18 @@ def deferred_stop() -> Iterator[Callable[[], bool]]:
 
     with _stop_signals_handled_by(remember):
         yield lambda: bool(times)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Pause the garbage collector, which would scan millions of new objects again and again and find no cycle."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _end_after(wait: Callable[[], object]) -> None:
@@ -130,16 +144,42 @@ def map_files(
     `is_noisy` says that a C library may write to standard error, which workers then discard. Even a few files go to a
     worker where that is quick, since silencing this process would also silence its other threads.
     """
+    workers = _worker_count(len(files) >= _MIN_FILES_FOR_PROCESSES)
+    return list(_results(label, function, files, workers, _CHUNK, is_noisy))
+
+
+def map_slow(
+    label: str, function: Callable[[_Item], _Result], items: Sequence[_Item], is_noisy: bool = False
+) -> Iterator[_Result]:
+    """Like `map_files`, for work of which even a few items are worth spreading. The results come as they are ready."""
+    workers = _worker_count(len(items) >= _MIN_SLOW_ITEMS and _workers_start_at_once())
+    return _results(label, function, items, workers, 1, is_noisy and bool(items))
+
+
+def _worker_count(is_worth_spreading: bool) -> int:
     import torch  # imported late, because commands that never need torch import this module
 
-    cores = torch.get_num_threads()
-    is_spread = cores > 1 and len(files) >= _MIN_FILES_FOR_PROCESSES
-    if not is_spread and not (is_noisy and _workers_start_at_once()):
-        return list(bar(label, len(files), "file", iterable=map(function, files), delay=2))
-    pool = ProcessPoolExecutor(
-        cores if is_spread else 1, initializer=_serve_parent_quietly if is_noisy else serve_parent
-    )
+    return torch.get_num_threads() if is_worth_spreading else 1
+
+
+def _serve_parent_on_one_core(is_noisy: bool) -> None:
+    import torch
+
+    if is_noisy:
+        _serve_parent_quietly()
+    else:
+        serve_parent()
+    torch.set_num_threads(1)  # a forked process hangs if it calls on its parent's pool of threads
+
+
+def _results(
+    label: str, function: Callable[[_Item], _Result], items: Sequence[_Item], workers: int, chunk: int, is_noisy: bool
+) -> Iterator[_Result]:
+    if workers == 1 and not (is_noisy and _workers_start_at_once()):
+        yield from bar(label, len(items), "file", iterable=map(function, items), delay=2)
+        return
+    pool = ProcessPoolExecutor(workers, initializer=_serve_parent_on_one_core, initargs=(is_noisy,))
     try:
-        return list(bar(label, len(files), "file", iterable=pool.map(function, files, chunksize=_CHUNK), delay=2))
+        yield from bar(label, len(items), "file", iterable=pool.map(function, items, chunksize=chunk), delay=2)
     finally:
         pool.shutdown(cancel_futures=True)

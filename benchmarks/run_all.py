@@ -21,6 +21,7 @@ NAMES = (
     "natural_gradient",
     "logging_cost",
     "startup",
+    "large_import",
     "cache_checks",
     "graphs",
     "long_audio",

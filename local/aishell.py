@@ -1,5 +1,6 @@
 """AISHELL-1 (OpenSLR 33): 178 hours of read Mandarin."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +65,7 @@ class Aishell(Corpus):
             ]
         return parts
 
-    def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
+    def remarks(self, root: Path, parts: Mapping[str, Sequence[MonoCut]]) -> list[Remark]:
         transcript = _data(root) / _TRANSCRIPT
         texts = read_transcripts(transcript)
         audio = {part: [path.stem for path in _audio(root, part)] for part in SETS}

@@ -2,29 +2,30 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
-from lhotse import MonoCut, SupervisionSegment
-
+from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe
 from asr.corpora import checks, hold_out
-from asr.corpora.checks import CheckedSet, Clip, LocatedRow
+from asr.corpora.checks import CheckedSet
+from asr.corpora.clips import Clip, CutsOfClips
 from asr.corpora.extracting import extract_embedded
-from asr.corpora.naming import without_spaces
+from asr.corpora.first_rules import AUDIO_RULES, locate_by_first_rules
+from asr.corpora.locating import Found, LocatedSet
 from asr.corpora.probe_store import Audio, short_hash
 from asr.corpora.rendering import render_cuts
-from asr.corpora.shared_supervisions import SharedSupervisions
+from asr.corpora.shared_supervisions import without_repeats
 from asr.corpora.sources import read_source
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.paths import find_paths
 from asr.corpora.sources.rows import Source
-from asr.data.corpus import Corpus, Parts
-from asr.data.manifests import make_recording
+from asr.data.corpus import Corpus, Inputs, Parts
+from asr.data.shard_sampler import SHARDS_AT_ONCE
 from asr.data.utterance import SETS
 from asr.errors import SettingError, UserError, check_choice, check_fields, check_range
 from asr.files import unless_read_only, write_text
@@ -46,6 +47,7 @@ class Survey:
         warnings: Messages to print as warnings.
         hold_out: Whether "speakers" or "utterances" are held out.
         text: The normalisation settings that suit the training text.
+        inputs: The files that were read.
     """
 
     sets: dict[str, list[Clip]] = field(default_factory=dict)
@@ -54,14 +56,7 @@ class Survey:
     warnings: list[str] = field(default_factory=list)
     hold_out: str = "speakers"
     text: TextSurvey = field(default_factory=TextSurvey)
-
-
-class _LocatedSet(NamedTuple):
-    """The manifests and folders of one set, their rows with their audio, and the warnings about them."""
-
-    sources: list[Source]
-    rows: list[LocatedRow]
-    warnings: list[str]
+    inputs: Inputs = field(default_factory=lambda: Inputs((), ()))
 
 
 @dataclass(frozen=True)
@@ -105,6 +100,10 @@ class Custom(Corpus):
         markers: Whether to `remove` or `keep` those markers of TED-LIUM and GigaSpeech that other corpora use as tags,
             such as `<unk>`. `auto` removes them if the training text has other markers of those two corpora.
         text_rules: The version of the rules by which text is normalised. A run keeps the one that it began with.
+        weights: For each corpus that `train` joins with `+`, its share of an epoch's audio, as in `[3,1]`. If the list
+            is empty, an epoch holds each utterance once.
+        shards_at_once: The number of Shar shards whose utterances are shuffled together, before training goes on to
+            the next ones.
     """
 
     train: str = ""
@@ -116,7 +115,7 @@ class Custom(Corpus):
     id_column: str | None = None
     no_speaker: tuple[str, ...] = ("N/A", "NaN", "None", "unknown")
     channel: int | None = None
-    audio_rules: int = checks.AUDIO_RULES
+    audio_rules: int = AUDIO_RULES
     allow_commands: bool = False
     skip_bad: bool = False
     keep_empty: bool = False
@@ -131,6 +130,8 @@ class Custom(Corpus):
     language: str | None = None
     markers: str = "keep"
     text_rules: int = TEXT_RULES
+    weights: tuple[float, ...] = ()
+    shards_at_once: int = SHARDS_AT_ONCE
 
     names_its_files: ClassVar[bool] = True
     # This is no setting: `for_started_run` gives it a value.
@@ -148,7 +149,10 @@ class Custom(Corpus):
             raise UserError("test has no value, and with corpus.reserve_test=false none is held out. Add corpus.test.")
         check_fields(self, "max_seconds max_characters", 0, above=True)
         check_range("channel", self.channel, 0)
-        check_range("audio_rules", self.audio_rules, 1, checks.AUDIO_RULES)
+        check_range("audio_rules", self.audio_rules, 1, AUDIO_RULES)
+        check_range("shards_at_once", self.shards_at_once, 1)
+        for weight in self.weights:
+            check_range("weights", weight, 0, above=True)
         check_range("hold_out_share", self.hold_out_share, 0, 0.3, above=True)
         check_choice("hold_out", self.hold_out, "auto", "speakers", "utterances")
         _ = self._normaliser  # building it checks its settings
@@ -182,35 +186,63 @@ class Custom(Corpus):
             raise UserError(f"corpus.root: {self.root} is not a folder. Name the one that audio paths start from.")
         for name in SETS:
             self._paths(name)  # refuses a path that does not exist before any work is done
+        self.mixture()  # likewise, for weights that do not fit
         return root
 
-    def inputs(self, root: Path) -> list[Path]:
-        files: dict[Path | str, None] = {}
-        for sources, located, _ in self._locate(root).values():
-            files |= dict.fromkeys(file.absolute() for source in sources for file in source.files)
-            files |= dict.fromkeys(each.probe.path for each in located if isinstance(each.probe, Probe))
-        return list(map(Path, files))
+    def mixture(self) -> list[tuple[str, float]]:
+        if not self.weights:
+            return []
+        names = self._training_corpora()
+        if len(names) != len(self.weights):
+            raise UserError(
+                f"corpus.weights has {len(self.weights)} weight(s), but corpus.train joins {len(names)} manifest(s) or "
+                "folder(s) with +. Give one weight for each."
+            )
+        return list(zip(names, self.weights, strict=True))
 
-    def prepare(self, root: Path) -> dict[str, list[MonoCut]]:
+    def _training_corpora(self) -> list[str]:
+        return self.train.split("+") if len(self._paths("train")) > 1 else [self.train]
+
+    def inputs(self, root: Path) -> Inputs:
+        return self._inputs(self._locate(root).values())
+
+    def _inputs(self, sets: Iterable[LocatedSet]) -> Inputs:
+        files: dict[str, None] = {}
+        consulted: list[str] = []
+        for located in sets:
+            consulted += located.linked_folders
+            for source in located.sources:
+                files |= dict.fromkeys(str(file.absolute()) for file in source.files)
+                consulted += [str(source.path.absolute()), *source.drawn_on]
+            for audio, probe in located.found():
+                if isinstance(probe, Probe):
+                    files[probe.path] = None
+                if audio and not (isinstance(probe, Probe) and probe.path == audio.name):
+                    consulted += audio.files()
+        return Inputs(files, consulted)
+
+    def prepare(self, root: Path) -> Parts:
         survey = self.survey(root)
-        cuts = {name: list(map(_cut, clips)) for name, clips in survey.sets.items()}
-        return Parts(cuts, survey.set_aside, survey.notes, survey.warnings)
+        cuts = {name: CutsOfClips(clips) for name, clips in survey.sets.items()}
+        sources = [clip.source for clip in survey.sets["train"]] if self.weights else []
+        return Parts(cuts, survey.set_aside, survey.notes, survey.warnings, sources)
+
+    def row_settings(self, normalise: Callable[[str], str]) -> checks.RowSettings:
+        """Return the settings that decide what becomes of a row whose text `normalise` is applied to."""
+        limits = self.max_seconds, self.max_characters
+        return checks.RowSettings(normalise, self.channel, self.keep_empty, *limits, self.no_speaker)
 
     def survey(self, store: Path) -> Survey:
         """Read and check all sets. `store` is the folder in the cache for the audio's probes and decoded copies."""
-        survey = Survey()
+        located_sets = self._locate(store)
+        survey = Survey(inputs=self._inputs(located_sets.values()))
+        survey.text = survey_text(row.text or "" for source in located_sets["train"].sources for row in source.rows)
         checked_sets: dict[str, CheckedSet] = {}
-        originals: dict[str, str] = {}
-        row_settings = checks.RowSettings(
-            self.normalise, self.channel, self.keep_empty, self.max_seconds, self.max_characters, self.audio_rules
-        )
-        for name, (sources, located, warnings) in self._locate(store).items():
-            survey.warnings += warnings
-            checked_sets[name] = checks.check_rows(located, row_settings)
-            survey.notes.append(f"corpus.{name} is {' and '.join(dict.fromkeys(each.kind for each in sources))}")
-            if name == "train":
-                survey.text = survey_text(each.row.text or "" for each in located)
-                originals = _originals(located)
+        for name in list(located_sets):
+            kinds = dict.fromkeys(source.kind for source in located_sets[name].sources)
+            survey.notes.append(f"corpus.{name} is {' and '.join(kinds)}")
+            survey.warnings += located_sets[name].warnings
+            checked_sets[name] = checks.check_rows(located_sets.pop(name), self.row_settings(self.normalise))
         self._refuse_faults(checked_sets, store)
         for name, checked in checked_sets.items():
             survey.sets[name] = checked.clips
@@ -219,25 +251,20 @@ class Custom(Corpus):
             if not checked.clips:
                 first, reason = survey.set_aside[name][0]
                 raise UserError(f"corpus.{name}={getattr(self, name)} has no usable utterance. '{first}': {reason}")
-        self._hold_out(survey, originals)
+        self._hold_out(survey, checked_sets["train"].originals)
         return survey
 
-    def _locate(self, store: Path) -> dict[str, _LocatedSet]:
+    def _locate(self, store: Path) -> dict[str, LocatedSet]:
         """Find and probe the audio of each set that the user has named."""
-        sets = {}
+        sets = self._located_sets(store)
         unreadable: set[Audio] = set()
-        for name, sources in self._sources(store).items():
-            sets[name] = _LocatedSet(sources, [], [])
-            for source in sources:
-                rows, warnings = checks.locate(source, self.root, store)
-                sets[name].rows.extend(map(checks.by_first_rules, rows) if self.audio_rules == 1 else rows)
-                sets[name].warnings.extend(source.warnings + warnings)
-            unreadable |= checks.unreadable_before(sets[name].rows, self._set_aside_before.get(name, {}))
+        for name, located in sets.items():
+            unreadable |= located.unreadable_before(self._set_aside_before.get(name, {}))
         # Such a file is skipped in every set. It is then none of the `inputs`, so the cache keeps this reading of the
         # corpus apart from that of a new run.
         if unreadable:
             for located in sets.values():
-                located.rows[:] = [checks.keep_unreadable(row, unreadable) for row in located.rows]
+                located.revise(partial(_keep_unreadable, unreadable))
         return sets
 
     def _paths(self, name: str) -> list[Path]:
@@ -251,27 +278,25 @@ class Custom(Corpus):
             raise UserError(f"corpus.{name}: {written} does not exist. Name a manifest or a folder.")
         return found
 
-    def _sources(self, store: Path) -> dict[str, list[Source]]:
-        """Read the manifests and folders of each set that the user has named."""
+    def _located_sets(self, store: Path) -> dict[str, LocatedSet]:
         paths = {name: self._paths(name) for name in SETS}
-        return {name: self.read_sources(each, store) for name, each in paths.items() if each}
+        return {name: self.read_set(each, store) for name, each in paths.items() if each}
 
-    def read_sources(self, paths: Sequence[Path], store: Path) -> list[Source]:
-        """Read the manifests and folders of one set. Audio that they embed or describe is written into `store`."""
+    def read_set(self, paths: Sequence[Path], store: Path) -> LocatedSet:
+        """Read the manifests and folders of one set, and find their audio."""
         columns = Columns(self.audio_column, self.text_column, self.speaker_column, self.id_column)
         sources = [read_source(path, columns, store) for path in paths]
-        if self.audio_rules == 1:
-            sources = [replace(each, rows=[row.by_first_rules or row for row in each.rows]) for each in sources]
+        locate = partial(self._with_audio, store)
+        return locate_by_first_rules(sources, locate) if self.audio_rules == 1 else locate(sources)
+
+    def _with_audio(self, store: Path, sources: Sequence[Source]) -> LocatedSet:
+        """Find the audio of one set. Audio that its manifests embed or describe is written into `store`."""
         if not self.allow_commands:
             for source in sources:
                 checks.refuse_commands(source)
-        shared = SharedSupervisions()
-        sources = [shared.merge(source) if source.has_cuts else source for source in sources]
-        for source in sources:
-            _forget_speakers(source, self.no_speaker)
-            extract_embedded(source, store)
-            render_cuts(source, self.root, store)
-        return sources
+        sources = without_repeats(sources)
+        sources = [render_cuts(extract_embedded(source, store), self.root, store) for source in sources]
+        return LocatedSet(sources, self.root, store)
 
     def _refuse_faults(self, checked_sets: dict[str, CheckedSet], store: Path) -> None:
         """Raise one `UserError` that lists all unusable utterances, unless `skip_bad` is set."""
@@ -332,22 +357,8 @@ class Custom(Corpus):
         return other_unit + " and ".join(keys)
 
 
-def _forget_speakers(source: Source, labels: Sequence[str]) -> None:
-    unknown = {label.casefold() for label in labels}
-    for row in source.rows:
-        if row.speaker and row.speaker.casefold() in unknown:
-            row.speaker = None
-
-
-def _originals(located: list[LocatedRow]) -> dict[str, str]:
-    """Map the id of each perturbed copy to that of its original."""
-    return {without_spaces(row.id): without_spaces(row.original) for row, *_ in located if row.id and row.original}
-
-
-def _cut(clip: Clip) -> MonoCut:
-    probe = clip.probe
-    recording = make_recording(clip.recording, probe.path, probe.channels, probe.sample_rate, probe.samples)
-    supervision = SupervisionSegment(
-        clip.id, recording.id, 0.0, clip.duration, clip.channel, text=clip.text, speaker=clip.speaker
-    )
-    return MonoCut(clip.id, clip.start, clip.duration, clip.channel, [supervision], recording=recording)
+def _keep_unreadable(unreadable: Collection[Audio], found: Found) -> Found:
+    """Give a recording a fault if it can be read now, but was `unreadable` when the run started."""
+    if found.audio in unreadable and isinstance(found.probe, Probe):
+        return Found(found.audio, AudioFault("could not be read when this run started, so it stays set aside"))
+    return found

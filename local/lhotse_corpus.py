@@ -1,15 +1,17 @@
 """Any corpus that lhotse has a recipe for. docs/lhotse.md has the rules."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from asr.local.custom import HELD_OUT, Custom
 
 from asr.corpora import lhotse_recipes
+from asr.corpora.locating import LocatedSet
 from asr.corpora.sources.paths import choose_part, find_paths, matching_parts
-from asr.corpora.sources.rows import Source
+from asr.data.corpus import Inputs
 from asr.data.utterance import SETS
 from asr.errors import UserError
 
@@ -49,20 +51,28 @@ class LhotseCorpus(Custom):
                 f"corpus.root: {self.root} is not a folder. Name the one that holds {self.name}. "
                 "`lhotse download` fetches many corpora."
             )
+        self.mixture()  # refuses weights that do not fit
         return root
 
     @property
     def _folder(self) -> Path:
         return Path(os.path.expanduser(str(self.root))).resolve()
 
-    def _sources(self, store: Path) -> dict[str, list[Source]]:
+    def _training_corpora(self) -> list[str]:
+        return self.train.split("+")
+
+    def _inputs(self, sets: Iterable[LocatedSet]) -> Inputs:
+        inputs = super()._inputs(sets)
+        inputs.consulted += lhotse_recipes.consulted(self._folder, self.args or {})
+        return inputs
+
+    def _located_sets(self, store: Path) -> dict[str, LocatedSet]:
         prepared = lhotse_recipes.prepare(self.name, self._folder, self.args or {}, store)
         named = [name for name in SETS if getattr(self, name) != HELD_OUT]
         paths = {name: self._manifests(name, prepared.manifests) for name in named}
-        sources = {name: self.read_sources(each, store) for name, each in paths.items()}
-        first, *others = sources["train"]
-        sources["train"] = [replace(first, warnings=prepared.warnings + first.warnings), *others]
-        return sources
+        sets = {name: self.read_set(each, store) for name, each in paths.items()}
+        sets["train"].warnings[:0] = prepared.warnings
+        return sets
 
     def _manifests(self, name: str, parts: dict[str, Path]) -> list[Path]:
         """Return the manifests of a set. Each word is a part of the corpus or, failing that, the user's own path."""

@@ -1,5 +1,6 @@
 """LibriSpeech (OpenSLR 12) and Mini LibriSpeech (OpenSLR 31): English audiobooks."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -87,7 +88,7 @@ class LibriSpeech(Corpus):
             sets[HELD_OUT] = [cut for cut in everything if cut.supervisions[0].speaker in held_out]
         return sets
 
-    def remarks(self, root: Path, parts: dict[str, list[MonoCut]]) -> list[Remark]:
+    def remarks(self, root: Path, parts: Mapping[str, Sequence[MonoCut]]) -> list[Remark]:
         remarks = []
         if empty := sorted({cut.id for cuts in parts.values() for cut in cuts if not cut.supervisions[0].text}):
             remarks.append(Remark(f"{len(empty)} transcripts are empty, and are taken for silence: {some(empty)}"))

@@ -24,7 +24,8 @@ MARKS = {
     st.booleans(),
     st.sampled_from(["text", "text.gz"]),
 )
-def test_lines_are_the_same_however_they_are_saved(tmp_path, lines, encoding, line_end, compress, name):
+def test_lines_are_the_same_however_they_are_saved(tmp_path, monkeypatch, lines, encoding, line_end, compress, name):
+    monkeypatch.setattr("asr.files._BLOCK_BYTES", 5)  # so that characters and line ends lie across blocks
     content = MARKS.get(encoding, b"") + line_end.join(lines).encode(encoding or "utf-8")
     (tmp_path / name).write_bytes(gzip.compress(content) if compress else content)
     assert all_lines(tmp_path / name) == lines

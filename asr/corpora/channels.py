@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import soundfile
 
 from asr.audio.channels import ChannelLevels
+from asr.audio.members import file_of, openable
 from asr.audio.probe import QUIET_CHANNEL, Probe
 from asr.audio.sndfile import SequentialFile, explain, read_blocks
 from asr.corpora.probe_store import short_hash
@@ -30,6 +31,7 @@ class Take(NamedTuple):
     channel: int
     is_named: bool  # whether the user has named the channel
     is_segment: bool  # whether the user has given times
+    may_move: bool  # to a channel that is over 10 dB louder during it
 
 
 class _Heard(NamedTuple):
@@ -39,11 +41,8 @@ class _Heard(NamedTuple):
     energies: list[list[float]]  # of each channel, for each span that was asked about
 
 
-def check_channels(takes: Sequence[Take], store: Path, may_move: bool) -> tuple[dict[str, int], list[str]]:
-    """Return the utterances that belong on another channel, with that channel, and warnings.
-
-    With `may_move`, a segment whose channel is not named moves to a channel that is over 10 dB louder during it.
-    """
+def check_channels(takes: Sequence[Take], store: Path) -> tuple[dict[str, int], list[str]]:
+    """Return the utterances that belong on another channel, with that channel, and warnings."""
     by_file: dict[Probe, list[Take]] = defaultdict(list)
     for take in takes:
         by_file[take.probe].append(take)
@@ -53,8 +52,7 @@ def check_channels(takes: Sequence[Take], store: Path, may_move: bool) -> tuple[
         for take, energies in zip(file_takes, heard.energies, strict=True):
             loudest = max(energies)
             own = energies[take.channel]
-            may_be_elsewhere = take.is_segment and not take.is_named
-            if may_be_elsewhere and may_move and own < QUIET_CHANNEL * loudest:
+            if take.may_move and own < QUIET_CHANNEL * loudest:
                 moved[take.id] = energies.index(loudest)
             elif own < _SILENT_CHANNEL * loudest:
                 silent.append(take.id)
@@ -94,7 +92,7 @@ def _hear_all(by_file: dict[Probe, list[Take]], store: Path) -> list[_Heard]:
     if not by_file:
         return []
     requests = [(probe, [(take.start, take.start + take.duration) for take in own]) for probe, own in by_file.items()]
-    key: list[Any] = [FORMAT, requests, [Stamp.of(probe.path) for probe in by_file]]
+    key: list[Any] = [FORMAT, requests, [Stamp.of(file_of(probe.path)) for probe in by_file]]
     memo = store / f"channels_{short_hash(key)}.json"
     stored = read_shared_memo(memo)
     if stored:
@@ -108,7 +106,7 @@ def _hear_all(by_file: dict[Probe, list[Take]], store: Path) -> list[_Heard]:
 def _hear(request: _Request) -> _Heard:
     probe, spans = request
     try:
-        with SequentialFile(probe.path) as file:
+        with SequentialFile(openable(probe.path)) as file:
             levels = ChannelLevels(read_blocks(file, "float32"), probe.sample_rate, probe.channels)
     except soundfile.LibsndfileError as error:
         raise UserError(f"{probe.path} cannot be read: {explain(error)}. Restore the file.") from None

@@ -1,19 +1,22 @@
 """Taking the audio out of Parquet files, byte for byte, so that it is checked and read like any other."""
 
 import io
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.io import wavfile
 
+from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe
 from asr.corpora.made_files import made_from
 from asr.corpora.probe_store import Audio, probe_all, short_hash
 from asr.corpora.sources.parquet import open_parquet
 from asr.corpora.sources.rows import Embedded, Row, Source, has_audio_suffix
+from asr.corpora.sources.stored_rows import StoredRows
 from asr.integrity import Stamp
 from asr.progress import bar
 
@@ -21,27 +24,34 @@ _ROWS_AT_ONCE = 16
 _OVERSHOOT_SECONDS = 0.05
 
 
-def extract_embedded(source: Source, store: Path) -> None:
-    """Write the audio that the rows embed into `store`, unless it is there, and point the rows at it.
+def extract_embedded(source: Source, store: Path) -> Source:
+    """Write the audio that the rows embed into `store`, unless it is there, and return rows that point at it.
 
     A row whose cell holds only a path keeps that.
     """
-    columns: dict[tuple[Path, str], dict[int, Row]] = defaultdict(dict)
-    for row in source.rows:
-        if isinstance(row.made_from, Embedded):
-            columns[row.made_from.file, row.made_from.column][row.made_from.position] = row
-    extracted = [row for (file, column), rows in columns.items() for row in _extract(file, column, rows, store)]
-    if any(row.start is not None for row in extracted):
+    if Embedded not in StoredRows.of(source.rows).made_from:
+        return source
+    rows = StoredRows(_extracted(source.rows, store))
+    if any(row.made_from and row.start is not None for row in rows):
         # The checks that follow ask for the same probes, and find them stored.
-        probes = probe_all(store, source.path.absolute(), [Audio(str(row.audio)) for row in extracted])
-        for row in extracted:
-            probe = probes[Audio(str(row.audio))]
-            if isinstance(probe, Probe):
-                _drop_times_of_another_recording(row, probe)
+        probes = probe_all(store, source.path.absolute(), (Audio(str(row.audio)) for row in rows if row.made_from))
+        rows = StoredRows(_with_own_times(row, probes.get(Audio(str(row.audio)))) for row in rows)
+    return replace(source, rows=rows)
 
 
-def _extract(file: Path, column: str, rows: dict[int, Row], store: Path) -> list[Row]:
-    """Extract the audio of one file's rows, which are given by their position. Returns those that embed some."""
+def _extracted(rows: Iterable[Row], store: Path) -> Iterator[Row]:
+    """Extract the audio of one file after another. Only rows that embed some keep their `made_from`."""
+    for place, group in groupby(rows, lambda row: row.made_from[:2] if isinstance(row.made_from, Embedded) else None):
+        alike = list(group)
+        if place:
+            by_position = {row.made_from.position: row for row in alike if isinstance(row.made_from, Embedded)}
+            for position in _extract(*place, by_position, store):
+                by_position[position].made_from = None
+        yield from alike
+
+
+def _extract(file: Path, column: str, rows: dict[int, Row], store: Path) -> set[int]:
+    """Extract the audio of one file's rows, which are given by their position. Returns the positions without any."""
     inputs = list(Stamp.of(file))
     names = {position: _file_name(column, position, row) for position, row in rows.items()}
     with made_from(file, store) as made:
@@ -56,12 +66,12 @@ def _extract(file: Path, column: str, rows: dict[int, Row], store: Path) -> list
                 rows[position].fault = f"its column '{column}' holds no audio: {error}"
                 continue
             if content:
-                made.write(names[position], inputs, content)
+                made.write(names[position], inputs, [content])
                 lacking.remove(position)
         cells.close()
     for position in rows.keys() - lacking:
         rows[position].audio = str(made.folder / names[position])
-    return [row for position, row in rows.items() if position not in lacking]
+    return lacking
 
 
 def _file_name(column: str, position: int, row: Row) -> str:
@@ -94,13 +104,14 @@ def _content(cell: Any) -> bytes | None:
     return content.getvalue()
 
 
-def _drop_times_of_another_recording(row: Row, probe: Probe) -> None:
+def _with_own_times(row: Row, probe: Probe | AudioFault | None) -> Row:
     """Use a row's audio whole if its times lie outside it. They then tell where it was cut from a longer recording."""
-    if row.start is None:
-        return
+    if row.start is None or not isinstance(probe, Probe):
+        return row
     units_per_second = probe.sample_rate if row.in_samples else 1
     last_time = max(row.start, row.end or 0.0) / units_per_second
     if last_time > probe.samples / probe.sample_rate + _OVERSHOOT_SECONDS:
         row.stated_seconds = None if row.end is None else (row.end - row.start) / units_per_second
         row.start = row.end = None
         row.in_samples = row.start_is_blank = False
+    return row

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from asr.corpora.checks import Clip
+from asr.corpora.clips import Clip
 from asr.errors import UserError
 
 _MAX_SECONDS = 5 * 3600  # the largest target for the duration of a held-out set

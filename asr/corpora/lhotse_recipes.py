@@ -21,6 +21,7 @@ from lhotse import CutSet, RecordingSet, SupervisionSet
 from asr.corpora.lhotse_backend import preferring_libsndfile
 from asr.corpora.probe_store import short_hash
 from asr.corpora.sources.folders import is_in_the_cache
+from asr.corpora.sources.rows import has_audio_suffix
 from asr.corpora.store_lock import store_lock
 from asr.data.manifests import files_under
 from asr.errors import UserError, explaining_full_disk, some, suggestion
@@ -55,6 +56,13 @@ def prepare(name: str, root: Path, arguments: Mapping[str, Any], store: Path) ->
                 record["inputs"] = _state_of(inputs, store)  # some recipes write into the corpus's folder
                 write_json(folder / _RECORD, record)
     return Prepared({part: folder / file for part, file in record["parts"].items()}, record["warnings"])
+
+
+def consulted(root: Path, arguments: Mapping[str, Any]) -> list[str]:
+    """List the folders and the files that a recipe may read, apart from recordings."""
+    inputs = [root, *_paths_among(arguments.values())]
+    files = (file for path in inputs for file in files_under(path) if not is_in_the_cache(file.removeprefix(str(path))))
+    return [*map(str, inputs), *(file for file in files if not has_audio_suffix(file))]
 
 
 def _paths_among(values: Iterable[Any]) -> Iterator[Path]:

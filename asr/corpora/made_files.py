@@ -1,7 +1,7 @@
 """Files that asr makes in the cache from a user's file, such as audio that is embedded in it or described by it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,11 +41,14 @@ class MadeFiles:
             self._remember(name, inputs, digest)
         return True
 
-    def write(self, name: str, inputs: list[int], content: bytes) -> None:
-        """Store a file that was made from inputs with these stamps."""
-        with atomic(self.folder / name) as scratch:
-            scratch.write_bytes(content)
-        self._remember(name, inputs, hashlib.sha256(content).hexdigest())
+    def write(self, name: str, inputs: list[int], content: Iterable[bytes]) -> None:
+        """Store a file that was made from inputs with these stamps. `content` holds its bytes in parts."""
+        digest = hashlib.sha256()
+        with atomic(self.folder / name) as scratch, scratch.open("wb") as file:
+            for part in content:
+                file.write(part)
+                digest.update(part)
+        self._remember(name, inputs, digest.hexdigest())
 
     def store_index(self) -> None:
         """Record what has been made."""

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ from asr.audio.sndfile import TOLERANCE_SECONDS, SequentialFile, count_samples
 from asr.corpora.store_lock import store_lock
 from asr.files import check_format, explaining_read_only_cache
 from asr.integrity import Stamp, file_sha256
+from asr.memo_parts import memo_parts
 from asr.memos import read_shared_memo, write_shared_memo
 from asr.processes import map_files
+from asr.progress import bar
 
 FORMAT = 3
 _KEY_VERSION = 1  # goes into the names of the files
@@ -39,6 +42,12 @@ class Audio(NamedTuple):
     def file(self) -> str:
         """The path of the file or of the archive."""
         return self.name if self.offset is None else self.name.rpartition(":")[0]
+
+    def files(self) -> list[str]:
+        """List the files that the audio comes from. For a command, these are the ones that it names."""
+        if self.is_command:
+            return [word for word in _WORDS_OF_COMMAND.findall(self.name) if os.path.isfile(word)]
+        return [self.file]
 
 
 def audio_store(cache_dir: Path) -> Path:
@@ -81,7 +90,9 @@ class _Index:
             if not os.path.isfile(probe.path) or understated_length(probe.path) is not None:
                 return None
             self.add(audio, stamp, probe, None)
-        return probe if probe.path == audio.name or self._is_whole(probe.path) else None
+        if probe.path == audio.name:
+            return probe._replace(path=audio.name)  # one string in memory, in place of two equal ones
+        return probe if self._is_whole(probe.path) else None
 
     def add(self, audio: Audio, stamp: list[Any], probe: Probe, state_of_copy: list[Any] | None) -> None:
         self.probes[audio.name] = [stamp, *probe]
@@ -117,7 +128,14 @@ def probe_all(store: Path, source: Path, audio: Iterable[Audio]) -> dict[Audio, 
     Unusable audio maps to its fault. Faults are not stored, so such audio is tried again on the next call. A store
     that is read-only serves as long as no audio has to be decoded into it.
     """
-    path = _index_path(store, source)
+    parts = memo_parts(_index_path(store, source), dict.fromkeys(audio), attrgetter("name"))
+    probes: dict[Audio, Probe | AudioFault] = {}
+    for path, part in bar("checking audio", len(parts), "part", iterable=parts.items(), delay=2):
+        probes |= _probe_part(store, source, path, part)
+    return probes
+
+
+def _probe_part(store: Path, source: Path, path: Path, audio: Iterable[Audio]) -> dict[Audio, Probe | AudioFault]:
     stamps = {each: _stamp(each) for each in audio}
     with store_lock(path, store):
         index = _Index(path)
@@ -156,11 +174,9 @@ def _decodes_to_its_end(copy: str) -> bool:
 def _stamp(audio: Audio) -> list[Any]:
     """Return values that change when the audio does. For a command, they cover its folder and the files it names."""
     stamp: list[Any] = []
-    files = [audio.file]
     if audio.is_command:
         stamp.append(os.getcwd())
-        files = [word for word in _WORDS_OF_COMMAND.findall(audio.name) if os.path.isfile(word)]
-    for file in files:
+    for file in audio.files():
         with contextlib.suppress(OSError):
             stamp += Stamp.of(file)
     return stamp

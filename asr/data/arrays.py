@@ -1,21 +1,21 @@
 """Writing and mapping numpy's files, with errors that name the file."""
 
-import io
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asr.files import write_bytes
+from asr.files import atomic
 from asr.integrity import DamagedFile
 
 
 def write_array(path: Path, array: NDArray) -> None:
     """Write a .npy file in one step."""
     # Given a real file, numpy writes through C, and may leave it cut short on a full disk without a word.
-    content = io.BytesIO()
-    np.save(content, array)
-    write_bytes(path, content.getbuffer())
+    array = np.ascontiguousarray(array)
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def map_array(path: Path) -> NDArray:

@@ -1,8 +1,8 @@
 """The base class of corpora. Each corpus in local/ is a subclass that turns its files into lhotse cuts."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -27,7 +27,20 @@ class Remark(NamedTuple):
     left_out: Sequence[str] = ()  # ids of unused utterances; they are listed in a file, and make the message a warning
 
 
-class Parts(dict[str, list["MonoCut"]]):
+class Inputs(list[str]):
+    """The files of a corpus, with further paths to watch. `inputs` may return this in place of a list.
+
+    Args:
+        files: Every file whose content matters.
+        consulted: Other files and folders in which a change may alter that list, or the content of a file in it.
+    """
+
+    def __init__(self, files: Iterable[str], consulted: Iterable[str]) -> None:
+        super().__init__(files)
+        self.consulted = list(consulted)
+
+
+class Parts(dict[str, Sequence["MonoCut"]]):
     """The cuts of each part, with a report on how they were chosen. `prepare` may return this in place of a dict.
 
     Args:
@@ -35,19 +48,22 @@ class Parts(dict[str, list["MonoCut"]]):
         set_aside: For each set, the id of every utterance that is in no part, with the reason.
         notes: Messages to print.
         warnings: Messages to print as warnings.
+        sources: For each training cut, the place of its corpus among those that `Corpus.mixture` lists.
     """
 
     def __init__(
         self,
-        cuts: Mapping[str, list["MonoCut"]],
+        cuts: Mapping[str, Sequence["MonoCut"]],
         set_aside: Mapping[str, Sequence[tuple[str, str]]],
         notes: Sequence[str] = (),
         warnings: Sequence[str] = (),
+        sources: Sequence[int] = (),
     ) -> None:
         super().__init__(cuts)
         self.set_aside = set_aside
         self.notes = notes
         self.warnings = warnings
+        self.sources = sources
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,7 @@ class Corpus:
         sha256: The SHA-256 checksum that the downloaded archive must have.
         content_sha256: The checksum that the unpacked files must have, for hosts that pack the archive anew for each
             download. It is the SHA-256 of their `sha256sum` listing, sorted by path.
+        check_all: Whether to check every recording at the start, though the corpus is large and is in the cache.
     """
 
     root: str | None = None
@@ -72,6 +89,7 @@ class Corpus:
     url: str | None = None
     sha256: str | None = None
     content_sha256: str | None = None
+    check_all: bool = field(default=False, kw_only=True)
 
     synthetic: ClassVar[bool] = False  # whether the speech is synthesised, which reports then point out
     version: ClassVar[int] = 1  # raise it when `prepare` gives other results for the same files
@@ -93,6 +111,10 @@ class Corpus:
         `set_aside` holds, for each set, the reason for each id that the run has set aside.
         """
         return self
+
+    def mixture(self) -> list[tuple[str, float]]:
+        """List the name and the weight of each corpus in the training set, if the user has weighted them."""
+        return []
 
     def archives(self) -> list[Archive]:
         """List the archives to download, if `url` is not itself one. They are unpacked into one root."""
@@ -125,15 +147,15 @@ class Corpus:
         """
         return []
 
-    def inputs(self, root: Path) -> list[Path]:
+    def inputs(self, root: Path) -> Sequence[Path | str]:
         """List every file that `prepare`, `lexicon` or training reads. A change in one invalidates the cache."""
         raise NotImplementedError
 
-    def prepare(self, root: Path) -> dict[str, list["MonoCut"]]:
+    def prepare(self, root: Path) -> Mapping[str, Sequence["MonoCut"]]:
         """Return the cuts of each part of the corpus. Each cut has exactly one supervision."""
         raise NotImplementedError
 
-    def remarks(self, root: Path, parts: dict[str, list["MonoCut"]]) -> list[Remark]:
+    def remarks(self, root: Path, parts: Mapping[str, Sequence["MonoCut"]]) -> list[Remark]:
         """List what the user should know about the `parts` that `prepare` returned."""
         return []
 

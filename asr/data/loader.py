@@ -12,7 +12,7 @@ import torch
 
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.micro_batches import MicroBatchSplitter
-from asr.data.sampler import BucketSampler
+from asr.data.sampler import Sampler
 from asr.data.workers import load_in_workers
 
 
@@ -35,7 +35,7 @@ class MicroBatchLoader:
     """
 
     dataset: SpeechDataset
-    sampler: BucketSampler
+    sampler: Sampler
     splitter: MicroBatchSplitter
     data_parallel_rank: int
     data_parallel_size: int

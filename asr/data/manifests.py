@@ -1,19 +1,24 @@
 """Finding a corpus's audio files, making lhotse cuts of them, and writing those to manifests."""
 
-import codecs
 import gzip
+import json
 import os
+import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import soundfile
-from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
+from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 
 from asr.audio.faults import AudioFault
+from asr.audio.members import member_at
 from asr.audio.probe import understated_length
 from asr.audio.sndfile import explain
 from asr.audio.truncation import WAV_FORMATS, check_header
+from asr.data.reading_order import ReadingOrder, reading_order
 from asr.data.utterance import Utterance
 from asr.errors import UserError, some
 from asr.files import atomic
@@ -23,6 +28,8 @@ from asr.progress import warn
 # In order of preference, lossless first. These are the formats that training reads without a decoded copy.
 _AUDIO_SUFFIXES = ("wav", "flac", "sph", "ogg", "opus", "mp3")
 _TOLERANCE_SECONDS = 0.01  # by which a supervision may differ from its cut
+_CUTS_AT_A_TIME = 1000
+_JSON = json.JSONEncoder(ensure_ascii=False)
 
 
 def manifest_path(folder: Path, name: str) -> Path:
@@ -46,6 +53,20 @@ def check_cut(cut: MonoCut) -> None:
         raise refusal("must span just its supervision (see lhotse's trim_to_supervisions)")
 
 
+def order_of_cuts(cuts: Iterable[MonoCut], where: str = "") -> ReadingOrder:
+    """Check a set's cuts and their ids, and return the order to store them in. `where` begins a message."""
+    ids = []
+    audio = []
+    for cut in cuts:
+        check_cut(cut)
+        ids.append(cut.id)
+        audio.append(str(cut.recording.sources[0].source))
+    bad = [key for key, count in Counter(ids).items() if count > 1 or key.split() != [key]]
+    if bad:
+        raise UserError(f"{where}these ids are repeated or hold white space: {some(sorted(bad))}. Rename them.")
+    return reading_order(ids, audio)
+
+
 def utterance_of(cut: MonoCut) -> Utterance:
     """Convert a cut that has passed `check_cut` to the record that training reads."""
     (supervision,) = cut.supervisions
@@ -55,14 +76,39 @@ def utterance_of(cut: MonoCut) -> Utterance:
 
 
 def write_manifest(path: Path, cuts: Iterable[MonoCut]) -> None:
-    """Write cuts as a gzipped lhotse manifest."""
-    # Given a path, lhotse would write in the locale's encoding, and fail on a file name that is not valid UTF-8.
+    """Write cuts that have passed `check_cut` as a gzipped lhotse manifest."""
+    # lhotse would write in the locale's encoding, and fail on a file name that is not valid UTF-8.
     with (
         atomic(path) as scratch,
         scratch.open("wb") as packed,
         gzip.GzipFile(path.name, "wb", compresslevel=1, fileobj=packed) as file,
     ):
-        CutSet.from_cuts(cuts).to_jsonl(codecs.getwriter("utf-8")(file, "backslashreplace"))
+        remaining = iter(cuts)
+        while part := list(islice(remaining, _CUTS_AT_A_TIME)):
+            lines = "".join(_JSON.encode(_record(cut)) + "\n" for cut in part)
+            file.write(lines.encode(errors="backslashreplace"))
+
+
+def _record(cut: MonoCut) -> dict[str, Any]:
+    """Return what `cut.to_dict()` does. That copies every value, and takes ten times as long for a plain cut."""
+    (supervision,) = cut.supervisions
+    if cut.custom or cut.features or supervision.custom or supervision.alignment or cut.recording.has_video:
+        return dict(cut.to_dict())
+    recording = _fields(cut.recording) | {"sources": list(map(_source_record, cut.recording.sources))}
+    return _fields(cut) | {"supervisions": [_fields(supervision)], "recording": recording, "type": "MonoCut"}
+
+
+def _fields(item: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(item).items() if value is not None}
+
+
+def _source_record(source: AudioSource) -> dict[str, Any]:
+    """Describe a file, or a member of a shard. lhotse can read the latter only through a command."""
+    member = member_at(str(source.source))
+    if member is None:
+        return _fields(source)
+    command = f"tail -c +{member.offset + 1} {shlex.quote(member.shard)} | head -c {member.size}"
+    return _fields(source) | {"type": "command", "source": command}
 
 
 def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[str]:

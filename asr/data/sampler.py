@@ -2,14 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asr.seeds import derive_seed
 
-_FEWEST_BATCHES = 2  # a bucket of one batch would give the same batch every epoch
+FEWEST_BATCHES = 2  # a bucket of one batch would give the same batch every epoch
+
+
+class Sampler(Protocol):
+    """What the trainer needs of a sampler. Every epoch has the same number of batches, which is its length."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def samples(self) -> int: ...
+
+    @property
+    def drawn(self) -> int: ...
+
+    def batches(self, epoch: int) -> list[list[int]]: ...
 
 
 class _Bucket(NamedTuple):
@@ -45,8 +59,8 @@ class BucketSampler:
         while stop:
             longest = max(seconds[shortest_first[stop - 1]], 1e-3)
             size = batch_size or max(1, int(batch_seconds / longest))
-            start = stop - size * max(_FEWEST_BATCHES, round(even_bucket_size / size))
-            too_few_left = start < _FEWEST_BATCHES * size
+            start = stop - size * max(FEWEST_BATCHES, round(even_bucket_size / size))
+            too_few_left = start < FEWEST_BATCHES * size
             is_last_bucket = bool(batch_size) and len(self._buckets) + 1 == buckets
             if too_few_left or is_last_bucket:
                 start = 0
@@ -63,6 +77,11 @@ class BucketSampler:
     def samples(self) -> int:
         """The number of utterances in one epoch, repeats included."""
         return sum(bucket.samples for bucket in self._buckets)
+
+    @property
+    def drawn(self) -> int:
+        """The number of utterances in one epoch, before a partial batch is padded or dropped."""
+        return sum(len(bucket.members) for bucket in self._buckets)
 
     def batches(self, epoch: int) -> list[list[int]]:
         """Return the batches of an epoch, as lists of indices into `durations`. Epochs count from 0 here."""

@@ -1,6 +1,7 @@
 """A set's utterances in memory-mapped files, which open at once and which all data loader workers share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, overload
 
@@ -18,17 +19,23 @@ _ROWS_AT_A_TIME = 4096
 _CODEC = "utf-8", "surrogatepass"  # a file's name need not be valid UTF-8
 
 
-def write_table(folder: Path, utterances: Sequence[Utterance]) -> None:
+def write_table(folder: Path, utterances: Iterable[Utterance]) -> None:
     """Store utterances in a new folder, which `UtteranceTable` opens."""
-    texts = [getattr(utterance, name).encode(*_CODEC) for utterance in utterances for name in _TEXTS]
-    ends = np.cumsum([0, *map(len, texts)])
-    rows = np.zeros(len(utterances), _ROW)
-    first_text_of_row = len(_TEXTS) * np.arange(len(rows))
-    rows["bounds"] = ends[first_text_of_row[:, None] + np.arange(len(_TEXTS) + 1)]
-    for name in "start", "duration", "channel":
-        rows[name] = [getattr(utterance, name) for utterance in utterances]
-    write_array(folder / "rows.npy", rows)
-    write_array(folder / "texts.npy", np.frombuffer(b"".join(texts), np.uint8))
+    rows = bytearray()
+    texts = bytearray()
+    remaining = iter(utterances)
+    while part := list(islice(remaining, _ROWS_AT_A_TIME)):
+        strings = [getattr(utterance, name).encode(*_CODEC) for utterance in part for name in _TEXTS]
+        ends = np.cumsum([len(texts), *map(len, strings)])
+        new_rows = np.zeros(len(part), _ROW)
+        first_text_of_row = len(_TEXTS) * np.arange(len(part))
+        new_rows["bounds"] = ends[first_text_of_row[:, None] + np.arange(len(_TEXTS) + 1)]
+        for name in "start", "duration", "channel":
+            new_rows[name] = [getattr(utterance, name) for utterance in part]
+        rows += new_rows.tobytes()
+        texts += b"".join(strings)
+    write_array(folder / "rows.npy", np.frombuffer(rows, _ROW))
+    write_array(folder / "texts.npy", np.frombuffer(texts, np.uint8))
 
 
 def check_table(folder: Path) -> None:
@@ -74,6 +81,13 @@ class UtteranceTable(Sequence[Utterance]):
             rows = self._rows[self._indices[first : first + _ROWS_AT_A_TIME]]
             yield from map(self._utterance, *(rows[name].tolist() for name in rows.dtype.names or ()))
 
+    def column(self, name: str) -> Iterator[str]:
+        """Yield the "id", "text", "speaker" or "audio" of each utterance, which is quicker than the utterances."""
+        place = _TEXTS.index(name)
+        for first in range(0, len(self), _ROWS_AT_A_TIME):
+            bounds = self._rows["bounds"][self._indices[first : first + _ROWS_AT_A_TIME], place : place + 2]
+            yield from [str(self._texts[start:stop], *_CODEC) for start, stop in bounds.tolist()]
+
     def select(self, indices: ArrayLike) -> "UtteranceTable":
         """Return a table of the utterances at these positions, without copying them."""
         return UtteranceTable(self._folder, self._indices[np.asarray(indices, np.int64)])
@@ -86,6 +100,13 @@ class UtteranceTable(Sequence[Utterance]):
     def _utterance(self, bounds: list[int], start: float, duration: float, channel: int) -> Utterance:
         name, text, speaker, audio = (str(self._texts[bounds[i] : bounds[i + 1]], *_CODEC) for i in range(len(_TEXTS)))
         return Utterance(name, text, speaker, audio, start, duration, channel)
+
+
+def texts_of(utterances: Sequence[Utterance]) -> Iterator[str]:
+    """Yield the transcript of each utterance, without building the utterances of a table."""
+    if isinstance(utterances, UtteranceTable):
+        return utterances.column("text")
+    return (utterance.text for utterance in utterances)
 
 
 def durations_of(utterances: Sequence[Utterance]) -> NDArray:

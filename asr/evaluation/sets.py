@@ -9,6 +9,7 @@ from typing import Any
 
 from asr.corpora import checks
 from asr.corpora.sources.paths import find_paths, split_part
+from asr.data.reading_order import reading_order
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, suggestion
 from asr.evaluation.normalising import NORMALISING_KEYS, normaliser_of
@@ -40,7 +41,7 @@ class EvaluationSet:
     Attributes:
         name: The name under which its results appear.
         source: Where it was read from, and how. Results of two sources never replace each other.
-        utterances: The utterances with their normalised transcripts, sorted by id.
+        utterances: The utterances with their normalised transcripts, in the order in which they are read.
         set_aside: The id of each utterance that is not scored, with the reason.
         is_of_corpus: Whether it is a part of the run's own corpus.
     """
@@ -149,12 +150,8 @@ class SetReader:
         if not checked.clips:
             first, reason = (checked.faults + checked.set_aside)[0]
             raise UserError(f"{word} has no usable utterance. '{first}': {reason}")
-        utterances = [
-            Utterance(
-                clip.id, clip.text, clip.speaker or clip.id, clip.probe.path, clip.start, clip.duration, clip.channel
-            )
-            for clip in sorted(checked.clips, key=lambda clip: clip.id)
-        ]
+        order = reading_order([clip.id for clip in checked.clips], [clip.probe.path for clip in checked.clips])
+        utterances = [checked.clips[index].utterance() for index in order.indices]
         source = {
             "data": "+".join(str(path.resolve()) for path in paths),
             "normalisation": normalising,
@@ -208,18 +205,9 @@ def _check_files(
     paths: Sequence[Path], reading: Custom, normalise: Callable[[str], str], store: Path
 ) -> checks.CheckedSet:
     """Read manifests and folders as one set, and check each of their rows against its audio."""
-    sources = reading.read_sources(paths, store)
-    rows = []
-    warnings = []
-    for source in sources:
-        located, found_warnings = checks.locate(source, reading.root, store)
-        rows += located
-        warnings += source.warnings + found_warnings
-    settings = checks.RowSettings(
-        normalise, reading.channel, reading.keep_empty, reading.max_seconds, reading.max_characters
-    )
-    checked = checks.check_rows(rows, settings)
-    for warning in warnings + checked.warnings:
+    located = reading.read_set(paths, store)
+    checked = checks.check_rows(located, reading.row_settings(normalise))
+    for warning in located.warnings + checked.warnings:
         warn(warning)
     return checked
 

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
 
 from asr.text.scripts import is_unspaced
 
 if TYPE_CHECKING:
-    from asr.corpora.checks import Clip  # which loads lhotse
+    from asr.corpora.clips import Clip  # which loads lhotse
 
 TELEPHONE_SAMPLE_RATE = 8000
 TOLERATED_TOO_FAST = 0.005  # the share of utterances that may have more labels than frames
@@ -18,28 +19,45 @@ _SAMPLE_SIZE = 5000  # units are tried on at most this many utterances
 _HIGHEST_SPEED = 1.15  # that of the standard speed perturbation
 
 
+class Sampled(NamedTuple):
+    """One of the utterances that units are tried on."""
+
+    text: str
+    duration: float
+
+
 @dataclass(frozen=True)
 class Profile:
-    """The training utterances of a custom corpus, before their text is normalised."""
+    """The figures of a custom corpus's training utterances, before their text is normalised for good.
 
-    clips: Sequence["Clip"]
+    Attributes:
+        durations: The seconds of each utterance.
+        narrow_seconds: The seconds that were recorded at a telephone's sample rate.
+        words: How often each word occurs.
+        sample: Evenly spaced utterances, few enough to try a tokenizer on.
+    """
+
+    durations: list[float]
+    narrow_seconds: float
+    words: Counter[str]
+    sample: list[Sampled]
+
+    @classmethod
+    def of(cls, clips: Sequence["Clip"]) -> "Profile":
+        return cls(
+            durations=[clip.duration for clip in clips],
+            narrow_seconds=sum(clip.duration for clip in clips if clip.probe.sample_rate <= TELEPHONE_SAMPLE_RATE),
+            words=Counter(chain.from_iterable(clip.text.split() for clip in clips)),
+            sample=[Sampled(clip.text, clip.duration) for clip in clips[:: math.ceil(len(clips) / _SAMPLE_SIZE)]],
+        )
 
     @cached_property
     def seconds(self) -> float:
-        return sum(clip.duration for clip in self.clips)
+        return sum(self.durations)
 
     @property
     def hours(self) -> float:
         return self.seconds / 3600
-
-    @cached_property
-    def words(self) -> Counter[str]:
-        return Counter(word for clip in self.clips for word in clip.text.split())
-
-    @cached_property
-    def sample(self) -> Sequence["Clip"]:
-        """Evenly spaced utterances, few enough to try a tokenizer on."""
-        return self.clips[:: math.ceil(len(self.clips) / _SAMPLE_SIZE)]
 
     @cached_property
     def is_unspaced(self) -> bool:
@@ -58,13 +76,12 @@ class Profile:
     @cached_property
     def is_narrowband(self) -> bool:
         """Whether nearly all of the audio was recorded at a telephone's sample rate."""
-        narrow = [clip.duration for clip in self.clips if clip.probe.sample_rate <= TELEPHONE_SAMPLE_RATE]
-        return sum(narrow) > 0.9 * self.seconds
+        return self.narrow_seconds > 0.9 * self.seconds
 
     def describe(self) -> str:
         amount = f"{self.hours:.1f} hours" if self.hours >= 2 else f"{self.seconds / 60:.1f} minutes"
         band = " at 8 kHz" if self.is_narrowband else ""
-        return f"{len(self.clips)} training utterances ({amount}{band}, {len(self.words)} different words)"
+        return f"{len(self.durations)} training utterances ({amount}{band}, {len(self.words)} different words)"
 
     def share_too_fast(self, label_counts: Sequence[int], frame_shift: float, subsampling: int) -> float:
         """Return the share of the sample's utterances that, when sped up, have more labels than output frames."""

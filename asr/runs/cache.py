@@ -5,9 +5,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,25 @@ from asr.runs.cache_digests import digests_of_stamped, file_states
 from asr.runs.cache_record import FORMAT, Record
 
 _KEY_VERSION = 1  # goes into every key, so raising it would orphan all that users have cached
+_ITEMS_AT_A_TIME = 4096
 
 
 def fingerprint(value: Any) -> str:
     """Return a short hash of plain data, which does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def fingerprint_in_parts(items: Iterable[Any], container: type[list] | type[dict]) -> str:
+    """Return `fingerprint(container(items))` without holding all items. Those of a dict must be sorted by key."""
+    opening, closing = json.dumps(container())
+    digest = hashlib.sha256(opening.encode())
+    remaining = iter(items)
+    separator = ""
+    while part := container(islice(remaining, _ITEMS_AT_A_TIME)):
+        digest.update(f"{separator}{json.dumps(part, sort_keys=True)[1:-1]}".encode())
+        separator = ", "
+    digest.update(closing.encode())
+    return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from asr.data.file_states import FileStates
 from asr.errors import UserError
 from asr.integrity import FileState, Stamp, file_sha256
+from asr.memo_parts import memo_parts
 from asr.memos import personal_folder, read_shared_memo, write_shared_memo
 from asr.processes import map_files
 from asr.progress import bar, warn
@@ -16,19 +18,30 @@ _KEY_VERSION = 1  # goes into the name of each memo
 _MANY_FILES = 1000  # hashing this many on every call is slow enough to be worth a message
 
 
-def file_states(cache_dir: Path, place: Path | str, paths: Sequence[Path]) -> dict[str, FileState]:
+def file_states(cache_dir: Path, place: Path | str, paths: Sequence[Path | str]) -> FileStates:
     """Return the stamp and the SHA-256 of each file. `place` names the group of files, such as a corpus."""
-    with _explaining_unreadable(place):
-        files = bar("checking files", len(paths), "file", iterable=map(str, paths), delay=2)
-        stamps = {file: Stamp.of(file) for file in files}
-    digests = digests_of_stamped(cache_dir, place, stamps)
-    return {file: FileState(stamp, digests[file]) for file, stamp in stamps.items()}
+    states = FileStates(map(str, paths))
+    with bar("checking files", len(states), "file", delay=2) as progress:
+        for memo, files in memo_parts(_memo(cache_dir, place), states.keys(), str).items():
+            with _explaining_unreadable(place):
+                stamps = {file: Stamp.of(file) for file in files}
+            for file, digest in _digests(memo, place, stamps).items():
+                states[file] = FileState(stamps[file], digest)
+            progress.update(len(files))
+    return states
 
 
 def digests_of_stamped(cache_dir: Path, place: Path | str, stamps: Mapping[str, Stamp]) -> dict[str, str]:
     """Return the SHA-256 of each file, given the stamp that it has now."""
+    return _digests(_memo(cache_dir, place), place, stamps)
+
+
+def _memo(cache_dir: Path, place: Path | str) -> Path:
     key = hashlib.sha256(json.dumps([_KEY_VERSION, str(place)]).encode()).hexdigest()[:16]
-    memo = cache_dir / "digests" / f"{key}.json"
+    return cache_dir / "digests" / f"{key}.json"
+
+
+def _digests(memo: Path, place: Path | str, stamps: Mapping[str, Stamp]) -> dict[str, str]:
     known = read_shared_memo(memo)  # for each file: its size, its two times and its digest
     changed = [file for file, stamp in stamps.items() if not _is_known(known.get(file), stamp)]
     if changed:

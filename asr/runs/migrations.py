@@ -39,6 +39,8 @@ ADDED_KEYS: dict[str, Record] = {
         "text_rules": 1,
         "no_speaker": [],
         "audio_rules": 1,
+        "weights": [],
+        "shards_at_once": 4,
     },
     "asr.optim.SgdMaxChange": {"l2": 0.0},
     "asr.models.chain.TdnnfChain": {"deltas": "differences", "constraint_period": 1},

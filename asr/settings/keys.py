@@ -22,7 +22,7 @@ _NOT_TRAINING = (
     "train.compile", "train.activation_checkpointing", "train.deterministic",
     "train.workers", "train.validate_epochs", "train.checkpoint_steps", "train.keep_checkpoints",
     "train.pass_utterances", "train.pass_seconds", "train.pass_cells", "train.max_skipped_steps", "loss.k2_max_arcs",
-    "corpus.root", "corpus.url", "corpus.sha256", "corpus.content_sha256", "corpus.test",
+    "corpus.root", "corpus.url", "corpus.sha256", "corpus.content_sha256", "corpus.test", "corpus.check_all",
 )  # fmt: skip
 
 

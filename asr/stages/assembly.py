@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from asr.data.batch import SpeechDataset
-from asr.data.sampler import BucketSampler
 from asr.data.utterance_table import durations_of
 from asr.errors import UserError
 from asr.families import Lang
@@ -21,6 +20,7 @@ from asr.runs import RunFolder
 from asr.seeds import derive_seed
 from asr.stages import features, fine_tuning, prepare, sounds
 from asr.stages.context import Context
+from asr.stages.sampling import build_sampler
 from asr.training.trainer import Trainer
 from asr.training.validation import Validator
 
@@ -48,7 +48,7 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
     semi_orthogonal: list[torch.Tensor] = getattr(model, "semi_orthogonal_weights", list)()
     period = getattr(settings.model, "constraint_period", 1)
     optimizer.constrain((weight for weight in semi_orthogonal if weight.requires_grad), period=period)
-    dataset = _training_set(context, lang)
+    dataset, kept = _training_set(context, lang)
     longest = dataset.utterances[int(np.argmax(durations_of(dataset.utterances)))]
     context.family.check_longest(lang, longest.id, longest.duration / (1 - settings.augment.speed))
     return Trainer(
@@ -58,7 +58,7 @@ def build_trainer(context: Context, lang: Lang) -> Trainer:
         schedule=settings.schedule,
         front_end=_front_end(context).to(context.device),
         dataset=dataset,
-        sampler=_sampler(context, dataset),
+        sampler=build_sampler(context, kept),
         validate=_validator(context, lang),
         settings=settings.train,
         log_settings=settings.log,
@@ -74,21 +74,6 @@ def _front_end(context: Context) -> TrainingFrontEnd:
         train_from = "audio" if settings.reads_training_audio else "cache"
         return TrainingFrontEnd.without_randomness(replace(settings.features, train_from=train_from))
     return TrainingFrontEnd(settings.features, settings.augment, sounds=sounds.load(context))
-
-
-def _sampler(context: Context, dataset: SpeechDataset) -> BucketSampler:
-    train = context.settings.train
-    durations = durations_of(dataset.utterances)
-    sampler = BucketSampler(
-        durations, context.settings.seed, train.buckets, train.batch_seconds, train.global_batch, train.last_batch
-    )
-    if not len(sampler):
-        size = "global_batch" if train.global_batch else "batch_seconds"
-        raise UserError(
-            f"the {len(durations)} training utterances do not fill one batch, so train.last_batch=drop leaves nothing. "
-            f"Lower train.{size}, or set train.last_batch=keep."
-        )
-    return sampler
 
 
 def _validator(context: Context, lang: Lang) -> Validator:
@@ -118,7 +103,8 @@ def _list_unalignable_dev(folder: RunFolder, dev_size: int, ids: list[str]) -> N
         note(f"dev/loss leaves out {len(ids)} of {dev_size} utterances, which have no path: see {listing}")
 
 
-def _training_set(context: Context, lang: Lang) -> SpeechDataset:
+def _training_set(context: Context, lang: Lang) -> tuple[SpeechDataset, NDArray]:
+    """Return the utterances that training keeps, and their indices in the whole set."""
     train = context.settings.train
     everything = prepare.utterances(context, "train")
     too_short = everything.durations < train.min_seconds
@@ -137,7 +123,7 @@ def _training_set(context: Context, lang: Lang) -> SpeechDataset:
         listing = context.folder.write_listing("set_aside", set_aside)
         warn(f"{len(set_aside)} of {len(everything)} training utterances are set aside for their length: see {listing}")
     read = partial(_read_selected, features.reader(context, "train", everything), kept)
-    return context.family.dataset(lang, everything.select(kept), read, training=True)
+    return context.family.dataset(lang, everything.select(kept), read, training=True), kept
 
 
 def _read_selected(read: Callable[[int], torch.Tensor], selected: NDArray, index: int) -> torch.Tensor:

@@ -8,10 +8,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from asr.corpora.probe_store import audio_store
 from asr.errors import UserError
 from asr.families import SourceRun, family_of
-from asr.families.profile import Profile
 from asr.local.custom import HELD_OUT, Custom
 from asr.progress import note
 from asr.runs import RunFolder
@@ -21,6 +19,7 @@ from asr.settings.keys import as_override, with_values
 from asr.settings.sections import family_name, section_values
 from asr.stages import sizing
 from asr.stages.fine_tuning import read_source
+from asr.stages.surveying import summary_of
 
 AUTO = "auto"
 Tree = dict[str, Any]
@@ -139,7 +138,7 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
     assert isinstance(corpus, Custom)
     if "corpus.reserve_test" in keys:
         corpus = replace(corpus, reserve_test=corpus.test == HELD_OUT)
-    survey = corpus.survey(corpus.home(audio_store(settings.cache_path)))
+    survey = summary_of(corpus, settings.values["corpus"], settings.cache_path)
     if "corpus.case" in keys:
         source_case = _case_learnt_by(source) if source else None
         corpus = replace(corpus, case=source_case or survey.text.case)
@@ -147,7 +146,7 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
         corpus = replace(corpus, language=survey.text.language)
     if "corpus.markers" in keys and corpus.text_rules > 1:
         corpus = replace(corpus, markers=survey.text.markers)
-    profile = Profile(survey.sets["train"])
+    profile = survey.profile
     family = family_of(settings)
     chosen = {
         "corpus.case": corpus.case,

@@ -1,13 +1,12 @@
 """Reads one part of a trained run's corpus, for `asr eval`. The cache may be filled, but the run is only read."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from asr.data.corpus import Parts
-from asr.data.manifests import check_cut, utterance_of
+from asr.data.manifests import order_of_cuts, utterance_of
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some, suggestion
 from asr.runs import RunFolder
@@ -20,7 +19,7 @@ from asr.stages.same_data import check_same_corpus
 def read_part(
     folder: RunFolder, part: str, corpus_changes: Mapping[str, Any], cache_dir: str
 ) -> tuple[Sequence[Utterance], Sequence[Sequence[str]]]:
-    """Return a part's utterances, sorted by id, and the id and reason of each one that is set aside.
+    """Return a part's utterances, in their stored order, and the id and reason of each one that is set aside.
 
     `part` is "train", "dev" or "test", or any value that `corpus.test` takes for this corpus.
     """
@@ -55,11 +54,7 @@ def _other_part(context: Context) -> tuple[Sequence[Utterance], Sequence[Sequenc
     if not parts.get(part):
         known = [name for name, cuts in parts.items() if cuts]
         raise UserError(f"its parts are {some(known)}.{suggestion(part, known)}")
-    cuts = sorted(parts[part], key=lambda cut: cut.id)
-    for cut in cuts:
-        check_cut(cut)
-    bad = [key for key, count in Counter(cut.id for cut in cuts).items() if count > 1 or key.split() != [key]]
-    if bad:
-        raise UserError(f"these ids are repeated or hold white space: {some(bad)}. Rename them.")
+    cuts = list(parts[part])
+    order = order_of_cuts(cuts).indices
     set_aside = parts.set_aside.get("test", []) if isinstance(parts, Parts) else []
-    return list(map(utterance_of, cuts)), set_aside
+    return [utterance_of(cuts[index]) for index in order], set_aside

@@ -17,9 +17,10 @@ from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, some
 from asr.families import Lang
 from asr.families.base import Spelling
+from asr.memos import read_shared_memo, write_shared_memo
 from asr.progress import note, warn
 from asr.runs.cache import fingerprint
-from asr.stages import prepare
+from asr.stages import prepare, watching
 from asr.stages.context import Context
 
 VERSION = 2
@@ -33,7 +34,7 @@ class _Tally:
 
     seconds: list[float] = field(default_factory=list)
     speakers: set[str] = field(default_factory=set)
-    texts: Counter[str] = field(default_factory=Counter)
+    texts: Counter[int] = field(default_factory=Counter)  # by their hashes, which take less memory
     words: Counter[str] = field(default_factory=Counter)
     aside: list[list[str]] = field(default_factory=list)
 
@@ -49,7 +50,7 @@ def write(context: Context, lang: Lang) -> None:
         report = folder.read_data_report()
     key = _key(context, data)
     if report.get("key") != key:
-        report = {"key": key} | _report(context, context.family.spelling(lang))
+        report = _shared_report(context, lang, key)
     path = folder.write_data_report(report, [*_summary(report), *_details(report)])
     note("\n".join(_summary(report)))
     count = sum(map(len, report["set_aside"].values()))
@@ -58,6 +59,18 @@ def write(context: Context, lang: Lang) -> None:
     for pair, shared in report["overlap"].items():
         if shared["speakers"]:
             warn(f"{pair} share {len(shared['speakers'])} speakers: {some(shared['speakers'])}")
+
+
+def _shared_report(context: Context, lang: Lang, key: str) -> dict[str, Any]:
+    """Count the figures. Those of a large corpus are kept in the cache, for other runs on the same data."""
+    memo = context.cache_dir / "digests" / f"report-{key}.json"
+    stored = read_shared_memo(memo)
+    if stored and stored.get("checksum") == fingerprint(stored.get("report")):
+        return dict(stored["report"])
+    report = {"key": key} | _report(context, context.family.spelling(lang))
+    if sum(figures["utterances"] for figures in report["sets"].values()) > watching.LARGE:
+        write_shared_memo(memo, {"report": report, "checksum": fingerprint(report)})
+    return report
 
 
 def _key(context: Context, training_data: dict[str, str]) -> str:
@@ -102,7 +115,7 @@ def _tally(context: Context, name: str, spelling: Spelling, aside: list[list[str
         if each.speaker != each.id:  # the id stands in for a missing speaker label
             tally.speakers.add(each.speaker)
         if len(words) >= _SHARED_TEXT_WORDS:
-            tally.texts[each.text] += 1
+            tally.texts[hash(each.text)] += 1
     return tally
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -21,11 +21,12 @@ from asr.integrity import DamagedFile
 from asr.memos import read_shared_memo, write_shared_memo
 from asr.progress import bar
 from asr.runs.cache import Entry
-from asr.stages import prepare, sounds
+from asr.stages import prepare, quick_start, sounds
 from asr.stages.context import Context, once
 
 VERSION = 1
 _SILENCE_FORMAT = 1  # of the memo that says whether a set has digital silence
+_Read = TypeVar("_Read")
 
 
 def run(context: Context) -> None:
@@ -61,7 +62,7 @@ def _has_digital_silence(context: Context, name: str) -> bool:
     if stored.get("format") == _SILENCE_FORMAT:
         return bool(stored["found"])
     utterances = prepare.utterances(context, name)
-    verdicts = WatchedAudio(utterances, prepare.files(context), has_digital_silence)
+    verdicts = _watched(context, name, utterances, has_digital_silence)
     indices = bar(f"looking for silence in {name}", len(utterances), "utt", iterable=range(len(utterances)), delay=2)
     found = any(verdicts[index] for index in indices)
     write_shared_memo(memo, {"format": _SILENCE_FORMAT, "found": found})
@@ -71,7 +72,7 @@ def _has_digital_silence(context: Context, name: str) -> bool:
 def reader(context: Context, name: str, utterances: Sequence[Utterance]) -> Callable[[int], Tensor]:
     """Return a function from an utterance's index in a set to its features, or to its audio if they are not cached."""
     if name not in _cached_sets(context):
-        return _audio(context, utterances, compact=True).__getitem__
+        return _audio(context, name, utterances, compact=True).__getitem__
     cached = entry(context, name)
     cached.result()  # which says so if this stage has not run
     settings = context.settings.features
@@ -91,9 +92,15 @@ def _cached_sets(context: Context) -> tuple[str, ...]:
     return ("dev", "test") if context.settings.reads_training_audio else SETS
 
 
-def _audio(context: Context, utterances: Sequence[Utterance], compact: bool) -> WatchedAudio[Tensor]:
+def _audio(context: Context, name: str, utterances: Sequence[Utterance], compact: bool) -> WatchedAudio[Tensor]:
     read = partial(read_input, settings=context.settings.features, compact=compact)
-    return WatchedAudio(utterances, prepare.files(context), read)
+    return _watched(context, name, utterances, read)
+
+
+def _watched(
+    context: Context, name: str, utterances: Sequence[Utterance], read: Callable[[Utterance], _Read]
+) -> WatchedAudio[_Read]:
+    return WatchedAudio(utterances, prepare.audio_states(context, name), read, quick_start.forgetting(context))
 
 
 def _features_at(cached: Entry, store: FeatureStore, utterances: Sequence[Utterance], index: int) -> Tensor:
@@ -109,6 +116,6 @@ def _features_at(cached: Entry, store: FeatureStore, utterances: Sequence[Uttera
 
 def _build(context: Context, name: str, folder: Path) -> dict[str, Any]:
     utterances = prepare.utterances(context, name)
-    audio = _audio(context, utterances, compact=False)
+    audio = _audio(context, name, utterances, compact=False)
     write_features(folder, features_of(utterances, audio.__getitem__, context.settings.features, context.device, name))
     return {}

@@ -1,29 +1,34 @@
 """Stage 1: read the corpus. Each set gets a lhotse manifest, and a table of utterances for the later stages."""
 
-import gc
 import os
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from lhotse import MonoCut
+from numpy.typing import NDArray
 
-from asr.data.corpus import Corpus, Parts, Remark
-from asr.data.manifests import check_cut, manifest_path, utterance_of, write_manifest
-from asr.data.utterance import SETS, Utterance
+from asr.audio.members import file_of
+from asr.data.arrays import map_array, write_array
+from asr.data.corpus import Inputs, Parts, Remark
+from asr.data.file_states import FileStates
+from asr.data.manifests import manifest_path, order_of_cuts, utterance_of, write_manifest
+from asr.data.reading_order import NO_SHARD
+from asr.data.utterance import SETS
 from asr.data.utterance_table import UtteranceTable, check_table, write_table
 from asr.errors import UserError, some, suggestion
 from asr.families import PreparedCorpus
 from asr.files import all_lines, read_json, write_json, write_text
 from asr.inference.pieces import Lengths
-from asr.integrity import DamagedFile, FileState
+from asr.integrity import DamagedFile, file_sha256
+from asr.processes import without_garbage_collection
 from asr.progress import bar, note, warn
-from asr.runs.cache import Entry, fingerprint
+from asr.runs.cache import Entry, fingerprint, fingerprint_in_parts
 from asr.runs.cache_digests import file_states
+from asr.stages import quick_start, set_contents, watching
 from asr.stages.context import Context, once
 from asr.stages.download import corpus_root
 
@@ -33,36 +38,21 @@ _SET_ASIDE = "set_aside.json"
 _HEADROOM = 1.25  # a recording may be this much longer than the longest utterance before it is cut
 _LONGEST_PIECE_SECONDS = 120.0
 _LEXICON = "lexicon.txt"
+_LAYOUT = "train_layout.npy"  # only a training set that has shards or weights has it
 _LOCATION_KEYS = ("root", "url", "sha256", "content_sha256")
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would scan millions of new objects again and again and find no cycle."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+class _FullCheck(NamedTuple):
+    files: FileStates  # by their full paths, as this call first saw them
+    consulted: list[str]
+    began_ns: int
 
 
 @once
-def _corpus(context: Context) -> Corpus:
-    """Return the corpus as this run sees it. A run that has started keeps setting aside what it could not read."""
-    corpus = context.settings.corpus
-    if context.folder.can_resume():
-        with suppress(OSError, UserError):  # a damaged report is written anew, and training still checks its data
-            return corpus.for_started_run(context.folder.read_set_aside())
-    return corpus
-
-
-@once
-@_without_garbage_collection()
-def files(context: Context) -> dict[str, FileState]:
-    """Return the stamp and the SHA-256 of each file of the corpus, by its full path, as this call first saw them."""
-    corpus = _corpus(context)
+@without_garbage_collection()
+def _full_check(context: Context) -> _FullCheck:
+    """Read the corpus's lists, and find the stamp and the SHA-256 of each of its files."""
+    corpus = quick_start.corpus_of_run(context)
     root = corpus_root(context)
     if corpus.names_its_files:
         place = corpus.usual_spelling("train")
@@ -70,11 +60,13 @@ def files(context: Context) -> dict[str, FileState]:
         place = corpus.url  # the root of a downloaded corpus changes with the choice of its parts
     else:
         place = str(root)
-    return file_states(context.cache_dir, place, corpus.inputs(root))
-
-
-def _digests(context: Context) -> dict[str, str]:
-    return {file: state.digest for file, state in files(context).items()}
+    began_ns = time.time_ns()
+    inputs = corpus.inputs(root)
+    if isinstance(inputs, Inputs):
+        consulted = inputs.consulted
+    else:
+        consulted = [str(root), os.path.abspath(os.path.expanduser(corpus.root or root))]  # which may be a link
+    return _FullCheck(file_states(context.cache_dir, place, inputs), consulted, began_ns)
 
 
 @once
@@ -83,29 +75,65 @@ def entry(context: Context) -> Entry:
 
     The manifests hold the audio's full paths, so each place of a corpus has an entry, however its path is spelt.
     """
+    if checked := quick_start.last_check(context):
+        return checked.entry
     corpus = context.settings.corpus
-    settings = {key: value for key, value in context.settings.values["corpus"].items() if key not in _LOCATION_KEYS}
-    digests = _digests(context)
-    as_typed = _entry_of(context, settings, digests)
-    if as_typed.folder.exists():  # entries of version 1 are under the key of the paths as they were typed
-        return as_typed
-    if corpus.names_its_files:
-        digests = _by_real_folder(digests)
-    return _entry_of(context, settings | {name: corpus.usual_spelling(name) for name in SETS}, digests)
+    reading = watching.reading_settings(context.settings.values["corpus"])
+    settings = {key: value for key, value in reading.items() if key not in _LOCATION_KEYS}
+    files = _full_check(context).files
+    prepared = _entry_of(context, settings, files, {})
+    if not prepared.folder.exists():  # entries of version 1 are under the key of the paths as they were typed
+        respelt = _by_real_folder(files) if corpus.names_its_files else {}
+        prepared = _entry_of(context, settings | {name: corpus.usual_spelling(name) for name in SETS}, files, respelt)
+    if prepared.is_filled():
+        _remember_check(context, prepared)
+    return prepared
 
 
-def _entry_of(context: Context, settings: dict[str, Any], digests: dict[str, str]) -> Entry:
+def _entry_of(context: Context, settings: dict[str, Any], files: FileStates, respelt: Mapping[str, str]) -> Entry:
+    """Return the entry for these settings and files. `respelt` gives some of the files another name."""
+    by_name = {respelt.get(file, file): file for file in files}
+    digests = fingerprint_in_parts(((name, files.digest(by_name[name])) for name in sorted(by_name)), dict)
     version = [VERSION, context.settings.corpus.version]
-    return Entry(context.cache_dir, "prepare", {"version": version, "corpus": settings, "files": fingerprint(digests)})
+    return Entry(context.cache_dir, "prepare", {"version": version, "corpus": settings, "files": digests})
 
 
-def _by_real_folder(digests: dict[str, str]) -> dict[str, str]:
+def _by_real_folder(files: FileStates) -> dict[str, str]:
     """Spell each file's folder without links and without "..", as the audio's folders already are."""
     real_folder = cache(os.path.realpath)
-    return {
-        os.path.join(real_folder(os.path.dirname(file)), os.path.basename(file)): digest
-        for file, digest in digests.items()
-    }
+    real_paths = (os.path.join(real_folder(folder), name) for folder, name in map(os.path.split, files))
+    return {file: real_path for file, real_path in zip(files, real_paths, strict=True) if real_path != file}
+
+
+def _remember_check(context: Context, prepared: Entry) -> None:
+    """Spare the next start the full check, if the corpus is large."""
+    if sum(size["utterances"] for size in prepared.result()["sizes"].values()) <= watching.LARGE:
+        return
+    files, consulted, began_ns = _full_check(context)
+    watch = watching.watch_over(files, consulted, context.cache_dir, began_ns)
+    if watch:
+        states = {name: _states_of(UtteranceTable(prepared.folder / name), files) for name in SETS}
+        quick_start.remember(context, watch, prepared, states)
+
+
+def audio_states(context: Context, name: str) -> NDArray:
+    """Return the state that the file of each utterance of a set had when the corpus was last checked in full."""
+    if checked := quick_start.last_check(context):
+        return map_array(checked.states[name])
+    return _states_of(utterances(context, name), _full_check(context).files)
+
+
+def _states_of(table: UtteranceTable, files: FileStates) -> NDArray:
+    return files.array_for(map(file_of, table.column("audio")))
+
+
+def layout(context: Context) -> tuple[NDArray, NDArray] | None:
+    """Return the shard and the corpus of each training utterance, or None if there are neither shards nor weights."""
+    prepared = entry(context)
+    if "layout" not in prepared.result():
+        return None
+    shards, sources = map_array(prepared.folder / _LAYOUT)
+    return shards, sources
 
 
 def contents(context: Context) -> dict[str, str]:
@@ -137,7 +165,9 @@ def prepared_corpus(context: Context) -> PreparedCorpus:
 
 def training_data(context: Context) -> dict[str, str]:
     """Return the fingerprints of the data that the model's weights depend on."""
-    return context.family.training_data(prepared_corpus(context))
+    data = context.family.training_data(prepared_corpus(context))
+    result = entry(context).result()
+    return data | {"layout": result["layout"]} if "layout" in result else data  # which decides the batches
 
 
 def lengths(context: Context) -> Lengths:
@@ -166,8 +196,13 @@ def _listed(prepared: Entry) -> dict[str, list[list[str]]]:
 
 def run(context: Context) -> None:
     prepared = entry(context)
-    sources = {file: state.stamp for file, state in files(context).items()}
-    prepared.fill(partial(_prepare, context), sources=sources, adopt=_check_files)
+    if quick_start.last_check(context):
+        note(f"reusing {prepared.folder} after a quick check; corpus.check_all=true checks every recording")
+    else:
+        was_filled = prepared.is_filled()
+        prepared.fill(partial(_prepare, context), sources=_full_check(context).files.stamps(), adopt=_check_files)
+        if not was_filled:
+            _remember_check(context, prepared)
     label = " of synthetic speech" if context.settings.corpus.synthetic else ""
     for name, size in prepared.result()["sizes"].items():
         minutes = size["seconds"] / 60
@@ -196,65 +231,51 @@ def _check_files(folder: Path) -> None:
             raise DamagedFile(path, "is damaged") from None
 
 
-@_without_garbage_collection()
+@without_garbage_collection()
 def _prepare(context: Context, folder: Path) -> dict[str, Any]:
-    corpus = _corpus(context)
+    corpus = quick_start.corpus_of_run(context)
     root = corpus_root(context)
-    digests = _digests(context)
-    sets: dict[str, list[Utterance]] = {}
+    files = _full_check(context).files
+    sets: dict[str, UtteranceTable] = {}
+    result: dict[str, Any] = {}
     with bar("prepare", len(SETS) + 1, "step") as progress:
         parts = corpus.prepare(root)
+        extras = parts if isinstance(parts, Parts) else Parts({}, {})
         for name in SETS:
             progress.update()
-            part = corpus.part(name)
-            if not parts.get(part):
-                known = [key for key, cuts in parts.items() if cuts]
-                raise UserError(
-                    f"corpus.{name}={part} has no utterances.{suggestion(part, known)} These have: {some(known)}."
-                )
-            cuts = sorted(parts[part], key=lambda cut: cut.id)
-            for cut in cuts:
-                check_cut(cut)
-            sets[name] = [utterance_of(cut) for cut in cuts]
-            _check_set(name, sets[name], digests)
-            write_manifest(manifest_path(folder, name), cuts)
-            write_table(folder / name, sets[name])
+            cuts = _cuts_of(name, corpus.part(name), parts)
+            order, shards = order_of_cuts(cuts, f"in the set '{name}', ")
+            write_manifest(manifest_path(folder, name), (cuts[index] for index in order))
+            write_table(folder / name, (utterance_of(cuts[index]) for index in order))
+            sets[name] = UtteranceTable(folder / name)
+            set_contents.check(name, sets[name], files)
+            if name == "train" and (extras.sources or (shards != NO_SHARD).any()):
+                sources = np.array(extras.sources)[order] if extras.sources else np.zeros_like(shards)
+                write_array(folder / _LAYOUT, np.stack([shards, sources]).astype("<i4"))
+                result["layout"] = file_sha256(folder / _LAYOUT)[:16]
         progress.update()
     lexicon = corpus.lexicon(root)
     if lexicon:
         lexicon.write(folder / _LEXICON)
-    fingerprints = {name: _fingerprint(members, digests) for name, members in sets.items()}
-    shared = _shared_audio(sets, digests)
-    extras = parts if isinstance(parts, Parts) else Parts({}, {})
+    fingerprints = {name: set_contents.fingerprint(members, files) for name, members in sets.items()}
+    shared = set_contents.shared_audio(sets, files)
     write_json(folder / _SET_ASIDE, {"format": 1, "sets": extras.set_aside})
     remarks = [*corpus.remarks(root, parts), *map(Remark, extras.notes)]
-    return {
+    return result | {
         "contents": fingerprints | {"lexicon": fingerprint(lexicon and lexicon.content)},
-        "sizes": {name: _size(members) for name, members in sets.items()},
+        "sizes": {name: set_contents.size(members) for name, members in sets.items()},
         "remarks": [_record(remark, folder, number) for number, remark in enumerate(remarks, 1)],
         "warnings": [f"{count} utterances of {where}" for where, count in shared.items() if count] + [*extras.warnings],
         "shared_audio": shared,
     }
 
 
-def _shared_audio(sets: dict[str, list[Utterance]], digests: dict[str, str]) -> dict[str, int]:
-    """Count, for each pair of sets, the utterances of the second whose audio is also in the first."""
-    # They are compared by content: ids repeat between sets that share nothing, and a copy of a file has another name.
-    audio = {name: [(digests[each.audio], each.start, each.channel) for each in sets[name]] for name in SETS}
-    shared = {}
-    for first, second in combinations(SETS, 2):
-        in_first = set(audio[first])
-        shared[f"{second} are also in {first}"] = len([each for each in audio[second] if each in in_first])
-    return shared
-
-
-def _fingerprint(members: list[Utterance], digests: dict[str, str]) -> str:
-    return fingerprint(
-        [
-            (each.id, each.text, each.speaker, digests[each.audio], each.start, each.duration, each.channel)
-            for each in members
-        ]
-    )
+def _cuts_of(name: str, part: str, parts: Mapping[str, Sequence[MonoCut]]) -> Sequence[MonoCut]:
+    if not parts.get(part):
+        known = [key for key, cuts in parts.items() if cuts]
+        raise UserError(f"corpus.{name}={part} has no utterances.{suggestion(part, known)} These have: {some(known)}.")
+    cuts = parts[part]
+    return cuts if isinstance(cuts, Sequence) else list(cuts)  # a user's corpus may return a CutSet
 
 
 def _record(remark: Remark, folder: Path, number: int) -> tuple[str, str | None]:
@@ -264,21 +285,3 @@ def _record(remark: Remark, folder: Path, number: int) -> tuple[str, str | None]
     listing = folder / f"left_out_{number}.txt"
     write_text(listing, "".join(f"{name}\n" for name in remark.left_out))
     return remark.message, listing.name
-
-
-def _check_set(name: str, members: list[Utterance], digests: dict[str, str]) -> None:
-    if not any(each.text.split() for each in members):
-        raise UserError(f"every transcript of the set '{name}' is empty. Check the corpus, or set corpus.{name}.")
-    unlisted = [each.audio for each in members if each.audio not in digests]
-    if unlisted:
-        raise UserError(f"the corpus's `inputs` must list its audio, and lacks {some(unlisted)}")
-    counts = Counter(each.id for each in members)
-    bad = [key for key, count in counts.items() if count > 1 or key.split() != [key]]
-    if bad:
-        raise UserError(f"in the set '{name}', these ids are repeated or hold white space: {some(bad)}. Rename them.")
-
-
-def _size(members: list[Utterance]) -> dict[str, float]:
-    speakers = {each.speaker for each in members if each.speaker != each.id}  # the id stands in for a missing label
-    seconds = sum(each.duration for each in members)
-    return {"utterances": len(members), "speakers": len(speakers), "seconds": seconds}

@@ -56,7 +56,7 @@ def training_settings(profile: Profile) -> dict[str, Any]:
 
 def _batch_seconds(profile: Profile) -> int:
     """Return max(8 utterances, 10 s, 30 × √hours s), but at most a tenth of the corpus and at most 1000 s."""
-    mean_seconds = profile.seconds / len(profile.clips)
+    mean_seconds = profile.seconds / len(profile.durations)
     wanted = max(8 * mean_seconds, 10, 30 * math.sqrt(profile.hours))
     return max(1, round(min(wanted, profile.seconds / 10, 1000)))
 
@@ -70,5 +70,5 @@ def _epochs(profile: Profile, batch_seconds: int) -> int:
 
 def _max_seconds(profile: Profile) -> int:
     """Return a limit that leaves out long utterances only where that loses at most a tenth of the audio."""
-    long = [clip.duration for clip in profile.clips if clip.duration > _USUAL_MAX_SECONDS]
+    long = [seconds for seconds in profile.durations if seconds > _USUAL_MAX_SECONDS]
     return _USUAL_MAX_SECONDS if sum(long) <= 0.1 * profile.seconds else math.ceil(max(long))

@@ -74,7 +74,7 @@ def _folders(settings: Settings) -> dict[str, Path]:
 
 
 @once
-def _files(context: Context, key: str) -> dict[str, FileState]:
+def _files(context: Context, key: str) -> Mapping[str, FileState]:
     """Return the state of each audio file under a folder, but for hidden ones."""
     check_folders(context.settings)
     folder = _folders(context.settings)[key].resolve()

@@ -162,7 +162,7 @@ def _announce(context: Context, trainer: Trainer) -> None:
         )
     if trainer.settings.rank_invariant:
         warn("train.rank_invariant turns off augmentation, dropout and batch statistics: use it for checks only")
-    extra = sampler.samples - len(trainer.dataset.utterances)
+    extra = sampler.samples - sampler.drawn
     fate = f": {abs(extra)} {'repeated' if extra > 0 else 'left out'} in each" if extra else ""
     note(
         f"{trainer.horizon.total_steps} steps in all; an epoch has {len(sampler)} steps and {sampler.samples} samples "

@@ -17,7 +17,7 @@ from asr.criteria import Criterion
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.loader import MicroBatchLoader
 from asr.data.micro_batches import MicroBatchSplitter
-from asr.data.sampler import BucketSampler
+from asr.data.sampler import Sampler
 from asr.data.utterance_table import durations_of
 from asr.devices import deterministic_algorithms
 from asr.errors import TrainingDiverged, UserError, some
@@ -73,7 +73,7 @@ class Trainer:
     schedule: Schedule
     front_end: TrainingFrontEnd
     dataset: SpeechDataset
-    sampler: BucketSampler
+    sampler: Sampler
     validate: Callable[[nn.Module], Validation]
     settings: TrainSettings
     log_settings: LogSettings

@@ -248,6 +248,7 @@ def test_segments_in_other_formats(root, read, manifest):
         ({"m.json": "[" * 100_000}, "nested too deeply"),
         ({"m.json": '{"audio": "a.wav", "text": ["a"]}'}, "m.json:1: the text must be text"),
         ({"m.csv": "path,text\na.wav," + "x" * 10**6}, "m.csv:2: .* limit of 1,000,000 characters"),
+        ({"m.json": json.dumps({"text": "x" * 6 * 10**6}) + "\n{}"}, "m.json:1: .* limit of 1,000,000 characters"),
         ({"m.csv": f"path,text\n{FOLDER}/a/a1.wav," + "go " * 4000}, r"'a1'.*corpus\.max_characters=10000"),
     ],
 )
@@ -301,7 +302,7 @@ def test_a_command_runs_only_if_allowed_and_then_once(root, read, monkeypatch):
     ],
 )
 def test_files_of_other_toolkits(name, count, audio, text):
-    rows = read_source(shared("data/user-files") / name, Columns()).rows
+    rows = list(read_source(shared("data/user-files") / name, Columns()).rows)
     assert len(rows) == count and rows[0].audio.startswith(audio) and rows[0].text.startswith(text)
 
 

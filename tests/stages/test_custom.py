@@ -197,7 +197,7 @@ def test_more_data_gets_a_larger_model_for_fewer_epochs(tmp_path, family, recipe
     base, sizes, epochs = settings.values, [], []
     for hours in 0.5, 5, 100, 1000:
         clips = [replace(clip, text=" ".join(draw.choice(words, 8)), duration=hours * 12) for _ in range(300)]
-        profile = Profile(clips)
+        profile = Profile.of(clips)
         chosen = sizing.model_sizes(family, hours) | sizing.training_settings(profile)
         chosen |= family_of(settings).automatic_settings(profile, str.lower, None)
         assert chosen.keys() <= automatic.stand_ins().keys()

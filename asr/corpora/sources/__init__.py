@@ -1,22 +1,25 @@
 """Readers of the formats that users keep their data in. `read_source` tells which one a path holds."""
 
 import re
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from asr.corpora.sources import gigaspeech, kaldi, lhotse_cuts, lhotse_manifests, mls, parquet, stm
+from asr.corpora.sources import gigaspeech, kaldi, lhotse_cuts, lhotse_manifests, mls, parquet, shar, stm
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.folders import pair_files, read_folder
-from asr.corpora.sources.json_records import Records, json_records, read_records, yaml_records
+from asr.corpora.sources.json_records import Records, json_document, json_lines, read_records, yaml_records
 from asr.corpora.sources.paths import split_part
-from asr.corpora.sources.rows import MAX_FILE_BYTES, Source, check_lines, has_audio_suffix, numbered
+from asr.corpora.sources.rows import MAX_FILE_BYTES, MAX_LINE_CHARACTERS, Source, has_audio_suffix, numbered
+from asr.corpora.sources.stored_rows import StoredRows
 from asr.corpora.sources.tables import read_table
 from asr.errors import UserError, some
-from asr.files import all_lines
+from asr.files import all_lines, first_lines
 
 _MANIFEST = re.compile(r"[^.].*\.(csv|tsv|jsonl?|list|ya?ml)(\.gz)?", re.IGNORECASE)
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # Hugging Face keeps these beside the data
 _START_OF_JSON = re.compile(r'\{\s*("|$)|\[\s*(\{|\]|$)')
+_TOP_BYTES = 5 * MAX_LINE_CHARACTERS  # which hold the longest line and the start of the next
 _PARTNERS = {"recordings": "supervisions", "supervisions": "recordings"}
 
 
@@ -32,15 +35,18 @@ def read_source(named: Path, columns: Columns, store: Path | None = None) -> Sou
     source = read(path, part, columns, store)
     if part and source.kind not in (gigaspeech.KIND, parquet.KIND_OF_FOLDER):
         raise UserError(f"{path} is {source.kind}, which has no parts. Remove ':{part}'.")
-    if not source.rows:
+    rows = StoredRows.of(source.rows)
+    if not rows:
         raise UserError(f"{path} lists no utterances. Check the path.")
-    return source
+    return replace(source, rows=rows)
 
 
 def _read_folder(folder: Path, part: str | None, columns: Columns, store: Path | None) -> Source:
     """Read a Kaldi data folder, a folder of audio with transcripts beside it, or the one manifest in a folder."""
     if (folder / "wav.scp").exists():
         return kaldi.read_kaldi(folder)
+    if shar.is_shar_folder(folder):
+        return shar.read_shar(folder, store)
     if (folder / mls.TRANSCRIPTS).is_file() and mls.is_mls(folder / mls.TRANSCRIPTS) and not _manifests_in(folder):
         return mls.read_mls(folder / mls.TRANSCRIPTS)
     pairs = pair_files(folder)
@@ -74,6 +80,8 @@ def _read_file(path: Path, part: str | None, columns: Columns, store: Path | Non
         raise UserError(f"{path} is an audio file, without a transcript. Name a folder of recordings, or a manifest.")
     if path.suffix.lower() == ".arrow":
         raise UserError(f"{path} is an Arrow file, which is not read. Export the data set with `to_parquet`.")
+    if shar.is_of_shard(path):
+        return shar.read_shar(path, store)
     if parquet.is_parquet(path):
         return parquet.read_file(path, columns)
     if stm.is_stm(path):
@@ -82,15 +90,14 @@ def _read_file(path: Path, part: str | None, columns: Columns, store: Path | Non
         return mls.read_mls(path)
     if gigaspeech.is_gigaspeech(path):
         return gigaspeech.read_gigaspeech(path, part, store)
-    lines = all_lines(path, MAX_FILE_BYTES)
-    records = _records(path, lines)
+    records = _records(path)
     if records is None:
-        check_lines(path, lines)
-        return read_table(path, lines, columns)
-    kind = lhotse_manifests.kind_of(records)
+        return read_table(path, _all_lines(path, MAX_LINE_CHARACTERS), columns)
+    _, first = next(iter(records), ("", {}))
+    kind = lhotse_manifests.kind_of(first)
     if kind == "cuts":
         return lhotse_cuts.read_cuts(path, records)
-    if kind is None or columns.roles(records[0][1]).get("audio"):
+    if kind is None or columns.roles(first).get("audio"):
         return read_records(path, records, columns)
     return _read_lhotse_pair(path, kind, records)
 
@@ -103,20 +110,33 @@ def _read_lhotse_pair(path: Path, kind: str, records: Records) -> Source:
             f"{path} holds lhotse {kind}, and its {_PARTNERS[kind]} are not beside it. Name the two files alike, "
             "as in recordings_a.jsonl.gz and supervisions_a.jsonl.gz."
         )
-    partner_records = _records(partner, all_lines(partner, MAX_FILE_BYTES))
+    partner_records = _records(partner)
     if not partner_records:
         raise UserError(f"{partner} holds no lhotse {_PARTNERS[kind]}. Restore it.")
     both = {kind: records, _PARTNERS[kind]: partner_records}
     return lhotse_manifests.read_pair([path, partner], both["recordings"], both["supervisions"])
 
 
-def _records(path: Path, lines: list[str]) -> Records | None:
-    """Parse the lines as YAML or JSON. Returns None if they are neither, and so must be a table."""
+def _records(path: Path) -> Records | None:
+    """Parse a file as YAML or JSON. Returns None if it is neither, and so must be a table."""
     if re.search(r"\.ya?ml(\.gz)?$", path.name.lower()):
-        return yaml_records(path, lines)
-    first_lines = [line for _, line in islice(numbered(lines), 2)]
-    if not first_lines:
+        return yaml_records(path, _all_lines(path, MAX_LINE_CHARACTERS))
+    top = _first_two(first_lines(path, _TOP_BYTES))
+    if len(top) < 2:  # the first may be a very long one
+        top = _first_two(_all_lines(path, None))
+    if not top:
         return []
-    looks_like_json = _START_OF_JSON.match(first_lines[0]) or first_lines[-1].startswith('{"')
+    if len(top) > 1 and all(line.startswith("{") for line in top):
+        return json_lines(path)
+    looks_like_json = _START_OF_JSON.match(top[0]) or top[-1].startswith('{"')
     is_named_json = re.search(r"\.jsonl?(\.gz)?$", path.name.lower())
-    return json_records(path, lines) if looks_like_json or is_named_json else None
+    return json_document(path, _all_lines(path, None)) if looks_like_json or is_named_json else None
+
+
+def _first_two(lines: list[str]) -> list[str]:
+    return [line for _, line in islice(numbered(lines), 2)]
+
+
+def _all_lines(path: Path, max_characters: int | None) -> list[str]:
+    cure = "Split it and join the parts with +, or save it as JSON lines, which may have any size."
+    return all_lines(path, MAX_FILE_BYTES, cure, max_characters)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import multimode
 
@@ -16,8 +16,8 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
-def rows_of(path: Path, names: list[str], records: list[Record], columns: Columns) -> list[Row]:
-    """Make a row of each record, refusing one that has more cells than there are columns."""
+def rows_of(path: Path, names: list[str], records: Iterable[Record], columns: Columns) -> Iterator[Row]:
+    """Yield a row of each record, refusing one that has more cells than there are columns. It takes two passes."""
     roles = columns.roles(names)
     plain_names = list(map(plain_name, names))
     for name in map(plain_name, roles.values()):
@@ -25,7 +25,6 @@ def rows_of(path: Path, names: list[str], records: list[Record], columns: Column
             raise UserError(f"{path}: two columns are named '{name}'. Rename one.")
     width = max(len(names), usual_width(records))
     after_text = names.index(roles["text"]) + 1
-    rows = []
     for number, cells in records:
         # In a row that is too long, even by an empty cell, the next column may hold the rest of the text.
         must_be_empty = cells[after_text:] if len(cells) > width else cells[len(names) :]
@@ -35,11 +34,10 @@ def rows_of(path: Path, names: list[str], records: list[Record], columns: Column
                 "that holds the separator."
             )
         padded = cells + [""] * (len(names) - len(cells))
-        rows.append(row_of(f"{path}:{number}", dict(zip(names, padded, strict=False)), columns))
-    return rows
+        yield row_of(f"{path}:{number}", dict(zip(names, padded, strict=False)), columns)
 
 
-def usual_width(records: list[Record]) -> int:
+def usual_width(records: Iterable[Record]) -> int:
     """Return the most common number of cells in a record, or the smallest of several that are equally common."""
     return min(multimode(len(cells) for _, cells in records), default=0)
 

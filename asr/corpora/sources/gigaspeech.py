@@ -7,49 +7,47 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import ijson
-from xopen import xopen
 
 from asr.corpora.made_files import made_from
 from asr.corpora.probe_store import short_hash
 from asr.corpora.sources.rows import Row, Source, parse_time
+from asr.corpora.sources.stored_rows import StoredRows
 from asr.errors import UserError, some, suggestion
+from asr.files import first_lines, text_blocks
 from asr.integrity import Stamp
 from asr.progress import bar
 
 KIND = "a JSON file of recordings and their segments"
 _ROWS_VERSION = 1  # goes into the names of the files of rows
-_HEAD_CHARACTERS = 2**16
+_HEAD_BYTES = 2**18
 _START = re.compile(r'\s*\{[^{]*"audios"\s*:\s*\[\s*\{.*"segments"\s*:', re.DOTALL)
 _FOR_SCORING = ("DEV", "TEST")  # the beginnings of the names of subsets that are not for training
 
 
 class _AsUtf8:
-    """Hands a text file to ijson, which takes nothing but UTF-8 bytes."""
+    """Hands a user's text to ijson, which takes nothing but a file of UTF-8 bytes."""
 
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
+    def __init__(self, path: Path) -> None:
+        self._blocks = filter(None, text_blocks(path))
+        self._block = io.BytesIO()
 
     def read(self, size: int) -> bytes:
-        return self._file.read(size).encode()
-
-
-@contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
-    with path.open("rb") as stored, xopen(stored, "rb", threads=0) as unpacked:
-        buffered = io.BufferedReader(unpacked)  # type: ignore[type-var]
-        yield io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
+        content = self._block.read(size)
+        if size and not content:
+            self._block = io.BytesIO(next(self._blocks, "").encode())
+            content = self._block.read(size)
+        return content
 
 
 def is_gigaspeech(path: Path) -> bool:
     """Tell from the beginning of a file whether it has the form of GigaSpeech.json."""
-    # Whichever reader gets a file that cannot be opened, unpacked or decoded will tell what is wrong with it.
-    with suppress(Exception), _open_text(path) as file:
-        return _START.match(file.read(_HEAD_CHARACTERS)) is not None
+    with suppress(UserError):  # whichever reader gets the file will tell what is wrong with it
+        return _START.match("\n".join(first_lines(path, _HEAD_BYTES))) is not None
     return False
 
 
@@ -60,15 +58,15 @@ def read_gigaspeech(path: Path, subset: str | None, store: Path | None) -> Sourc
     """
     subset = subset and _plain_name(subset)
     if store is None:
-        return Source(KIND, path, [path], list(_rows(path, subset)))
+        return Source(KIND, path, [path], _rows(path, subset))
     name = f"{short_hash([_ROWS_VERSION, str(path), subset])}.jsonl"
     inputs = list(Stamp.of(path))
     with made_from(path, store) as made:
         if not made.has(name, inputs):
             lines = (json.dumps(_stored_fields(row)) + "\n" for row in _rows(path, subset))
-            made.write(name, inputs, "".join(lines).encode())
+            made.write(name, inputs, map(str.encode, lines))
         with (made.folder / name).open("rb") as file:
-            return Source(KIND, path, [path], [Row(**json.loads(line)) for line in file])
+            return Source(KIND, path, [path], StoredRows(Row(**json.loads(line)) for line in file))
 
 
 def _stored_fields(row: Row) -> dict[str, Any]:
@@ -109,9 +107,10 @@ def _refuse_training_with_scoring(path: Path, subsets: set[str]) -> None:
 
 def _recordings(path: Path) -> Iterator[Any]:
     try:
-        with _open_text(path) as file:
-            yield from ijson.items(_AsUtf8(file), "audios.item", use_float=True)
-    except Exception as error:  # the parser, the decoder and each decompressor have their own classes of error
+        yield from ijson.items(_AsUtf8(path), "audios.item", use_float=True)
+    except UserError:
+        raise
+    except (ijson.JSONError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"{path}: not valid JSON, or cut short ({reason}). Correct or restore it.") from None
 

@@ -2,16 +2,22 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from asr.corpora.sources.columns import Columns, row_of
-from asr.corpora.sources.rows import Source, check_lines, numbered
+from asr.corpora.sources.rows import Rereadable, Source, manifest_lines, numbered
 from asr.errors import UserError
 
-Records = list[tuple[str, dict[str, Any]]]  # each record with its file and line, for messages
+Record = tuple[str, dict[str, Any]]  # with its file and line, for messages
+Records = Iterable[Record]  # which allows any number of passes
+_TOP_RECORDS = 100
 
 
 class _RepeatedKey(Exception):
@@ -27,6 +33,9 @@ def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
+_JSON = json.JSONDecoder(strict=False, object_pairs_hook=_mapping)
+
+
 class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """A loader that refuses repeated keys, and keeps transcripts, ids and speakers as they are written."""
 
@@ -40,18 +49,23 @@ class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignor
         return super().construct_mapping(node, deep)
 
 
-def json_records(path: Path, lines: list[str]) -> Records:
-    """Parse either one JSON object on each line, or a single JSON document."""
-    filled = list(numbered(lines))
-    if len(filled) > 1 and filled[0][1].startswith("{") and filled[1][1].startswith("{"):
-        check_lines(path, lines)
-        return [_record(f"{path}:{number}", _parse(path, number, line.rstrip(","))) for number, line in filled]
+def json_lines(path: Path) -> Records:
+    """Parse one JSON object on each line, as the file is read."""
+    return Rereadable(partial(_each_line, path))
+
+
+def _each_line(path: Path) -> Iterator[Record]:
+    for number, line in numbered(manifest_lines(path)):
+        yield _record(f"{path}:{number}", _parse(path, number, line.rstrip(",")), has_text_keys=True)
+
+
+def json_document(path: Path, lines: list[str]) -> Records:
+    """Parse a single JSON document."""
     return _of_document(path, _parse(path, 1, "\n".join(lines)))
 
 
 def yaml_records(path: Path, lines: list[str]) -> Records:
     """Parse a YAML list of records, or a mapping from ids to records."""
-    check_lines(path, lines)
     try:
         document = yaml.load("\n".join(lines), _YamlLoader)
     except _RepeatedKey as error:
@@ -64,15 +78,27 @@ def yaml_records(path: Path, lines: list[str]) -> Records:
 
 def read_records(path: Path, records: Records, columns: Columns) -> Source:
     """Make a row of each record, finding its fields by their names."""
-    if records:
-        columns.check(records[0][0], list(dict.fromkeys(name for _, record in records for name in record)))
-    rows = [row_of(where, record, columns) for where, record in records]
-    return Source("a JSON manifest", path, [path], rows)
+    _check_columns(records, columns)
+    return Source("a JSON manifest", path, [path], (row_of(where, record, columns) for where, record in records))
+
+
+def _check_columns(records: Records, columns: Columns) -> None:
+    """Refuse records that lack a column. The first few settle that, unless a column is not among them."""
+    top = list(islice(records, _TOP_RECORDS))
+    if not top:
+        return
+    with suppress(UserError):
+        return columns.check(top[0][0], _names_in(top))
+    columns.check(top[0][0], _names_in(records))
+
+
+def _names_in(records: Records) -> list[str]:
+    return list(dict.fromkeys(name for _, record in records for name in record))
 
 
 def _parse(path: Path, first_line: int, text: str) -> Any:
     try:
-        return json.loads(text, strict=False, object_pairs_hook=_mapping)
+        return _JSON.decode(text)
     except _RepeatedKey as error:
         raise UserError(f"{path}:{first_line}: {error}") from None
     except json.JSONDecodeError as error:
@@ -91,7 +117,7 @@ def _of_document(path: Path, document: Any) -> Records:
     return [_record(f"{path}:1", document)]
 
 
-def _record(where: str, value: Any) -> tuple[str, dict[str, Any]]:
+def _record(where: str, value: Any, has_text_keys: bool = False) -> Record:
     if not isinstance(value, dict):
         raise UserError(f'{where}: expected an object, such as {{"audio_filepath": "a.wav", "text": "yes"}}')
-    return where, {str(key): each for key, each in value.items()}
+    return where, value if has_text_keys else {str(key): each for key, each in value.items()}

@@ -28,10 +28,11 @@ _OVERSHOOT_SECONDS = 0.05  # a supervision may reach this far beyond its track, 
 
 def read_cuts(path: Path, records: Records) -> Source:
     """Make a row of each supervision of each cut, and a row without a transcript of a cut that has none."""
-    return Source("lhotse cuts", path, [path], list(_rows(records)), has_cuts=True)
+    return Source("lhotse cuts", path, [path], rows_of_cuts(records), has_cuts=True)
 
 
-def _rows(records: Records) -> Iterator[Row]:
+def rows_of_cuts(records: Records) -> Iterator[Row]:
+    """Yield the rows of cuts whose audio is in files."""
     for where, record in records:
         with explaining_faults(where):
             rows = list(_rows_of_cut(where, record))

@@ -38,9 +38,9 @@ class ParsedRecording(NamedTuple):
     with_transforms: dict[str, Any] | None
 
 
-def kind_of(records: Records) -> str | None:
-    """Tell whether records are lhotse's "cuts", "recordings" or "supervisions". None means that they are not."""
-    keys = records[0][1].keys() if records else set()
+def kind_of(record: dict[str, Any]) -> str | None:
+    """Tell whether a record is of lhotse's "cuts", "recordings" or "supervisions". None means that it is not."""
+    keys = record.keys()
     if keys & {"supervisions", "tracks", "feat_value"}:
         return "cuts"
     if {"sources", "sampling_rate"} <= keys:
@@ -50,6 +50,10 @@ def kind_of(records: Records) -> str | None:
 
 def read_pair(paths: list[Path], recording_records: Records, supervision_records: Records) -> Source:
     """Make a row of each supervision, and a row without a transcript of each recording that has none."""
+    return Source("lhotse recordings and supervisions", paths[0], paths, _rows(recording_records, supervision_records))
+
+
+def _rows(recording_records: Records, supervision_records: Records) -> Iterator[Row]:
     recordings: dict[str, ParsedRecording] = {}
     where_by_id: dict[str, str] = {}
     for where, record in recording_records:
@@ -59,15 +63,14 @@ def read_pair(paths: list[Path], recording_records: Records, supervision_records
                 raise UserError(f"{where}: the id '{name}' is already at {where_by_id[name]}. Remove or rename one.")
             recordings[name] = recording_of(record)
             where_by_id[name] = where
-    rows = []
     supervised = set()
     for where, record in supervision_records:
         with explaining_faults(where):
             supervision = SupervisionSegment.from_dict(known_fields(SupervisionSegment, record))
-            rows.append(row_of_supervision(where, supervision, recordings.get(supervision.recording_id), 0))
+            row = row_of_supervision(where, supervision, recordings.get(supervision.recording_id), 0)
             supervised.add(supervision.recording_id)
-    rows += [Row(where, None, None, str(name)) for name, where in where_by_id.items() if name not in supervised]
-    return Source("lhotse recordings and supervisions", paths[0], paths, rows)
+        yield row
+    yield from (Row(where, None, None, str(name)) for name, where in where_by_id.items() if name not in supervised)
 
 
 def recording_of(record: dict[str, Any]) -> ParsedRecording:
@@ -104,7 +107,12 @@ def mark_for_rendering(row: Row, rendered: Rendered) -> None:
     row.made_from = rendered
     row.audio = str(sources[0]["source"])
     row.is_command = any(source["type"] == "command" for source in sources)
-    row.original = _SUFFIXES_OF_COPIES.sub("", str(row.id))
+    row.original = original_id(str(row.id))
+
+
+def original_id(name: str) -> str:
+    """Return the id that a supervision had before lhotse perturbed it."""
+    return _SUFFIXES_OF_COPIES.sub("", name)
 
 
 def known_fields(lhotse_class: type, record: dict[str, Any]) -> dict[str, Any]:
@@ -165,6 +173,11 @@ def _find_channel(row: Row, recording: Recording, channel: int | None) -> tuple[
 
 
 def _check_type(row: Row, source_type: object) -> None:
+    if source_type == "shar":
+        raise UserError(
+            f"{row.where}: the audio of '{row.id}' is in a Shar shard, but none lies beside this file. Name the folder "
+            "that `to_shar` wrote, with cuts.000000.jsonl.gz and recording.000000.tar."
+        )
     if source_type not in ("file", "command"):
         raise UserError(
             f"{row.where}: the audio of '{row.id}' is a source of type {source_type!r}, and only 'file' and 'command' "

@@ -4,7 +4,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
 from asr.corpora.sources.rows import AUDIO_SUFFIXES, has_audio_suffix
@@ -24,7 +23,7 @@ class Locator:
         given = [Path(root).expanduser()] if root else []
         inner = [folder / name for folder in (*given, manifest_folder) for name in _AUDIO_FOLDERS]
         self._bases = [str(base) for base in (*given, manifest_folder, Path.cwd(), *inner) if base.is_dir()]
-        self._real_folder = cache(os.path.realpath)
+        self._real_folders: dict[str, str] = {}
         self.found_with_other_suffix = 0  # a count of files
 
     def find(self, written: str) -> str | None:
@@ -47,7 +46,13 @@ class Locator:
         if path is None:
             return None
         folder, name = os.path.split(path)
-        return os.path.join(self._real_folder(folder), name)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder)
+        return os.path.join(self._real_folders[folder], name)
+
+    def linked_folders(self) -> list[str]:
+        """List the folders of the files found so far that were reached through a link, as they were spelt."""
+        return [folder for folder, real in self._real_folders.items() if os.path.normpath(folder) != real]
 
     def _candidates(self, names: Sequence[str]) -> Iterator[str]:
         for name in names:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from asr.corpora.sources.rows import Row, Source, manifest_lines, numbered
 from asr.errors import UserError
+from asr.files import first_lines
 
 TRANSCRIPTS = "transcripts.txt"
 _LINE = re.compile(r"(?P<id>(?P<speaker>\d+)_(?P<book>\d+)_\d+)(?:\s+(?P<text>[^\t]*))?")
 _TOP_LINES = 30
+_TOP_BYTES = 2**16
 
 
 def is_mls(path: Path) -> bool:
@@ -19,14 +21,14 @@ def is_mls(path: Path) -> bool:
     if path.name != TRANSCRIPTS or not (path.parent / "audio").is_dir():
         return False
     with suppress(UserError):  # whichever reader gets the file will tell what is wrong with it
-        top = (_LINE.fullmatch(line) for _, line in islice(numbered(manifest_lines(path)), _TOP_LINES))
+        top = (_LINE.fullmatch(line) for _, line in islice(numbered(first_lines(path, _TOP_BYTES)), _TOP_LINES))
         return any(match and (path.parent / "audio" / match["speaker"]).is_dir() for match in top)
     return False
 
 
 def read_mls(path: Path) -> Source:
     """Make a row of each line of transcripts.txt."""
-    return Source("a part of MLS", path, [path], list(_rows(path)))
+    return Source("a part of MLS", path, [path], _rows(path))
 
 
 def _rows(path: Path) -> Iterator[Row]:

@@ -2,22 +2,26 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from asr.audio.probe import Probe
 from asr.errors import UserError
-from asr.files import all_lines
+from asr.files import each_line
 
-MAX_FILE_BYTES = 2**30
+MAX_FILE_BYTES = 2**30  # for the formats that are read whole
 MAX_LINE_CHARACTERS = 1_000_000
 # In order of preference, lossless first.
 AUDIO_SUFFIXES = (
     "wav", "flac", "sph", "wv1", "aiff", "aif", "au", "caf", "w64", "ogg", "oga", "opus", "mp3",
     "m4a", "aac", "mp4", "webm", "wma", "amr",
 )  # fmt: skip
+_PLAIN_TIME = re.compile(r"[0-9]{1,12}(\.[0-9]*)?")  # nearly all are, and a corpus may have millions
+_CHANNEL_NUMBER = re.compile("[0-9]{1,4}")
 _FULL_WIDTH_MARKS = str.maketrans("．，：", ".,:")  # as East Asian keyboards type them
+_Item = TypeVar("_Item")
 
 
 class Embedded(NamedTuple):
@@ -33,6 +37,13 @@ class Rendered(NamedTuple):
 
     description: dict[str, Any]  # a recording with transforms, or a mixed cut, as lhotse's manifests hold them
     channels: list[int] | None  # the channels of a recording, or None for a mixed cut
+
+
+class Excerpt(NamedTuple):
+    """The recording that a cut in a shard was taken from. Shards of overlapping cuts hold the same speech twice."""
+
+    recording: str
+    channel: str
 
 
 @dataclass(slots=True)
@@ -55,20 +66,24 @@ class Row:
     fault: str | None = None  # why the utterance cannot be used, if that is known before its audio is checked
     made_from: Embedded | Rendered | None = None  # for audio that has to be written to the cache first
     original: str | None = None  # the id of the utterance that this is a perturbed copy of
+    probe: Probe | None = None  # what its audio holds, if the reader has found that out
+    excerpt_of: Excerpt | None = None
+    stays_on_channel: bool = False  # it is not moved to a louder channel, even though it names none
     by_first_rules: "Row | None" = None  # the row as corpus.audio_rules=1 reads it, if that differs
 
 
 @dataclass(frozen=True)
 class Source:
-    """The rows of one manifest or folder."""
+    """The rows of one manifest or folder. A reader may yield them as it goes, and add to `warnings` meanwhile."""
 
     kind: str  # the name of the format, for messages
     path: Path  # the manifest or the folder
     files: list[Path]  # every file that was read to make the rows
-    rows: list[Row]
+    rows: Iterable[Row]
     warnings: list[str] = field(default_factory=list)
     audio_folder: Path | None = None  # where the layout keeps its audio, if that is not beside the manifest
     has_cuts: bool = False  # the rows are from lhotse's cuts, several of which may hold the same supervision
+    drawn_on: list[str] = field(default_factory=list)  # the files that the rows' audio was computed from
 
     @property
     def folder(self) -> Path:
@@ -81,24 +96,22 @@ def has_audio_suffix(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in AUDIO_SUFFIXES
 
 
-def manifest_lines(path: Path) -> list[str]:
-    """Read all lines of a manifest, refusing a file or a line that is over the limits."""
-    lines = all_lines(path, MAX_FILE_BYTES)
-    check_lines(path, lines)
-    return lines
+class Rereadable(Generic[_Item]):
+    """Items that are read anew for each pass over them, so that they are never all in memory."""
+
+    def __init__(self, read: Callable[[], Iterator[_Item]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[_Item]:
+        return self._read()
 
 
-def check_lines(path: Path, lines: list[str]) -> None:
-    """Raise `UserError` if a line is over the limit on its length."""
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise UserError(
-                f"{path}:{number}: the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. "
-                "Put each utterance on a line of its own."
-            )
+def manifest_lines(path: Path) -> Iterator[str]:
+    """Yield the lines of a manifest, refusing one that is over the limit on its length."""
+    return each_line(path, MAX_LINE_CHARACTERS)
 
 
-def numbered(lines: list[str]) -> Iterator[tuple[int, str]]:
+def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Yield the number and the stripped text of each line that holds more than separators."""
     return ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip().strip(" \t,;|"))
 
@@ -108,6 +121,8 @@ def parse_time(where: str, name: str, value: object) -> float | None:
     text = "" if value is None else str(value).strip()
     if not text:
         return None
+    if _PLAIN_TIME.fullmatch(text):
+        return float(text)
     with_point = re.sub(r"(?<=\d),(?=\d+$)", ".", text.translate(_FULL_WIDTH_MARKS))
     try:
         parts = [float(part) for part in with_point.split(":")]
@@ -126,9 +141,22 @@ def parse_channel(where: str, value: object) -> int | None:
     text = "" if value is None else str(value).strip().removesuffix(".0")
     if not text:
         return None
-    if not re.fullmatch("[0-9]{1,4}|[ABab]", text):
+    channel = channel_of(text)
+    if channel is None:
         raise UserError(
             f"{where}: the channel '{text[:40]}' is not allowed. Write 0 or A for the first, and so on, "
             "or rename a column that is about something else."
         )
-    return int(text) if text.isdigit() else "AB".index(text.upper())
+    return channel
+
+
+def channel_of(written: str, first_number: int = 0, letters: str = "AB") -> int | None:
+    """Turn a number that counts from `first_number`, or one of `letters`, into a channel from 0. Others give None."""
+    if _CHANNEL_NUMBER.fullmatch(written):
+        return int(written) - first_number
+    return letters.index(written.upper()) if written.upper() in list(letters) else None
+
+
+def first_channel_number(written: Iterable[str]) -> int:
+    """Return the number of the first channel in a file of NIST's. They count from 1, unless the file has a 0."""
+    return 0 if any(each and not each.strip("0") for each in written) else 1

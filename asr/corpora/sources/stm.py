@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from asr.corpora.sources.rows import Row, Source, manifest_lines, numbered, parse_time
+from asr.corpora.sources.rows import Row, Source, channel_of, first_channel_number, manifest_lines, numbered, parse_time
 from asr.errors import UserError, some
 
 _FIELDS_BEFORE_TEXT = 5
-_CHANNELS = {"A": 0, "B": 1, "NA": None}
+_NO_CHANNEL = "NA"
 _LABEL = re.compile(r"<[^\s<>]*>")
 _ALTERNATIVES = re.compile(r"\{([^{}/]*)/[^{}]*\}")  # as in { um / uh / @ }, where @ stands for no word
 _PRONUNCIATION_NUMBER = re.compile(r"(?<=\S)\(\d+\)(?!\S)")  # the first releases of TED-LIUM write the(2)
@@ -29,16 +29,20 @@ def files_in(folder: Path) -> list[Path]:
 
 def read_stm(path: Path, files: list[Path]) -> Source:
     """Make a row of each segment in `files`, which the user has named as `path`."""
-    rows = [row for file in files for row in _rows(file)]
+    warnings: list[str] = []
+    rows = _without_alternatives((row for file in files for row in _rows(file)), warnings)
+    return Source("STM transcripts", path, files, rows, warnings, audio_folder=_audio_folder(files[0].parent))
+
+
+def _without_alternatives(rows: Iterator[Row], warnings: list[str]) -> Iterator[Row]:
     with_alternatives = []
     for row in rows:
         row.text, count = _ALTERNATIVES.subn(_first_alternative, row.text or "")
         if count:
             with_alternatives.append(row.where)
-    warnings = []
+        yield row
     if with_alternatives:
         warnings.append(f"of alternatives such as {{ a / b }}, the first is used: {some(with_alternatives, 3)}")
-    return Source("STM transcripts", path, files, rows, warnings, audio_folder=_audio_folder(files[0].parent))
 
 
 def _first_alternative(match: re.Match[str]) -> str:
@@ -58,7 +62,7 @@ def _rows(path: Path) -> Iterator[Row]:
                 f"{path}:{number}: a line of an STM file needs a recording, a channel, a speaker, a start and an end, "
                 "with spaces between them. Correct it, or begin a comment with ;;."
             )
-    counts_from_zero = any(fields[1] == "0" for _, fields in lines)
+    first_number = first_channel_number(fields[1] for _, fields in lines)
     first_words = [fields[_FIELDS_BEFORE_TEXT] for _, fields in lines if len(fields) > _FIELDS_BEFORE_TEXT]
     all_have_labels = all(map(_LABEL.fullmatch, first_words))
     for number, (recording, channel, speaker, start, end, *words) in lines:
@@ -72,14 +76,7 @@ def _rows(path: Path) -> Iterator[Row]:
         row = Row(where, recording, text, f"{recording}-{number - 1}", speaker)  # the id is the one that lhotse gives
         row.start = parse_time(where, "start", start)
         row.end = parse_time(where, "end", end)
-        row.channel = _channel(where, channel, counts_from_zero)
+        row.channel = channel_of(channel, first_number)
+        if row.channel is None and channel.upper() != _NO_CHANNEL:
+            raise UserError(f"{where}: the channel '{channel[:40]}' is not allowed. Write 1 or A for the first.")
         yield row
-
-
-def _channel(where: str, written: str, counts_from_zero: bool) -> int | None:
-    """Parse a channel, which in an STM file is a letter or counts from 1."""
-    if re.fullmatch("[0-9]{1,4}", written):
-        return int(written) if counts_from_zero else int(written) - 1
-    if written.upper() not in _CHANNELS:
-        raise UserError(f"{where}: the channel '{written[:40]}' is not allowed. Write 1 or A for the first.")
-    return _CHANNELS[written.upper()]

@@ -6,7 +6,7 @@ from pathlib import Path
 from asr.corpora.sources.cells import DELIMITERS, rows_of, split_line, split_records
 from asr.corpora.sources.columns import Columns
 from asr.corpora.sources.lists import read_list
-from asr.corpora.sources.rows import Source, has_audio_suffix, numbered
+from asr.corpora.sources.rows import Rereadable, Source, has_audio_suffix, numbered
 
 _TITLE_LINES = 30  # the header must be among this many lines at the top
 
@@ -31,7 +31,8 @@ def _with_header(path: Path, lines: list[str], header_number: int, delimiter: st
     names = split_line(lines[header_number - 1], delimiter)
     columns.check(f"{path}:{header_number}", names)
     # Tables that were joined with cat repeat their header.
-    records = [(number, cells) for number, cells in split_records(lines, header_number, delimiter) if cells != names]
+    header = names
+    records = Rereadable(lambda: (each for each in split_records(lines, header_number, delimiter) if each[1] != header))
     while delimiter == "," and not names[-1]:  # a spare column would catch the text after a comma
         names = names[:-1]
     return Source("a table", path, [path], rows_of(path, names, records, columns))

@@ -1,0 +1,42 @@
+"""Reads a custom corpus for the automatic settings. The figures of a large one are kept until it changes."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asr.corpora.probe_store import audio_store
+from asr.families.profile import Profile, Sampled
+from asr.local.custom import Custom
+from asr.processes import without_garbage_collection
+from asr.stages import watching
+from asr.text.survey import TextSurvey
+
+
+class Summary(NamedTuple):
+    """All that the automatic settings are chosen from."""
+
+    hold_out: str
+    text: TextSurvey
+    profile: Profile
+
+
+@without_garbage_collection()
+def summary_of(corpus: Custom, values: dict[str, Any], cache_dir: Path) -> Summary:
+    """Sum up a corpus, whose section of the settings holds `values`."""
+    store = corpus.home(audio_store(cache_dir))
+    memo = watching.memo_path(cache_dir, corpus, values, "summary", corpus.reserve_test)
+    stored = None if corpus.check_all else watching.recall(memo)
+    if stored:
+        durations, narrow_seconds, words, sample = stored["profile"]
+        profile = Profile(durations, narrow_seconds, Counter(words), [Sampled(*each) for each in sample])
+        return Summary(stored["hold_out"], TextSurvey(*stored["text"]), profile)
+    began_ns = time.time_ns()
+    survey = corpus.survey(store)
+    profile = Profile.of(survey.sets["train"])
+    if sum(map(len, survey.sets.values())) > watching.LARGE:
+        watch = watching.watch_over(survey.inputs, survey.inputs.consulted, cache_dir, began_ns)
+        figures = [profile.durations, profile.narrow_seconds, profile.words, profile.sample]
+        if watch:
+            watching.remember(memo, watch, {"hold_out": survey.hold_out, "text": survey.text, "profile": figures})
+    return Summary(survey.hold_out, survey.text, profile)
