@@ -19,7 +19,8 @@ class DecodeSettings:
     """How a trained model is decoded. A run can be decoded again with other values.
 
     Attributes:
-        method: The search is "greedy" or "beam" for a transducer, and "graph" for a chain model.
+        method: The search is "greedy" or "beam" for a transducer, "graph" for a chain model, and "greedy" or "graph"
+            for a CTC model.
         beam: The number of hypotheses that beam search keeps. Paths with the same tokens are summed into one.
         max_symbols: The most tokens that a transducer may emit in one frame. A monotonic model never emits more than 1.
         max_tokens: Once a transcript has more than this many tokens, greedy search stops at the next frame.

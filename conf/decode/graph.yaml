@@ -1,2 +1,2 @@
-# A chain model's search through its decoding graph.
+# The search through a decoding graph, for a chain model or a CTC model.
 method: graph

@@ -1,2 +1,2 @@
-# A transducer's greedy search.
+# Greedy search, for a transducer or a CTC model.
 method: greedy

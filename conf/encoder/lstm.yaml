@@ -1,2 +1,2 @@
-# Three unidirectional LSTM layers. Use it with model=transducer or model=chain.
+# Three unidirectional LSTM layers. Use it with model=transducer, model=chain or model=ctc.
 _target_: asr.models.encoders.lstm.LstmEncoderSettings

@@ -1,4 +1,4 @@
-# Five TDNN-F layers. Use it with model=transducer or model=chain.
+# Five TDNN-F layers. Use it with model=transducer, model=chain or model=ctc.
 _target_: asr.models.encoders.tdnnf.TdnnfEncoderSettings
 width: 192
 channels: 24

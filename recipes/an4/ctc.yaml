@@ -1,5 +1,5 @@
 # @package _global_
-# A small TDNN-F with CTC for AN4.
+# A small TDNN-F with CTC on whole words for AN4, decoded with a trigram. Its results are in docs/results.md.
 defaults:
   - /base
   - override /corpus: an4
@@ -9,7 +9,7 @@ defaults:
   - override /encoder: tdnnf
   - override /loss: ctc
   - override /optim: muon
-  - override /decode: greedy
+  - override /decode: graph
   - _self_
 
 features:
@@ -24,6 +24,11 @@ train:
   epochs: 24
   global_batch: 8
   validate_epochs: 4
+
+decode:
+  blank_penalty: 4  # without it, most errors on dev are deletions
+  lm_weights: [5, 6, 7, 8, 9, 10, 11, 12, 13, 14]
+  penalties: [-0.5, 0.0, 0.5]
 
 tuned:
   muon: 2.5e-3

@@ -34,6 +34,12 @@ RECIPES = {
         f"{TDNNF} model.joint_width=16 train.precision=bf16",
         {"_arrivals", "_class_posteriors", *JOINT, *NORM},
     ),
+    "an4/ctc": (
+        small_corpora.write_an4,
+        f"{TDNNF.replace('model.', 'encoder.')} optim=adam loss.intermediate_weight=0.3 loss.consistency_weight=0.2 "
+        "decode.lm_weights=[10] decode.penalties=[0] decode.blank_penalty=1",
+        {"_arrivals", "_class_posteriors", *NORM},
+    ),
     "librispeech/rnnt": (
         small_corpora.write_librispeech,
         f"{LSTM} units.pieces=32 train.precision=bf16 train.pass_utterances=2 decode.max_symbols=2",

@@ -79,6 +79,8 @@ def observe_quickly(folder):
     found = {"transfers": transfers(), "old cards": on_old_cards(folder), "by keyword": dropout_called_by_keyword()}
     with use_kernels("fused"), simulating(run_kernels=False):
         found["step"] = second_step(tone_trainer(folder, "transducer", device="cuda"))
+        regularisers = "loss.intermediate_weight=0.3", "loss.consistency_weight=0.2"
+        found["two copies"] = second_step(tone_trainer(folder, "ctc", *regularisers, device="cuda"))
     return found
 
 
@@ -125,9 +127,10 @@ def copies_of_the_micro_batch(records):
     return [site for site in records.copies_to_device.elements() if "GradientAccumulator.accumulate" in site.callers]
 
 
-def test_a_micro_batch_takes_one_copy_and_a_step_never_waits(observed):
-    assert len(copies_of_the_micro_batch(observed["step"])) == 1, observed["step"].copies_to_device
-    assert not observed["step"].waits
+@pytest.mark.parametrize("name", ["step", "two copies"])
+def test_a_micro_batch_takes_one_copy_and_a_step_never_waits(observed, name):
+    assert len(copies_of_the_micro_batch(observed[name])) == 1, observed[name].copies_to_device
+    assert not observed[name].waits
 
 
 def test_checkpointing_repeats_the_dropout_of_a_block_that_is_called_by_keyword(observed):
