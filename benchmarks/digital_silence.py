@@ -1,5 +1,6 @@
 """A run's test WER with 0.1 to 5 s of zeros before, after or inside each utterance, beside its WER without them.
 
+It is measured by `asr eval`, by `asr transcribe` and, if the run can be exported, by sherpa-onnx.
 Each run needs its corpus and cache. Without one, the demo is trained first. The exit status is 1 if zeros at either
 end move a WER by more than one point.
 """
@@ -12,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -21,7 +23,9 @@ from scipy.ndimage import maximum_filter1d
 from asr import Recognizer
 from asr.audio.segments import read_audio
 from asr.data.utterance import Utterance
+from asr.errors import UserError
 from asr.evaluation.evaluate import evaluate
+from asr.export.sherpa import export
 from asr.inference.pauses import frame_samples, levels, loudness
 from asr.progress import logger
 from asr.runs import RunFolder
@@ -47,6 +51,28 @@ def gated(samples: NDArray) -> NDArray:
     is_open = maximum_filter1d(loudness(levels(samples, SAMPLE_RATE)) > 0, GATE_FRAMES)
     gain = np.repeat(is_open, frame_samples(SAMPLE_RATE))
     return samples[: len(gain)] * gain
+
+
+def exported(run: Path) -> Any:
+    """Return sherpa-onnx's recognizer of a run's export, or None if the run cannot be exported."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            loading_code = export(run, Path(folder))
+        except UserError:
+            return None
+        names: dict[str, Any] = {}
+        exec(loading_code, names)
+    return names["recognizer"]
+
+
+def export_error_rate(recognizer: Any, utterances: Sequence[Utterance], clips: Sequence[NDArray]) -> float:
+    found = {}
+    for utterance, clip in zip(utterances, clips, strict=True):
+        stream = recognizer.create_stream()
+        stream.accept_waveform(SAMPLE_RATE, clip)
+        recognizer.decode_stream(stream)
+        found[utterance.id] = "".join(stream.result.tokens).split()
+    return score({utterance.id: utterance.text.split() for utterance in utterances}, found).rate
 
 
 def error_rates(
@@ -75,11 +101,17 @@ def measure(run: Path, overrides: Sequence[str], lengths: Sequence[float]) -> fl
     settings = folder.read_settings()
     utterances, _ = read_part(folder, "test", {}, settings.cache_dir)
     clips = [read_audio(utterance, SAMPLE_RATE).numpy() for utterance in utterances]
-    print(f"{settings.recipe}: WER in percent on {len(clips)} utterances\n{'':24}{'eval':>8}{'transcribe':>12}")
+    sherpa = None if overrides else exported(run)
+    columns = ["eval", "transcribe", "sherpa-onnx"] if sherpa else ["eval", "transcribe"]
+    print(f"{settings.recipe}: WER in percent on {len(clips)} utterances")
+    print(" " * 24 + "".join(f"{column:>12}" for column in columns))
 
     def row(label: str, change: Change) -> NDArray:
-        rates = error_rates(run, overrides, utterances, list(map(change, clips)))
-        print(f"  {label:22}{rates[0]:8.2f}{rates[1]:12.2f}", flush=True)
+        changed = list(map(change, clips))
+        rates = list(error_rates(run, overrides, utterances, changed))
+        if sherpa:
+            rates.append(export_error_rate(sherpa, utterances, changed))
+        print(f"  {label:22}" + "".join(f"{rate:12.2f}" for rate in rates), flush=True)
         return np.array(rates)
 
     plain = row("as it is", np.copy)

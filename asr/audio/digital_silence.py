@@ -11,6 +11,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from asr.audio.room_tone import with_room_tone
+
 _STEP = 2.0**-15  # from one 16-bit value to the next
 _CONSTANT_SECONDS = 0.010  # AN4's longest run of equal samples lasts under 1 ms
 _CONSTANT_PEAK = 0.01  # A-law and GSM have no zero, and store silence as a small constant. Clipping is no silence.
@@ -58,12 +60,17 @@ def _long_runs(mask: NDArray, shortest: int) -> NDArray:
 
 
 def without_silence(samples: NDArray, sample_rate: int) -> NDArray:
-    """Return an utterance without its digital silence. One that holds next to nothing else is returned whole."""
+    """Return an utterance without its digital silence, and with room tone at an end that this leaves without a pause.
+
+    One that has no silence, or next to nothing else, is returned itself.
+    """
     silent = find_silence(samples, sample_rate)
     if not silent.any():
         return samples
     sound = samples[~silent]
-    return sound if len(sound) >= _SHORTEST_SOUND_SECONDS * sample_rate else samples
+    if len(sound) < _SHORTEST_SOUND_SECONDS * sample_rate:
+        return samples
+    return with_room_tone(sound, sample_rate, int(silent.argmin()), int(silent[::-1].argmin()))[0]
 
 
 class Seams:

@@ -52,7 +52,7 @@ def read_audio(utterance: Segment, sample_rate: int, compact: bool = False, cut_
 def has_digital_silence(utterance: Segment) -> bool:
     """Tell whether `cut_silence` makes a difference to an utterance."""
     samples, sample_rate = _read_samples(utterance, None)
-    return len(without_silence(samples, sample_rate)) < len(samples)
+    return without_silence(samples, sample_rate) is not samples
 
 
 def _read_samples(utterance: Segment, compact_rate: int | None) -> tuple[NDArray, int]:

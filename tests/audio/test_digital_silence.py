@@ -98,8 +98,8 @@ def test_zeros_anywhere_leave_the_input_of_the_front_end_as_it_is(tmp_path, rate
 
 @pytest.mark.parametrize(("name", "options"), [("a.mp3", {}), ("a.ogg", {}), ("a.ogg", {"subtype": "OPUS"})])
 def test_zeros_are_found_after_lossy_coding(tmp_path, name, options):
-    coded = utterance(tmp_path / name, np.pad(noise(8000), 16000), 16000, **options)
-    assert 0.5 <= len(read_input(coded, FeatureSettings())) / 16000 < 0.8
+    coded = utterance(tmp_path / name, np.pad(spoken(0.1), 16000), 16000, **options)
+    assert 0.7 <= len(read_input(coded, FeatureSettings())) / 16000 < 1.0
 
 
 def test_quiet_rooms_clipping_and_wholly_silent_utterances_are_left_alone():
@@ -115,3 +115,29 @@ def test_a_long_recording_is_still_cut_where_its_silence_was():
     blocks = cut_silence([np.pad(each, 400) for each in sentences], RATE, seams)
     pieces = list(cut(blocks, RATE, Lengths(1.5, 4.0), seams))
     assert [len(piece.samples) for piece in pieces] == [len(each) for each in sentences]
+
+
+def spoken(pause_seconds, offset=0.0):
+    """A loud tone between two pauses, in a room whose noise is low in pitch."""
+    tone = np.pad(0.3 * np.sin(np.arange(8000)), round(pause_seconds * 16000))
+    return (tone + np.convolve(noise(len(tone)), np.full(4, 0.01), "same") + offset).astype(np.float32)
+
+
+@pytest.mark.parametrize("as_integers", [False, True])
+def test_an_end_that_a_gate_has_left_without_a_pause_gets_room_tone(as_integers):
+    tight = spoken(0.04, offset=0.02)
+    if as_integers:
+        tight = np.round(tight / STEP).astype(np.int16)
+    mended = without_silence(np.pad(tight, (16000, 800)), 16000)
+    lead = round((0.15 - 0.04) * 16000)
+    assert mended.dtype == tight.dtype and len(mended) == lead + len(tight) + 800  # no more than was cut off
+    assert np.array_equal(mended[lead:-800], tight)
+    tone, room = mended[:lead].astype(float), tight[:640].astype(float)
+    for measure in np.mean, np.std, lambda samples: np.diff(samples).std():
+        assert measure(tone) == pytest.approx(measure(room), rel=0.3)
+    assert not find_silence(mended, 16000).any()
+
+
+def test_an_end_with_a_pause_of_its_own_or_without_zeros_gets_no_room_tone():
+    assert np.array_equal(without_silence(np.pad(spoken(0.1), 16000), 16000), spoken(0.1))
+    assert np.array_equal(without_silence(np.insert(spoken(0.04), [3000] * 900, 0), 16000), spoken(0.04))

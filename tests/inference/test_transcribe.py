@@ -15,6 +15,7 @@ from support import tone_chain_recipe, tone_recipe, write_tone_corpus
 from tone_support import LEARN, TRANSDUCER, tone_sentences, tones
 
 from asr import Recognizer
+from asr.audio.digital_silence import without_silence
 from asr.cli import main
 from asr.compose import compose
 from asr.errors import UserError
@@ -108,6 +109,17 @@ def test_zeros_only_move_the_words(home, family, seconds):
     for word, before, silences in zip(found.words, plain.words, (1, 2, 2), strict=True):
         shift = silences * seconds
         assert (word.start - shift, word.end - shift) == pytest.approx((before.start, before.end), abs=0.06)
+
+
+@pytest.mark.parametrize("family", RECIPES)
+def test_gated_ends_are_heard_as_in_a_corpus_and_the_words_keep_their_times(home, family, monkeypatch):
+    recognizer, heard = Recognizer(home / family), []
+    samples, starts = tones(SAID, [0.02, 0.1, 0.1, 0.02])
+    gated = np.pad(samples, 16000).astype(np.float32)
+    recognizer._transcriber._front_end.register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0][0]))
+    words = recognizer.transcribe(gated, 16000).words
+    assert len(heard[0]) > len(samples) and np.array_equal(heard[0], without_silence(gated, 16000))
+    assert [word.start for word in words] == pytest.approx(1 + starts, abs=0.06)
 
 
 def test_both_sides_of_a_call_are_given(home, tmp_path, asr_command):

@@ -33,6 +33,9 @@ def are_equal(first, second):
 
 def test_zeros_change_no_training_input_and_only_entries_without_them_are_shared(tmp_path):
     corpus = write_tone_corpus(tmp_path / "corpus")
+    for path in (corpus / "wav/train").iterdir():  # with pauses as short as the corpus's, zeros would become room tone
+        samples, rate = soundfile.read(path, dtype="int16")
+        soundfile.write(path, np.concatenate([np.tile(samples[:700], 2), samples, np.tile(samples[-700:], 2)]), rate)
     plain = {way: inputs(prepared(tmp_path, f"features.train_from={way}")) for way in ("cache", "audio")}
     for path in (corpus / "wav/train").iterdir():
         samples, rate = soundfile.read(path, dtype="int16")

@@ -123,7 +123,7 @@ def test_a_run_resumes_bit_for_bit_with_moved_folders_and_refuses_other_recordin
 
     soundfile.write("moved/noise/more.wav", hum(300, 8000), 8000)
     status, _, err = run(*moved)
-    assert status == 1 and "other recordings than augment.noise" in err, err
+    assert status == 2 and "other recordings than augment.noise" in err, err
 
 
 def noisy_step(folder):
