@@ -63,7 +63,7 @@ class TransducerLayout(Layout):
 
     def write_and_check(self, origin: Mapping[str, str], folder: Path) -> float:
         features = self.settings.features
-        write_graphs(self.model, features.sample_rate, features.dimension, origin, folder)
+        write_graphs(self.model, features, origin, folder)
         return check_graphs(self.model, features.dimension, folder)
 
     def caveats(self, symbols: list[str]) -> list[str]:
@@ -87,7 +87,7 @@ class CtcLayout(Layout):
 
     def write_and_check(self, origin: Mapping[str, str], folder: Path) -> float:
         features = self.settings.features
-        scores = CtcScores(self.model, self.settings.decode.blank_penalty)
+        scores = CtcScores(self.model, self.settings.decode.blank_penalty, features.outside_corpus().cuts_silence)
         path = folder / self.graphs["model"]
         write_ctc_graph(scores, features.sample_rate, features.dimension, origin, path)
         return check_ctc_graph(scores, features.dimension, path)

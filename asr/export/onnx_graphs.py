@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from asr import __version__
 from asr.errors import UserError
+from asr.export.silent_frames import without_silent_frames
+from asr.features import FrontEndSettings
 from asr.models.ctc import CtcModel
 from asr.models.transducer import Transducer
 from asr.search.ctc import penalise_blank
@@ -28,8 +30,12 @@ class _Part(nn.Module):
 
 
 class _Encoder(_Part):
+    def __init__(self, model: Transducer, cuts_silence: bool) -> None:
+        super().__init__(model)
+        self.cuts_silence = cuts_silence
+
     def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.encode(_never_empty(x), x_lens)[:2]
+        return self.model.encode(*_model_input(x, x_lens, self.cuts_silence))[:2]
 
 
 class _Decoder(_Part):
@@ -45,20 +51,22 @@ class _Joiner(_Part):
 class CtcScores(nn.Module):
     """A CTC model's log-probabilities. They include the blank penalty, for which sherpa-onnx has no setting."""
 
-    def __init__(self, model: CtcModel, blank_penalty: float) -> None:
+    def __init__(self, model: CtcModel, blank_penalty: float, cuts_silence: bool) -> None:
         super().__init__()
         self.model = model
         self.blank_penalty = blank_penalty
+        self.cuts_silence = cuts_silence
         self.eval()
 
     def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
-        logits, frames = self.model(_never_empty(x), x_lens)
+        logits, frames = self.model(*_model_input(x, x_lens, self.cuts_silence))
         return penalise_blank(logits.log_softmax(2), self.blank_penalty), frames
 
 
-def _never_empty(features: Tensor) -> Tensor:
-    """Add a frame of padding, since convolutions fail on the empty input of a clip under 5 ms."""
-    return F.pad(features, (0, 0, 0, 1))
+def _model_input(features: Tensor, lengths: Tensor, cuts_silence: bool) -> tuple[Tensor, Tensor]:
+    # One more frame of padding, since convolutions fail on the empty input of a clip under 5 ms.
+    features = F.pad(features, (0, 0, 0, 1))
+    return without_silent_frames(features, lengths) if cuts_silence else (features, lengths)
 
 
 def write_ctc_graph(scores: CtcScores, sample_rate: int, bins: int, origin: Mapping[str, str], path: Path) -> None:
@@ -79,18 +87,19 @@ def write_ctc_graph(scores: CtcScores, sample_rate: int, bins: int, origin: Mapp
     onnx.save(graph, path)
 
 
-def write_graphs(model: Transducer, sample_rate: int, bins: int, origin: Mapping[str, str], folder: Path) -> None:
+def write_graphs(model: Transducer, features: FrontEndSettings, origin: Mapping[str, str], folder: Path) -> None:
     """Write encoder.onnx, decoder.onnx and joiner.onnx to `folder`. Each gets `origin` among its metadata."""
+    bins = features.dimension
     start = model.predictor.start(2, torch.device("cpu"))
     output = model.joint.output
     rows = {0: "N"}
     frames = torch.zeros(2, output.in_features)
     _write(
-        _Encoder(model),
+        _Encoder(model, features.outside_corpus().cuts_silence),
         (torch.zeros(2, 50, bins), torch.tensor([50, 31])),
         {"x": {0: "N", 1: "T"}, "x_lens": rows, "encoder_out": {0: "N", 1: "T_out"}, "encoder_out_lens": rows},
         # sherpa-onnx runs all offline stateless transducers alike, but knows them only by icefall's names.
-        {"model_type": "zipformer2", "sample_rate": sample_rate, "feature_dim": bins, **origin},
+        {"model_type": "zipformer2", "sample_rate": features.sample_rate, "feature_dim": bins, **origin},
         folder / "encoder.onnx",
     )
     sizes = {"vocab_size": output.out_features, "context_size": start.shape[1], **origin}

@@ -22,14 +22,17 @@ from asr.text.symbols import write_symbols
 from asr.text.transducer_lang import Lang
 
 _TOKENS = "tokens.txt"
-_OVERRIDES = ("decode.checkpoint", "decode.averaged", "device")
+_OVERRIDES = ("decode.checkpoint", "decode.averaged", "features.digital_silence", "device")
 
 
 def export(exp_dir: Path, out_dir: Path, overrides: Sequence[str] = ()) -> str:
     """Write the ONNX files and tokens.txt into `out_dir`, and return the Python code that loads them."""
     for override in parse_overrides(overrides):
         if override.key not in _OVERRIDES:
-            raise UserError(f"'{override}' does not change an export: only decode.checkpoint and decode.averaged do")
+            raise UserError(
+                f"'{override}' does not change an export: only decode.checkpoint, decode.averaged and "
+                "features.digital_silence do"
+            )
     run = TrainedRun(exp_dir, [*overrides, "device=cpu"])
     settings = run.settings
     if run.family.export_obstacle:

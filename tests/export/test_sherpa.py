@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import yaml
@@ -131,6 +132,19 @@ def test_a_ctc_model_comes_through_with_its_blank_penalty(untrained, sherpa):
     )
     assert ours != unpenalised and len(set("".join(map("".join, ours)))) > 2
     assert sherpa(run, [clips[0][:0], *clips]) == [[], *ours]
+
+
+@pytest.mark.parametrize(("choice", "drops"), [("cut", True), ("keep", False)])
+def test_the_graph_drops_frames_of_digital_silence_unless_it_is_kept(untrained, asr_command, tmp_path, choice, drops):
+    assert asr_command("export", untrained(*TINY), tmp_path / "out", f"features.digital_silence={choice}")[0] == 0
+    graph = onnxruntime.InferenceSession(tmp_path / "out/encoder.onnx")
+    sound = np.random.default_rng(0).normal(-6, 1, (1, 42, 80)).astype(np.float32)
+    with_zeros = np.pad(sound, ((0, 0), (30, 200), (0, 0)), constant_values=-15.942)
+    (plain, frames), (padded, padded_frames) = (
+        graph.run(None, {"x": x, "x_lens": np.array([x.shape[1]])}) for x in (sound[:, 1:-1], with_zeros)
+    )
+    assert (padded_frames == frames) == drops
+    assert np.allclose(padded[0, : frames[0]], plain[0, : frames[0]], atol=1e-4) == drops
 
 
 def test_a_ctc_export_states_its_frame_rate_and_replaces_no_transducers_tokens(untrained, asr_command, tmp_path):
