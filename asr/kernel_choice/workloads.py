@@ -94,8 +94,8 @@ def _joint_rnnt(device: torch.device, dtype: torch.dtype, *, monotonic: bool, **
 def _joint_tdt(
     device: torch.device, dtype: torch.dtype, *, durations: Sequence[int], sigma: float, **sizes: Any
 ) -> Workload:
-    if shortest := min(durations):  # the labels must leave room for the last blank
-        sizes["labels"] = min(sizes["labels"], max(0, sizes["frames"] // shortest - 1))
+    if shortest := min(durations):  # each label then takes frames, and the paths need room
+        sizes["labels"] = min(sizes["labels"], sizes["frames"] // (2 * shortest))
     loss = partial(ops.joint_tdt_loss, durations=durations, sigma=sigma)
     return _joint(loss, device, dtype, extra_rows=len(durations), **sizes)
 

@@ -64,7 +64,7 @@ def checked_durations(durations: Iterable[int]) -> tuple[int, ...]:
         raise SettingError("durations", durations, "a list of whole numbers, such as [0, 1, 2, 3, 4]")
     # The elements of a tensor are tensors, which do not count as numbers.
     listed = durations.tolist() if isinstance(durations, Tensor) else list(durations)
-    if not all(isinstance(frames, Integral) and 0 <= frames <= LONGEST_DURATION for frames in listed):
+    if not all(isinstance(frames, Integral) and 0 <= int(frames) <= LONGEST_DURATION for frames in listed):
         raise SettingError("durations", listed, f"whole numbers of frames from 0 to {LONGEST_DURATION}")
     if len(set(listed)) < len(listed):
         raise SettingError("durations", listed, "a list in which no number comes twice")
