@@ -21,7 +21,7 @@ from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.scoring import read_transcripts, score
-from asr.search.lattice import search_graph
+from asr.search.lattice import GraphSearch
 from asr.text.kneser_ney import estimate
 
 # AISHELL-1 has about as many words and sentences.
@@ -40,6 +40,7 @@ def noisy_outputs(draw: np.random.Generator, lang: ChainLang, words: list[str]) 
 
 def race_decoders(folder: Path, sentences: list[list[str]], outputs: list[NDArray]) -> None:
     graph = hclg.DecodingGraph.load(folder)
+    search = GraphSearch(graph)
     fst = kaldifst.StdConstFst.read(str(folder / "HCLG.fst"))
     faster = kaldi_decoder.FasterDecoder(fst, kaldi_decoder.FasterDecoderOptions(beam=15, max_active=7000))
     simple = kaldi_decoder.LatticeSimpleDecoder(fst, kaldi_decoder.LatticeSimpleDecoderConfig(15, 8))
@@ -49,7 +50,7 @@ def race_decoders(folder: Path, sentences: list[list[str]], outputs: list[NDArra
         return list(kaldifst.get_linear_symbol_sequence(decoder.get_best_path()[1])[2])
 
     decoders = {
-        "ours, with a lattice": lambda matrix: search_graph(graph, matrix, 15.0, 7000, 8.0).best_words(),
+        "ours, with a lattice": lambda matrix: search(matrix, 15.0, 7000, 8.0).best_words(),
         "FasterDecoder, no lattice": lambda matrix: by_kaldi(faster, matrix),
         "LatticeSimpleDecoder": lambda matrix: by_kaldi(simple, matrix),
     }

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from asr.inference.decoding import Decoder, Hypotheses, ModelT, Recognition, Wei
 from asr.inference.transcript import Word
 from asr.search import DecodeSettings
 from asr.search.compacting import compact
-from asr.search.lattice import Lattice, search_graph
+from asr.search.lattice import GraphSearch, Lattice
 from asr.search.rescoring import Rescorer
 
 EVEN_WEIGHT = 10  # Kaldi's chain recipes scale acoustic scores by 10, so at this LM weight both scores count equally
@@ -32,6 +33,10 @@ class GraphDecoder(Decoder[ModelT]):
     @abstractmethod
     def timed_words(self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray) -> list[Word]:
         """Return the words of the lattice's best path, with their times and confidences."""
+
+    @cached_property
+    def _search(self) -> GraphSearch:
+        return GraphSearch(self.graph)
 
     @property
     def swept_weights(self) -> list[Weights]:
@@ -57,7 +62,7 @@ class GraphDecoder(Decoder[ModelT]):
     def recognise(self, outputs: NDArray, loudness: NDArray | None = None) -> Recognition:
         """Return what is found in one utterance's outputs, of shape (frames, classes)."""
         settings = self.settings
-        lattice = search_graph(self.graph, outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
+        lattice = self._search(outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
         if loudness is None:
             return self.recognise_lattice(compact(lattice))
         if self.rescorer:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from asr.search.lattice import LINK, Lattice, incoming_links, topological_order
 
-_MOST_STRETCHES = 12  # a node that more stretches reach is kept, since each further link would copy them all
+_MOST_STRETCHES = 2  # a node that more stretches reach is kept, since each further link would copy them all
 _ROUNDING = 1e-4
 # A path from a kept node, with at most one word on it.
 _STRETCH = np.dtype([("origin", "i4"), ("word", "i4"), ("graph", "f8"), ("acoustic", "f8")], align=True)
@@ -18,29 +18,29 @@ def compact(lattice: Lattice) -> Lattice:
     order = topological_order(lattice.links, nodes)
     starts_word = np.zeros(nodes, np.bool_)
     starts_word[lattice.links["source"][lattice.links["word"] > 0]] = True
-    stretches = np.empty(16 + 4 * len(lattice.links), _STRETCH)
+    is_final = np.isfinite(lattice.final)
+    most = _MOST_STRETCHES * len(lattice.links)
+    stretches = np.empty(most + nodes + 1, _STRETCH)
+    joined = np.empty(most, LINK)
     incoming = incoming_links(lattice.links, nodes)
-    links, kept = _join(lattice.links, *incoming, order, starts_word, np.isfinite(lattice.final), stretches)
-    return Lattice.without_frames(links.copy(), lattice.final[kept], lattice.complete)
+    link_count, kept = _join(lattice.links, *incoming, order, starts_word, is_final, stretches, joined)
+    return Lattice.without_frames(joined[:link_count].copy(), lattice.final[kept], lattice.complete)
 
 
 @numba.njit(cache=True, nogil=True)
 def _join(
     links: NDArray, by_target: NDArray, firsts: NDArray, order: NDArray,
-    starts_word: NDArray, is_final: NDArray, stretches: NDArray,
-) -> tuple[NDArray, NDArray]:  # fmt: skip
-    """Return the joined links, in the order of their targets, and the nodes that are kept."""
-    joined = np.empty(16 + len(links), LINK)
+    starts_word: NDArray, is_final: NDArray, stretches: NDArray, joined: NDArray,
+) -> tuple[int, NDArray]:  # fmt: skip
+    """Fill `joined` with links, in the order of their targets. Return their number, and the nodes that are kept."""
     link_count = 0
     kept = np.empty(len(order), np.int64)
     kept_count = 0
-    begins = np.zeros(len(is_final), np.int64)  # the range of the stretches that reach each node
-    ends = np.zeros(len(is_final), np.int64)
+    begins = np.empty(len(is_final), np.int64)  # the range of the stretches that reach each node
+    ends = np.empty(len(is_final), np.int64)
     end = 0
     for node in order:
         begin = end
-        while end + 1 + _MOST_STRETCHES * (firsts[node + 1] - firsts[node]) > len(stretches):
-            stretches = np.concatenate((stretches, stretches))
         for index in by_target[firsts[node] : firsts[node + 1]]:
             link = links[index]
             for before in range(begins[link["source"]], ends[link["source"]]):
@@ -53,8 +53,6 @@ def _join(
         for place in range(begin, end):
             has_word |= stretches[place]["word"] > 0
         if node == 0 or is_final[node] or end - begin > _MOST_STRETCHES or (has_word and starts_word[node]):
-            while link_count + end - begin > len(joined):
-                joined = np.concatenate((joined, joined))
             for place in range(begin, end):
                 joined[link_count]["source"] = stretches[place]["origin"]
                 joined[link_count]["target"] = kept_count
@@ -72,7 +70,7 @@ def _join(
             kept_count += 1
         begins[node] = begin
         ends[node] = end
-    return joined[:link_count], kept[:kept_count]
+    return link_count, kept[:kept_count]
 
 
 @numba.njit(cache=True, nogil=True, inline="always")

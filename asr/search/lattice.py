@@ -4,6 +4,7 @@ As in Kaldi, a token is a state of the graph that is active in one frame, with t
 link is an arc between two tokens.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numba
@@ -12,11 +13,12 @@ from numpy.typing import NDArray
 
 from asr.graphs.hclg import DecodingGraph
 
-_TOKEN = np.dtype([("state", "u4"), ("cost", "f8")], align=True)
+_TOKEN = np.dtype([("state", "u4"), ("scratch", "u4"), ("cost", "f8")], align=True)
 LINK = np.dtype(
     [("source", "i4"), ("target", "i4"), ("input", "i4"), ("word", "i4"), ("graph", "f4"), ("acoustic", "f4")]
 )
 _FULL = -1  # what the compiled search returns if its arrays are too small
+_FETCHED_AT_ONCE = 512
 _BEAM_DELTA = 0.5  # as in Kaldi: where `max_active` narrows the beam, the next frame's beam is this much wider
 
 
@@ -94,41 +96,72 @@ def topological_order(links: NDArray, nodes: int) -> NDArray:
     return order[:ready]
 
 
-def search_graph(graph: DecodingGraph, outputs: NDArray, beam: float, max_active: int, lattice_beam: float) -> Lattice:
-    """Decode one utterance's log-likelihoods `outputs` (T, pdfs). The search releases the GIL while it runs."""
-    capacity = 2**12 + 4 * len(outputs) * min(max_active, len(graph.arcs))  # pages that stay untouched cost nothing
-    while True:
-        tokens = np.empty(capacity, _TOKEN)
-        links = np.empty(capacity, LINK)
+class _Workspace(NamedTuple):
+    """The arrays of one search. `newest` holds the index of each state's last token, plus 1."""
+
+    newest: NDArray
+    tokens: NDArray
+    links: NDArray
+
+
+class GraphSearch:
+    """Searches one graph, on any number of threads at once. The search releases the GIL while it runs.
+
+    It spends its time waiting for memory. So it uses its arrays again, since fresh pages cost as much as filling them,
+    and it copies the mapped graph, since NumPy's own arrays lie in large pages.
+    """
+
+    def __init__(self, graph: DecodingGraph) -> None:
+        self._start = graph.start
+        self._states = graph.states.copy()
+        self._arcs = graph.arcs.copy()
+        self._idle: list[_Workspace] = []
+
+    def __call__(self, outputs: NDArray, beam: float, max_active: int, lattice_beam: float) -> Lattice:
+        """Decode one utterance's log-likelihoods `outputs` (T, classes)."""
+        # Pages that stay untouched cost nothing.
+        capacity = 2**12 + 4 * len(outputs) * min(max_active, len(self._arcs))
         bounds = np.zeros(2 * len(outputs) + 2, np.int64)
-        newest = np.zeros(len(graph.states), np.int32)
-        begin, end = _search(
-            outputs,
-            graph.states,
-            graph.arcs,
-            graph.start,
-            beam,
-            max_active,
-            lattice_beam,
-            newest,
-            tokens,
-            links,
-            bounds,
-        )
-        if begin != _FULL:
-            break
-        capacity *= 4
-    final = np.full(end, np.inf)
-    final[begin:] = graph.states["final"][tokens["state"][begin:end]]
-    complete = bool(np.isfinite(final[begin:]).any())
+        while True:
+            space = self._workspace(capacity)
+            space.newest.fill(0)
+            graph = self._states, self._arcs, self._start
+            begin, end = _search(outputs, *graph, beam, max_active, lattice_beam, *space, bounds)
+            if begin != _FULL:
+                break
+            capacity = 4 * len(space.tokens)
+        lattice = _pruned(self._states, space.tokens[:end], begin, space.links[: bounds[-1]], bounds, lattice_beam)
+        self._idle.append(space)
+        return lattice
+
+    def _workspace(self, capacity: int) -> _Workspace:
+        with suppress(IndexError):
+            space = self._idle.pop()
+            if len(space.tokens) >= capacity:
+                return space
+        size = 1 << capacity.bit_length()
+        return _Workspace(np.empty(len(self._states), np.int32), np.empty(size, _TOKEN), np.empty(size, LINK))
+
+
+def search_graph(graph: DecodingGraph, outputs: NDArray, beam: float, max_active: int, lattice_beam: float) -> Lattice:
+    """Decode a single utterance. For many, keep a `GraphSearch`."""
+    return GraphSearch(graph)(outputs, beam, max_active, lattice_beam)
+
+
+def _pruned(states: NDArray, tokens: NDArray, begin: int, links: NDArray, bounds: NDArray, beam: float) -> Lattice:
+    """Return the lattice of a finished search, whose last frame has the tokens from `begin`."""
+    final = states["final"][tokens["state"][begin:]].astype(float)
+    complete = bool(np.isfinite(final).any())
     if not complete:
-        final[begin:] = 0
-    kept = _within_beam(tokens[:end], links[: bounds[-1]], bounds, final, lattice_beam)
+        final[:] = 0
+    kept = _within_beam(tokens, links, bounds, final, beam)
     links = links[kept]
     nodes = np.unique(np.concatenate([[0], links["target"], links["source"]]))
     links["source"] = np.searchsorted(nodes, links["source"])
     links["target"] = np.searchsorted(nodes, links["target"])
-    return Lattice(links, np.searchsorted(kept, bounds), final[nodes], complete)
+    final_by_node = np.full(len(nodes), np.inf)
+    final_by_node[nodes >= begin] = final[nodes[nodes >= begin] - begin]
+    return Lattice(links, np.searchsorted(kept, bounds), final_by_node, complete)
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
@@ -142,6 +175,21 @@ def _set_link(link: NDArray, source: int, target: int, arc: NDArray, acoustic: f
 
 
 @numba.njit(cache=True, nogil=True)
+def _fetch(states: NDArray, arcs: NDArray, newest: NDArray, tokens: NDArray, begin: int, end: int) -> None:
+    """Read what the tokens from `begin` to `end` will need into the processor's cache.
+
+    These loops have no branch, so the processor waits for many reads at once, and not for one after the other.
+    """
+    last_arc = len(arcs) - 1
+    for token in range(begin, end):
+        tokens[token]["scratch"] = min(np.int64(states[tokens[token]["state"]]["first"]), last_arc)
+    for token in range(begin, end):
+        tokens[token]["scratch"] = arcs[tokens[token]["scratch"]]["target"]
+    for token in range(begin, end):
+        tokens[token]["scratch"] = newest[tokens[token]["scratch"]]
+
+
+@numba.njit(cache=True, nogil=True)
 def _follow_epsilons(
     states: NDArray, arcs: NDArray, cutoff: float, lattice_beam: float,
     newest: NDArray, tokens: NDArray, begin: int, end: int, links: NDArray, link_count: int,
@@ -152,7 +200,11 @@ def _follow_epsilons(
     """
     revisit = [0][:0]  # an empty list whose type numba can tell
     token = begin
+    fetched = begin
     while token < end or revisit:
+        if token == fetched:
+            fetched = min(end, token + _FETCHED_AT_ONCE)
+            _fetch(states, arcs, newest, tokens, token, fetched)
         if revisit:
             source = revisit.pop()
         else:
@@ -259,27 +311,35 @@ def _search(
 
 @numba.njit(cache=True, nogil=True)
 def _within_beam(tokens: NDArray, links: NDArray, bounds: NDArray, final: NDArray, beam: float) -> NDArray:
-    """Return the indices of the links on paths that cost at most `beam` more than the best path."""
-    to_end = final.copy()
+    """Return the indices of the links on paths that cost at most `beam` more than the best path.
+
+    `final` has the cost of ending at each of the last tokens.
+    """
+    to_end = np.full(len(tokens), np.inf)
+    best = np.inf
+    for place, cost in enumerate(final):
+        token = len(tokens) - len(final) + place
+        to_end[token] = cost
+        best = min(best, tokens[token]["cost"] + cost)
+    limit = min(best + beam + 1e-6, 1e300)
+    kept = [0][:0]
     for part in range(len(bounds) - 2, -1, -1):
         holds_epsilons = part % 2 == 0
+        kept_before = len(kept)
         changed = True
         while changed:  # epsilon links can chain in any order
             changed = False
+            while len(kept) > kept_before:
+                kept.pop()
             for index in range(bounds[part + 1] - 1, bounds[part] - 1, -1):
                 link = links[index]
                 cost = to_end[link["target"]] + link["graph"] + link["acoustic"]
-                if cost < to_end[link["source"]]:
-                    to_end[link["source"]] = cost
-                    changed = holds_epsilons
-    kept = np.empty(len(links), np.int64)
-    link_count = 0
-    limit = min(to_end[0] + beam + 1e-6, 1e300)
-    for index, link in enumerate(links):
-        if tokens[link["source"]]["cost"] + link["graph"] + link["acoustic"] + to_end[link["target"]] <= limit:
-            kept[link_count] = index
-            link_count += 1
-    return kept[:link_count]
+                if cost < np.inf and tokens[link["source"]]["cost"] + cost <= limit:
+                    kept.append(index)
+                    if cost < to_end[link["source"]]:
+                        to_end[link["source"]] = cost
+                        changed = holds_epsilons
+    return np.array(kept[::-1], np.int64)
 
 
 @numba.njit(cache=True, nogil=True)

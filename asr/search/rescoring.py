@@ -5,6 +5,7 @@ cheapest way through the graph's n-gram, which may back off even where it has a 
 """
 
 import math
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -15,10 +16,31 @@ from asr.text.ngrams import END, START, NgramModel
 from asr.text.trie import ABSENT, ROOT, Trie, child, next_history, word_score
 
 MOST_HISTORIES = 64  # at one node
+_FULL = -1  # what the compiled code returns if its arrays are too small
 _LN_10 = math.log(10)
 _ROUNDING = 1e-4
 # A node with the history of the new n-gram, the longest history of the old one, and the cost of the best path to it.
 _COPY = np.dtype([("new", "i8"), ("old", "i8"), ("cost", "f8")])
+
+
+class _Models(NamedTuple):
+    """The two n-grams. `numbers` and `marks` have a column for the old one, and one for the new."""
+
+    old: Trie
+    new: Trie
+    numbers: NDArray  # the word of each label
+    shares: NDArray  # log10 of each label's share of its word in the new n-gram
+    marks: NDArray  # the words <s> and </s>
+
+
+class _Expanded(NamedTuple):
+    """The arrays that hold a lattice's copied nodes and links."""
+
+    copies: NDArray
+    ways: NDArray  # for each copy, see `_follow_old`
+    ranges: NDArray  # the first and the stop of each node's copies
+    links: NDArray
+    originals: NDArray  # the link that each link is a copy of
 
 
 class Rescorer:
@@ -33,14 +55,14 @@ class Rescorer:
     """
 
     def __init__(self, labels: list[str], old: NgramModel, new: NgramModel) -> None:
-        self._old = old
-        self._new = new
+        self._old_order = old.order
         self.missing_words = [word for word in old.words if word not in new.numbers]
         unknown = new.numbers[new.unknown_word] if new.unknown_word else ABSENT
-        self._numbers = np.array([(old.numbers.get(word, ABSENT), new.numbers.get(word, unknown)) for word in labels])
+        numbers = np.array([(old.numbers.get(word, ABSENT), new.numbers.get(word, unknown)) for word in labels])
         share = -math.log10(max(1, len(self.missing_words))) + (0.0 if new.unknown_word else new.rarest_score)
-        self._shares = np.array([0.0 if word in new.numbers else share for word in labels])
-        self._marks = np.array([(old.numbers[mark], new.numbers[mark]) for mark in (START, END)])
+        shares = np.array([0.0 if word in new.numbers else share for word in labels])
+        marks = np.array([(old.numbers[mark], new.numbers[mark]) for mark in (START, END)])
+        self._models = _Models(old.trie, new.trie, numbers, shares, marks)
 
     def rescore(self, lattice: Lattice, beam: float) -> Lattice:
         """Return the rescored lattice.
@@ -48,22 +70,27 @@ class Rescorer:
         At each node it keeps the best `MOST_HISTORIES` histories, if they cost at most `beam` more than the best one.
         """
         nodes = len(lattice.final)
-        links, originals, final = _expand(
-            lattice.links,
-            *incoming_links(lattice.links, nodes),
-            topological_order(lattice.links, nodes),
-            lattice.final,
-            lattice.complete,
-            self._old.trie,
-            self._old.order,
-            self._new.trie,
-            self._numbers,
-            self._shares,
-            self._marks,
-            float(beam),
-        )
-        order = originals.argsort(kind="stable")
-        return Lattice(links[order], np.searchsorted(originals[order], lattice.bounds), final, lattice.complete)
+        by_target, firsts = incoming_links(lattice.links, nodes)
+        order = topological_order(lattice.links, nodes)
+        link_count = _FULL
+        capacity = MOST_HISTORIES + len(lattice.links)
+        while link_count == _FULL:
+            capacity *= 4
+            result = _Expanded(
+                copies=np.zeros(capacity, _COPY),
+                ways=np.empty((capacity, self._old_order)),
+                ranges=np.zeros((nodes, 2), np.int64),
+                links=np.empty(capacity, LINK),
+                originals=np.empty(capacity, np.int64),
+            )
+            link_count = _expand(lattice.links, by_target, firsts, order, self._models, float(beam), result)
+        final = np.repeat(lattice.final[order], np.diff(result.ranges[order]).ravel())
+        if lattice.complete:
+            _end_sentences(self._models, result, final)
+        originals = result.originals[:link_count]
+        sequence = originals.argsort(kind="stable")
+        bounds = np.searchsorted(originals[sequence], lattice.bounds)
+        return Lattice(result.links[sequence], bounds, final, lattice.complete)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -74,7 +101,8 @@ def _follow_old(old: Trie, history: int, before: NDArray, word: int, after: NDAr
     best of them. `after` is filled with the same for the next history.
     """
     longest = next_history(old, history, word)
-    after[:] = -np.inf
+    for place in range(len(after)):
+        after[place] = -np.inf
     score = -np.inf
     for level in range(len(before)):
         score = max(score, before[level])
@@ -106,46 +134,29 @@ def _follow_old(old: Trie, history: int, before: NDArray, word: int, after: NDAr
 
 @numba.njit(cache=True, nogil=True)
 def _expand(
-    links: NDArray, by_target: NDArray, firsts: NDArray, order: NDArray, final: NDArray, complete: bool,
-    old: Trie, old_order: int, new: Trie, numbers: NDArray, shares: NDArray, marks: NDArray, beam: float,
-) -> tuple[NDArray, NDArray, NDArray]:  # fmt: skip
-    """Return the links between the nodes' copies, the link that each is a copy of, and the copies' final costs."""
-    copies = np.zeros(len(final) + 1, _COPY)
-    ways = np.full((len(copies), old_order), -np.inf)  # see `_follow_old`
-    copies[0]["old"] = next_history(old, np.int64(ROOT), marks[0, 0])
-    copies[0]["new"] = next_history(new, np.int64(ROOT), marks[0, 1])
-    ways[0, 0] = 0.0
-    begins = np.zeros(len(final), np.int64)  # the range of each node's copies
-    ends = np.ones(len(final), np.int64)
-    end = 1
-    expanded = np.empty(len(links) + 1, LINK)
-    originals = np.empty(len(expanded), np.int64)
-    link_count = 0
+    links: NDArray, by_target: NDArray, firsts: NDArray, order: NDArray, models: _Models, beam: float, result: _Expanded
+) -> int:
+    """Fill `result`, node by node, and return its number of links."""
+    copies, ways, ranges, expanded, originals = result
+    copies[0]["old"] = next_history(models.old, np.int64(ROOT), models.marks[0, 0])
+    copies[0]["new"] = next_history(models.new, np.int64(ROOT), models.marks[0, 1])
+    for level in range(ways.shape[1]):
+        ways[0, level] = -np.inf if level else 0.0
+    ranges[0, 1] = 1
+    end = np.int64(1)
+    link_count = np.int64(0)
     for node in order[1:]:
         begin = end
         first_link = link_count
         for index in by_target[firsts[node] : firsts[node + 1]]:
             link = links[index]
-            while end + MOST_HISTORIES >= len(copies):
-                copies = np.concatenate((copies, copies))
-                ways = np.concatenate((ways, ways))
-            while link_count + MOST_HISTORIES >= len(expanded):
-                expanded = np.concatenate((expanded, expanded))
-                originals = np.concatenate((originals, originals))
-            for source in range(begins[link["source"]], ends[link["source"]]):
+            if max(end, link_count) + MOST_HISTORIES >= len(copies):
+                return _FULL
+            for source in range(ranges[link["source"], 0], ranges[link["source"], 1]):
                 _move(copies, ways, source, end)
                 graph = np.float64(link["graph"])
                 if link["word"]:
-                    old_word = numbers[link["word"], 0]
-                    copies[end]["old"], gain = _follow_old(
-                        old, copies[source]["old"], ways[source], old_word, ways[end]
-                    )
-                    graph += _LN_10 * (gain - shares[link["word"]])
-                    new_word = numbers[link["word"], 1]
-                    copies[end]["new"] = ROOT
-                    if new_word != ABSENT:
-                        graph -= _LN_10 * word_score(new, copies[source]["new"], new_word)
-                        copies[end]["new"] = next_history(new, copies[source]["new"], new_word)
+                    graph += _follow_word(models, link["word"], copies[end], ways[source], ways[end])
                 copies[end]["cost"] += graph + link["acoustic"]
                 target = _first_alike(copies, ways, begin, end)
                 copies[target]["cost"] = min(copies[target]["cost"], copies[end]["cost"])
@@ -157,27 +168,35 @@ def _expand(
                 originals[link_count] = index
                 link_count += 1
         if end - begin > 1:
-            new_places, end = _prune(copies, ways, begin, end, beam)
-            stop = link_count
-            link_count = first_link
-            for index in range(first_link, stop):
-                target = new_places[expanded[index]["target"] - begin]
-                if target != ABSENT:
-                    expanded[link_count] = expanded[index]
-                    expanded[link_count]["target"] = target
-                    originals[link_count] = originals[index]
-                    link_count += 1
-        begins[node] = begin
-        ends[node] = end
-    new_final = np.empty(end)
-    unused = np.empty(old_order)
-    for node in order:
-        for copy in range(begins[node], ends[node]):
-            new_final[copy] = final[node]
-            if complete and final[node] < np.inf:
-                _, gain = _follow_old(old, copies[copy]["old"], ways[copy], marks[1, 0], unused)
-                new_final[copy] += _LN_10 * (gain - word_score(new, copies[copy]["new"], marks[1, 1]))
-    return expanded[:link_count], originals[:link_count], new_final
+            end, link_count = _prune(result, begin, end, first_link, link_count, beam)
+        ranges[node, 0] = begin
+        ranges[node, 1] = end
+    return int(link_count)
+
+
+@numba.njit(cache=True, nogil=True)
+def _follow_word(models: _Models, label: int, copy: NDArray, ways_before: NDArray, ways_after: NDArray) -> float:
+    """Move a copy's histories on by one word, and return how much more that word costs under the new n-gram."""
+    copy["old"], gain = _follow_old(models.old, copy["old"], ways_before, models.numbers[label, 0], ways_after)
+    score = models.shares[label]
+    word = models.numbers[label, 1]
+    if word == ABSENT:
+        copy["new"] = ROOT
+    else:
+        score += word_score(models.new, copy["new"], word)
+        copy["new"] = next_history(models.new, copy["new"], word)
+    return float(_LN_10 * (gain - score))
+
+
+@numba.njit(cache=True, nogil=True)
+def _end_sentences(models: _Models, result: _Expanded, final: NDArray) -> None:
+    """Put the new n-gram's cost of </s> into the copies' final costs."""
+    unused = result.ways[len(final)]
+    for place in range(len(final)):
+        if final[place] < np.inf:
+            copy = result.copies[place]
+            _, gain = _follow_old(models.old, copy["old"], result.ways[place], models.marks[1, 0], unused)
+            final[place] += _LN_10 * (gain - word_score(models.new, copy["new"], models.marks[1, 1]))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -202,22 +221,32 @@ def _first_alike(copies: NDArray, ways: NDArray, begin: int, last: int) -> int:
 
 
 @numba.njit(cache=True, nogil=True)
-def _prune(copies: NDArray, ways: NDArray, begin: int, end: int, beam: float) -> tuple[NDArray, int]:
-    """Drop a node's worst copies. Return the new place of each copy, or `ABSENT`, and the new end."""
-    costs = np.empty(end - begin)
+def _prune(result: _Expanded, begin: int, end: int, first_link: int, stop: int, beam: float) -> tuple[int, int]:
+    """Drop a node's worst copies, and the links into them. Return where its copies and its links now end."""
+    copies, ways, _, links, originals = result
     best = np.inf
     for place in range(begin, end):
-        costs[place - begin] = copies[place]["cost"]
         best = min(best, copies[place]["cost"])
-    new_places = np.full(end - begin, ABSENT)
-    end = begin
-    for place, cost in enumerate(costs):
+    kept_end = begin
+    new_places = np.empty(end - begin, np.int64)
+    for place in range(begin, end):
+        cost = copies[place]["cost"]
         better = 0
-        if len(costs) > MOST_HISTORIES:
-            for other, other_cost in enumerate(costs):
-                better += other_cost < cost or (other_cost == cost and other < place)
+        for other in range(begin, end if end - begin > MOST_HISTORIES else begin):
+            better += copies[other]["cost"] < cost or (copies[other]["cost"] == cost and other < place)
+        new_places[place - begin] = ABSENT
         if cost <= best + beam and better < MOST_HISTORIES:
-            _move(copies, ways, begin + place, end)
-            new_places[place] = end
-            end += 1
-    return new_places, end
+            new_places[place - begin] = kept_end
+            kept_end += 1
+    for place in range(begin, end):
+        if new_places[place - begin] != ABSENT:
+            _move(copies, ways, place, new_places[place - begin])
+    link_count = first_link
+    for index in range(first_link, stop):
+        target = new_places[links[index]["target"] - begin]
+        if target != ABSENT:
+            links[link_count] = links[index]
+            links[link_count]["target"] = target
+            originals[link_count] = originals[index]
+            link_count += 1
+    return kept_end, link_count

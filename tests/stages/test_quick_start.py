@@ -75,7 +75,7 @@ def test_a_recording_that_is_written_over_is_found_by_the_full_check_or_when_it_
     assert prepare.contents(start(f"corpus.check_all={how == 'check_all'}")) != prepare.contents(before)
 
 
-@given(st.dictionaries(st.text("aé\"", max_size=3), st.lists(st.floats(), max_size=2)))
+@given(st.dictionaries(st.text('aé"', max_size=3), st.lists(st.floats(), max_size=2)))
 def test_a_fingerprint_in_parts_is_that_of_the_whole(monkeypatch, content):
     monkeypatch.setattr("asr.runs.cache._ITEMS_AT_A_TIME", 2)
     assert fingerprint_in_parts(sorted(content.items()), dict) == fingerprint(content)
