@@ -173,7 +173,7 @@ def _drop_replaced_lm(config: DictConfig, command: Command, added: Collection[st
     """Where the command names a language model, leave out the one that the recipe names."""
     named = [change.key for change in command.changes if change.text not in (None, "null", "")]
     named += [key for key in added if key.startswith("lm.") and OmegaConf.select(config, key)]
-    for name in displaced_keys([key.removeprefix("lm.") for key in named]):
+    for name in displaced_keys([key.removeprefix("lm.") for key in named if key.startswith("lm.")]):
         if OmegaConf.select(config, f"lm.{name}"):
             config.lm[name] = None
-            note(f"the command names a language model, so the recipe's lm.{name} is left out")
+            note(f"the command names a language model, so lm.{name} is left out")

@@ -53,6 +53,7 @@ class GraphDecoder(Decoder[ModelT]):
         self, model: ModelT, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
     ) -> Iterator[Recognition]:
         rows = [row[:count].numpy() for row, count in zip(outputs.float().cpu(), frames.tolist(), strict=True)]
+        _ = self._search  # made here, or each thread would copy the graph
         pool = ThreadPoolExecutor(torch.get_num_threads())
         loudness_by_row: Sequence[NDArray | None] = [None] * len(rows) if loudness is None else loudness
         recognitions = pool.map(self.recognise, rows, loudness_by_row)
@@ -66,7 +67,7 @@ class GraphDecoder(Decoder[ModelT]):
         if loudness is None:
             return self.recognise_lattice(compact(lattice))
         if self.rescorer:
-            lattice = self.rescorer.rescore(lattice, settings.lattice_beam)
+            lattice = self.rescorer.rescore(lattice, settings.rescore_beam)
         timed = self.timed_words(lattice, EVEN_WEIGHT / settings.lm_weights[0], settings.penalties[0], loudness)
         return Recognition(self._hypotheses(lattice), timed, lattice.complete)
 
@@ -74,7 +75,7 @@ class GraphDecoder(Decoder[ModelT]):
         first_pass = self._hypotheses(lattice)
         if self.rescorer is None:
             return Recognition(first_pass, None, lattice.complete, lattice)
-        rescored = self.rescorer.rescore(lattice, self.settings.lattice_beam)
+        rescored = self.rescorer.rescore(lattice, self.settings.rescore_beam)
         return Recognition(self._hypotheses(rescored), None, lattice.complete, lattice, first_pass)
 
     def _hypotheses(self, lattice: Lattice) -> Hypotheses:

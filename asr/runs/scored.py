@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from asr.errors import UserError, some
-from asr.runs.decoded import DecodedSet, Weights, weights_label
+from asr.runs.decoded import DecodedSet, Transcripts, Weights, weights_label
 from asr.scoring import describe_rate, read_transcripts, score, write_details
+from asr.scoring.error_rate import Score
 
 METRICS = ("wer", "cer")
 FIRST_PASS = "first_pass"  # under this key, the entry of a rescored set holds the one from before rescoring
@@ -23,11 +24,10 @@ def score_decoded(decoded: DecodedSet, home: Path, weights: Weights | None, devi
         raise UserError(
             f"hyp.txt or utt2spk in {decoded.path} lacks {some(missing)}. Remove that folder and run again."
         )
-    for path in decoded.swept_files():
-        swept = read_transcripts(path)
-        for metric in METRICS:
-            lines = score(references, swept, metric == "cer", device=device).summary()
-            decoded.write_swept_score(metric, path.stem, lines)
+    sweep = {path: read_transcripts(path) for path in decoded.swept_files()}
+    for metric in METRICS:
+        for path, counted in _score_sweep(references, sweep, metric == "cer", device).items():
+            decoded.write_swept_score(metric, path.stem, counted.summary())
     entry: dict[str, Any] = {
         "hyp": decoded.hypotheses.relative_to(home).as_posix(),
         "ref": decoded.references.relative_to(home).as_posix(),
@@ -48,6 +48,30 @@ def score_decoded(decoded: DecodedSet, home: Path, weights: Weights | None, devi
         if first_weights:
             entry[FIRST_PASS] |= dict(zip(("lm_weight", "penalty"), first_weights, strict=True))
     return entry
+
+
+def _score_sweep(
+    references: Transcripts, sweep: dict[Path, dict[str, list[str]]], cer: bool, device: torch.device
+) -> dict[Path, Score]:
+    """Score each file of a sweep. Most weights give an utterance the same words, and those are aligned only once."""
+    keys: dict[Path, list[str]] = {}
+    distinct_references = {}
+    distinct_hypotheses = {}
+    names = sorted(references)
+    for path, hypotheses in sweep.items():
+        if missing := sorted(references.keys() - hypotheses.keys()):
+            raise UserError(f"{path} lacks {some(missing)}. Remove its set's folder and run again.")
+        keys[path] = [" ".join([name, *hypotheses[name]]) for name in names]
+        for name, key in zip(names, keys[path], strict=True):
+            distinct_references[key] = references[name]
+            distinct_hypotheses[key] = hypotheses[name]
+    distinct = score(distinct_references, distinct_hypotheses, cer, device=device)
+    rows = {key: row for row, key in enumerate(distinct.pairs)}
+    scores = {}
+    for path, own_keys in keys.items():
+        pairs = {name: distinct.pairs[key] for name, key in zip(names, own_keys, strict=True)}
+        scores[path] = Score(pairs, distinct.edits[[rows[key] for key in own_keys]], [], [])
+    return scores
 
 
 def describe_entry(entry: dict[str, Any], metric: str) -> str:

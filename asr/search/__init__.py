@@ -25,14 +25,16 @@ class DecodeSettings:
         max_symbols: The most tokens that a transducer may emit in one frame. A monotonic model never emits more than 1.
         max_tokens: Once a transcript has more than this many tokens, greedy search stops at the next frame.
         blank_penalty: This is subtracted from blank's logit. A larger value gives fewer deletions.
-        fusion_weight: The weight of the natural log-probabilities of `lm.arpa` in beam search.
-        fusion_bonus: With `lm.arpa`, beam search adds this to a hypothesis's score for each word.
+        fusion_weight: The weight of the natural log-probabilities of the word n-gram in beam search.
+        fusion_bonus: With a word n-gram, beam search adds this to a hypothesis's score for each word.
         checkpoint: The checkpoint to decode with: "final", "best", or another name in checkpoints/ without ".pt".
         averaged: Whether to decode with the moving average of the weights, and not those of the last step.
         batch_seconds: The seconds of audio in a decoding batch. It changes speed and memory, but not the transcripts.
         graph_beam: Graph search drops a path that costs this much more than the best one, like Kaldi's `--beam`.
         max_active: The most states that graph search keeps active in one frame.
         lattice_beam: The lattice keeps the paths that cost at most this much more than the best one.
+        rescore_beam: Where paths with different histories meet, rescoring drops those that cost this much more than
+            the best one.
         lm_weights: The language model weights that are tried on dev after graph search. At 10, acoustic and language
             model scores count equally.
         penalties: The word insertion penalties that are tried on dev after graph search.
@@ -52,6 +54,7 @@ class DecodeSettings:
     graph_beam: float = 15.0
     max_active: int = 7000
     lattice_beam: float = 8.0
+    rescore_beam: float = 5.0
     lm_weights: tuple[int, ...] = tuple(range(7, 18))
     penalties: tuple[float, ...] = (0.0, 0.5, 1.0)
     choose_by: str = "wer"
@@ -65,7 +68,7 @@ class DecodeSettings:
             )
         check_range("graph_beam", self.graph_beam, 0, above=True)
         check_range("max_active", self.max_active, 1, 2**24)
-        check_range("lattice_beam", self.lattice_beam, 0)
+        check_fields(self, "lattice_beam rescore_beam", 0)
         for name, low in ("lm_weights", 1), ("penalties", -100):
             if not getattr(self, name):
                 raise SettingError(name, [], "a list of one or more numbers")

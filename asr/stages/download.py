@@ -17,6 +17,7 @@ from asr.progress import bar, note, warn
 from asr.runs.cache import Entry
 from asr.runs.cache_digests import file_states
 from asr.runs.named_files import is_address, named_file
+from asr.stages import quick_start
 from asr.stages.archives import check_python_can_unpack, join, unpack
 from asr.stages.context import Context, once
 
@@ -96,6 +97,9 @@ def run(context: Context) -> None:
     addresses = {key: name for key, name in context.family.named_files().items() if is_address(name)}
     for key, address in addresses.items():
         note(f"{key} is {named_file(context.cache_dir, key, address)}")
+    if not context.settings.corpus.names_its_files and quick_start.last_check(context):
+        note("the corpus is prepared, and shows no sign of a change")
+        return
     if context.settings.corpus.names_its_files:
         if not addresses:
             note("there is nothing to download")

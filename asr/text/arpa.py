@@ -1,7 +1,5 @@
 """Reads and writes ARPA files. They are read in large pieces, so that one of many gigabytes takes minutes."""
 
-import io
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xopen import xopen
 
 from asr.errors import UserError
-from asr.files import atomic, first_lines
+from asr.files import atomic, first_lines, text_blocks
 from asr.text.ngram_rows import Rows, distinct, model_of_rows
 from asr.text.ngrams import END, MAX_NGRAMS, MOST_NGRAMS, NEVER, START, NgramModel, sort_vocabulary
 
@@ -111,20 +108,22 @@ def _pieces(path: Path, header_lines: int, ngrams: int) -> Iterator[str]:
     )
     if os.path.getsize(path) > limit:
         raise too_large
-    # Given no name, xopen goes by the content, so a missing or wrong `.gz` makes no difference.
-    with path.open("rb") as stored, open(stored.fileno(), "rb", closefd=False) as nameless:
-        try:
-            unpacked = io.BufferedReader(xopen(nameless, "rb", threads=0))  # type: ignore[arg-type, type-var]
-            with io.TextIOWrapper(unpacked, json.detect_encoding(unpacked.peek(4)), "surrogateescape") as file:
-                for _ in range(header_lines):
-                    file.readline()
-                while limit >= 0 and (piece := file.read(_PIECE_CHARACTERS) + file.readline(_HEADER_BYTES)):
-                    limit -= len(piece)
-                    yield piece.removesuffix("\n") + "\n"
-        except Exception as error:  # each of the decompressors that xopen may choose has its own class of error
-            raise UserError(f"{path}: cannot be unpacked ({error}). Restore the file.") from None
-    if limit < 0:
-        raise too_large
+    text = ""
+    for block in text_blocks(path):
+        limit -= len(block)
+        if limit < 0:
+            raise too_large
+        text += block
+        while header_lines and "\n" in text:
+            *header, text = text.split("\n", header_lines)
+            header_lines -= len(header)
+        if len(text) >= _PIECE_CHARACTERS:
+            stop = text.rfind("\n") + 1
+            if not stop and len(text) > _HEADER_BYTES:
+                raise UserError(f"{path} has a line of over {_HEADER_BYTES // 2**20} MiB. Restore the file.")
+            yield text[:stop]
+            text = text[stop:]
+    yield text + "\n"
 
 
 class _Sections:
@@ -165,12 +164,7 @@ class _Sections:
     def _parse(self, text: str) -> Rows:
         n = len(self.orders) + 1
         malformed = _BadRow(f"expected a log-probability of at most 0, {n} word(s) and perhaps a back-off weight.")
-        try:
-            lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([text]), "\n").values)
-        except UnicodeEncodeError:
-            raise _BadRow("not valid UTF-8. Save the file as UTF-8.") from None
-        if "\0" in text:
-            raise _BadRow("holds a NUL byte, so it is not UTF-8 text. Save the file as UTF-8.")
+        lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([text]), "\n").values)
         is_blank = pc.or_(pc.equal(lines, ""), pc.utf8_is_space(lines))
         rows = pc.ascii_split_whitespace(lines.filter(pc.invert(is_blank)))
         offsets = rows.offsets.to_numpy() if len(rows) else np.zeros(1, np.int32)

@@ -1,3 +1,3 @@
-# A transducer's beam search. With lm.arpa, it adds the scores of a word n-gram.
+# A transducer's beam search. With lm.arpa or lm.corpus, it adds the scores of a word n-gram.
 method: beam
 beam: 4

@@ -184,6 +184,7 @@ def test_an_arpa_file_with_gaps_in_any_order_and_in_small_pieces_scores_as_its_l
     path.write_text("\n".join([*lines, "\\end\\"]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arpa, "_PIECE_CHARACTERS", 300 + seed)
+        patch.setattr("asr.files._BLOCK_BYTES", 7 + seed % 50)
         model = read_arpa(path)
     for _ in range(30):
         *history, word = ["<s>", *draw.choices(model.words, k=draw.randint(1, 5))]
