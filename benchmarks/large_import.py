@@ -25,10 +25,17 @@ PER_RECORDING = 100
 PER_SHARD = 1000
 SETTINGS = (
     "model.width=16 model.bottleneck=8 model.channels=2 model.dilations=[1] model.joint_width=16 units.kind=char "
-    "train.max_steps=1 train.batch_seconds=200 features.train_from=audio kernels=torch device=cpu"
+    "train.batch_seconds=200 features.train_from=audio kernels=torch device=cpu"
 )
 # Each phase is a new run, which ends with this stage.
-PHASES = {"import": "prepare", "units and report, once": "lang", "cached start, with one step": "train"}
+PHASES = {"import": "prepare", "units and report, once": "lang", "cached start, up to the first step": "train"}
+UP_TO_THE_FIRST_STEP = """
+import os, sys
+from asr.cli import main
+from asr.training.trainer import Trainer
+Trainer.step = lambda *_: os._exit(0)
+sys.exit(main(sys.argv[1:]))
+"""
 
 Utterances = Iterator[tuple[int, int, str]]  # the number, the seconds and the text of each
 
@@ -107,8 +114,8 @@ WRITERS = {"kaldi": write_kaldi, "jsonl": write_jsonl, "shar": write_shar}
 
 def measure(root: Path, sets: list[str], last_stage: str) -> tuple[float, float]:
     """Start a new run that ends with `last_stage`, and return its processor seconds and its peak GiB."""
-    places = f"cache_dir={root / 'cache'}", f"exp_dir={root / last_stage}"
-    command = [sys.executable, "-m", "asr", "run", "custom/rnnt", "--stop-stage", last_stage]
+    places = f"cache_dir={root / 'cache'}", f"exp_dir={root / 'runs' / last_stage}"
+    command = [sys.executable, "-c", UP_TO_THE_FIRST_STEP, "run", "custom/rnnt", "--stop-stage", last_stage]
     with (root / "log").open("w") as log:
         _, status, usage = os.wait4(subprocess.Popen([*command, *places, *sets, *SETTINGS.split()], stderr=log).pid, 0)
     if status:
