@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from asr.corpora.probe_store import Audio
 from asr.corpora.sources.rows import Row, has_audio_suffix
@@ -31,6 +31,11 @@ class RecordingNames:
             path = audio.name
         stem = os.path.basename(path)
         return without_spaces("-".join(_levels(path)[self._common_levels :]) if stem in self._ambiguous else stem)
+
+
+def recording_ids(rows: Sequence[Row], audio: Sequence[Audio | None]) -> list[str]:
+    """Name the recording of each of a few rows, which make up a whole set."""
+    return list(map(RecordingNames(zip(rows, audio, strict=True)).of, rows, audio))
 
 
 def _levels(path: str) -> list[str]:

@@ -32,7 +32,7 @@ def fingerprint(value: Any) -> str:
 
 def fingerprint_in_parts(items: Iterable[Any], container: type[list] | type[dict]) -> str:
     """Return `fingerprint(container(items))` without holding all items. Those of a dict must be sorted by key."""
-    opening, closing = json.dumps(container())
+    opening, closing = ("[", "]") if container is list else ("{", "}")
     digest = hashlib.sha256(opening.encode())
     remaining = iter(items)
     separator = ""

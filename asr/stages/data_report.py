@@ -67,7 +67,7 @@ def _shared_report(context: Context, lang: Lang, key: str) -> dict[str, Any]:
     stored = read_shared_memo(memo)
     if stored and stored.get("checksum") == fingerprint(stored.get("report")):
         return dict(stored["report"])
-    report = {"key": key} | _report(context, context.family.spelling(lang))
+    report: dict[str, Any] = {"key": key} | _report(context, context.family.spelling(lang))
     if sum(figures["utterances"] for figures in report["sets"].values()) > watching.LARGE:
         write_shared_memo(memo, {"report": report, "checksum": fingerprint(report)})
     return report
