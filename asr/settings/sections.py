@@ -193,6 +193,6 @@ def _encoder_argument(model_target: str, encoder: EncoderSettings | None) -> dic
     if encoder is not None:
         raise UserError(
             f"the model {model} has its own encoder built in, and takes no other. To choose the encoder, use "
-            "model=transducer or, with loss=lfmmi, model=chain."
+            "model=transducer, model=ctc with loss=ctc, or model=chain with loss=lfmmi."
         )
     return {}

@@ -6,7 +6,8 @@ import shutil
 import pytest
 import soundfile
 import torch
-from support import tone_ctc_recipe, write_tone_corpus
+from own_data import command, write_folder
+from support import scalars, tone_ctc_recipe, write_tone_corpus
 from tone_support import LEARN, tone_sentences, tones
 
 from asr import Recognizer
@@ -96,6 +97,15 @@ def test_fine_tuning_with_other_units_keeps_the_encoder_and_the_rows_of_shared_u
             assert torch.equal(found[name][:2], saved[:2]) and not torch.equal(found[name][2], saved[2])
         else:
             assert torch.equal(found[name], saved)
+
+
+@pytest.mark.slow
+def test_the_custom_conformer_becomes_a_ctc_model_with_automatic_units(tmp_path, asr_command):
+    write_folder(tmp_path / "data")
+    small = "encoder.width=16", "encoder.layers=2", "encoder.heads=2", "encoder.feed_forward=16", "train.max_steps=2"
+    status, _, err = asr_command(*command(tmp_path, "conformer", "model=ctc", "loss=ctc", "decode=graph", *small))
+    assert status == 0 and "units.kind=word" in err and "the decoding graph" in err, err
+    assert len(scalars(tmp_path / "run")["train/intermediate_ctc_loss"]) == 2
 
 
 @pytest.mark.parametrize(
