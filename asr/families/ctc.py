@@ -1,6 +1,6 @@
 """The CTC family: a tokenizer fitted to the training text, the CTC loss, and greedy search or a decoding graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from torch import Tensor
@@ -117,7 +117,7 @@ class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):
             raise _needs_graph("lm.rescore_arpa")
         return decoder
 
-    def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> Mapping[str, str | None]:
+    def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> dict[str, str | None]:
         return super().decoding_data(lang, corpus) if self.uses_lm() else {}
 
     def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:

@@ -28,7 +28,7 @@ class TokenFamily(Family[Lang, ModelT]):
         """Return the feature frames that each token needs, or None if a frame can emit several tokens."""
 
     def idle_settings(self) -> dict[str, str]:
-        idle = {}
+        idle: dict[str, str] = {}
         if self.settings.units.kind != "sentencepiece":
             idle |= dict.fromkeys(("units.pieces", "units.algorithm"), "without units=sentencepiece")
         if not getattr(self.settings.loss, "consistency_weight", 0):

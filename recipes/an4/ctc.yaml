@@ -26,9 +26,10 @@ train:
   validate_epochs: 4
 
 decode:
-  blank_penalty: 4  # without it, most errors on dev are deletions
+  blank_penalty: 5  # without it, most errors on dev are deletions
+  graph_beam: 20
+  lattice_beam: 12
   lm_weights: [5, 6, 7, 8, 9, 10, 11, 12, 13, 14]
-  penalties: [-0.5, 0.0, 0.5]
 
 tuned:
   muon: 2.5e-3
