@@ -11,6 +11,7 @@ NAMES = (
     "lstm",
     "whole_step",
     "chain_step",
+    "conformer_step",
     "loader",
     "flac_training",
     "greedy_search",

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 ROOT = Path(__file__).resolve().parents[1]
 TONES = {"ONE": 400, "TWO": 900, "GO": 2000}
 TINY = ["model.width=16", "model.bottleneck=8", "model.channels=2", "model.dilations=[1]", "model.joint_width=16"]
+TINY_CONFORMER = ["encoder.width=12", "encoder.layers=2", "encoder.feed_forward=15", "encoder.channels=2"]
 
 
 def shared(name):
@@ -71,6 +72,13 @@ def tone_ctc_recipe(folder, *overrides, exp="run"):
     _, _, *common = tone_recipe(folder, exp=exp)
     common = [word.replace("model.", "encoder.") if word in TINY else word for word in common if "joint" not in word]
     return ["run", "an4/ctc", *common, "units=word", *overrides]
+
+
+def tone_conformer_recipe(folder, *overrides, exp="run", recipe="an4/rnnt"):
+    """The same for a Conformer, under the head of the recipe's family."""
+    _, _, *common = tone_recipe(folder, exp=exp)
+    common = [word for word in common if word not in TINY]
+    return ["run", recipe, *common, "encoder=conformer", *TINY_CONFORMER, *overrides]
 
 
 def weights(device="cpu", shapes=((4, 5), (4,), (3, 1)), dtype=torch.float32):

@@ -10,14 +10,16 @@ import pytest
 import torch
 import yaml
 from asr.local.demo import Demo
-from support import TINY
+from support import TINY, TINY_CONFORMER
 from torch import nn
 
 from asr import Recognizer
 from asr.compose import compose
+from asr.families.trained import TrainedRun
 from asr.models.transducer import TransducerSettings
 from asr.runs import RunFolder
 from asr.scoring import read_transcripts, score
+from asr.search import greedy_search
 from asr.text.units import Units, UnitSettings
 
 TINY_CTC = [word.replace("model.", "encoder.") for word in TINY if "joint" not in word]
@@ -154,6 +156,36 @@ def test_a_ctc_export_states_its_frame_rate_and_replaces_no_transducers_tokens(u
     facts = {fact.key: fact.value for fact in onnx.load(tmp_path / "out/model.onnx").metadata_props}
     assert facts["subsampling_factor"] == "2"
     assert "did not write for a model of this kind" in asr_command("export", untrained(*TINY), tmp_path / "out")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides",
+    ["encoder=conformer", "encoder=fastconformer encoder.heads=2 encoder.scale_input=false"],
+)
+def test_sherpa_onnx_runs_a_conformer_on_short_and_long_clips(untrained, sherpa, overrides):
+    draw = np.random.default_rng(0)
+    clips = [draw.normal(0, np.repeat(draw.uniform(0, 0.3, size), 800)) for size in (900, 1, 3, 6, 20, 41, 9, 14, 2)]
+    for _ in range(30):  # many random models say one thing or nothing, which would prove little
+        run = untrained(*overrides.split(), *TINY_CONFORMER)
+        ours = whole_clip_words(run, clips)
+        if varied := len({word for words in ours for word in words}) > 2:
+            break
+    assert varied and sherpa(run, clips) == ours
+
+
+@torch.no_grad()
+def whole_clip_words(run, clips):
+    """Return the words of greedy search on clips that are not cut into pieces, which sherpa-onnx never does."""
+    trained = TrainedRun(run, ["device=cpu"])
+    lang, model, _ = trained.load()
+    transcripts = []
+    for clip in clips:
+        features = trained.settings.features.build()(torch.tensor(clip).float()[None], torch.tensor([len(clip)]))
+        enc, frames, _ = model.encode(*features)
+        (tokens,) = greedy_search(model, enc, frames, 1)
+        transcripts.append([lang.units.symbols[token].lstrip("▁") for token in tokens])
+    return transcripts
 
 
 class Gru(nn.GRU):

@@ -7,7 +7,7 @@ import jobs
 import pytest
 import torch
 from processes import on_ranks
-from support import scalars, tone_chain_recipe, tone_recipe, write_tone_corpus
+from support import scalars, tone_chain_recipe, tone_conformer_recipe, tone_recipe, write_tone_corpus
 
 from asr.training import checkpoints
 
@@ -81,6 +81,18 @@ def test_a_chain_model_with_odd_widths_and_ranks_left_without_utterances(tmp_pat
         assert_same_steps(tmp_path / layout, tmp_path / "single")
         torch.testing.assert_close(final(tmp_path / layout), final(tmp_path / "single"), rtol=1e-3, atol=1e-4)
         assert layout == "ddp" or info(tmp_path / layout)["sharded_share"] >= 0.5
+
+
+def test_a_conformer_takes_the_same_steps_sharded_and_with_split_layers(tmp_path):
+    write_tone_corpus(tmp_path / "corpus")
+    # Adam would make whole steps of the gradients that are only rounding noise, such as that of the keys' bias.
+    common = "encoder.positions=transformer_xl", "encoder.bias=true", "optim=max_change", *INVARIANT
+    layouts = "fsdp", "tp"
+    assert jobs.command(tone_conformer_recipe(tmp_path, *common, exp="single")) == 0
+    run_on(2, *(tone_conformer_recipe(tmp_path, *common, f"parallel={layout}", exp=layout) for layout in layouts))
+    for layout in layouts:
+        torch.testing.assert_close(final(tmp_path / layout), final(tmp_path / "single"), rtol=1e-3, atol=1e-4)
+        assert info(tmp_path / layout)["sharded_share"] >= 0.5
 
 
 def test_the_lstm_model_shards_but_refuses_to_split_layers(asr_command, tmp_path):

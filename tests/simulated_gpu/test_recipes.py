@@ -96,6 +96,21 @@ def test_a_recipe_takes_speech_through_every_stage_with_either_kernels(recipe, t
         assert outcome(tmp_path / name)["test"][0].count("\n") == small_corpora.UTTERANCES
 
 
+def test_espnets_conformer_takes_steps_and_decodes_at_full_size_as_on_the_cpu(tmp_path):
+    common = ["run", "librispeech/conformer", *small_corpora.write_librispeech(tmp_path / "corpus"), "units.pieces=32"]
+    common += [f"train.max_steps={STEPS}", "train.global_batch=2", "train.workers=0", "train.precision=float32"]
+    # The two devices would draw different masks for dropout.
+    common += ["train.rank_invariant=true", "decode.beam=2", "kernels=torch"]
+    with contextlib.chdir(tmp_path):
+        assert main([*common, "device=cpu", "exp_dir=cpu"]) == 0
+    (records,) = call_on_simulated_gpu(run_commands, tmp_path, [[*common, "device=cuda", "exp_dir=gpu"]])
+    assert records.waits_inside("Trainer.step") == []
+    found, expected = (dict(scalars(tmp_path / name)["train/loss"]) for name in ("gpu", "cpu"))
+    assert len(found) == STEPS and found == pytest.approx(expected, rel=1e-3)
+    for name in "gpu", "cpu":
+        assert outcome(tmp_path / name)["test"][0].count("\n") == small_corpora.UTTERANCES
+
+
 @pytest.mark.xdist_group("demo")
 def test_the_trained_demo_decodes_and_scores_as_on_the_cpu(demo_run, tmp_path):
     names = "fused", "torch"

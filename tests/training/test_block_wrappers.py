@@ -9,6 +9,7 @@ from torch import nn
 from training.trainers import take_steps, tone_trainer
 
 from asr.errors import UserError
+from asr.models.encoders.conformer import ConformerEncoderSettings
 from asr.ops.kernels import current_choices, use_kernels
 from asr.training.block_wrappers import BlockWrappers
 
@@ -33,6 +34,7 @@ def saved_bytes(trainer):
     [
         ("transducer", "model.dropout=0.2 train.pass_utterances=3"),
         ("chain", "train.precision=bf16"),
+        ("conformer", "train.precision=bf16 encoder.positions=transformer_xl encoder.attention_dropout=0.1"),
         pytest.param("lstm", "model.dropout=0.3", marks=pytest.mark.slow),
     ],
 )
@@ -110,6 +112,23 @@ def test_compiled_blocks_take_the_same_steps_and_serve_every_shape_and_dropout(t
     torch.testing.assert_close(take_steps(trainer, 8), expected, atol=1e-4, rtol=1e-3)
     most_graphs = {"transducer": 1, "chain": 3}[model]  # for chain: a head, and a layer with and without dropout
     assert 1 <= len(compiled_graphs) <= most_graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("positions", ["rotary", "transformer_xl"])
+def test_one_graph_serves_every_block_of_a_conformer_and_every_shape(compiled_graphs, positions):
+    plain = ConformerEncoderSettings(width=12, layers=2, feed_forward=20, positions=positions).build(9)
+    compiled = copy.deepcopy(plain)
+    for model in plain, compiled:
+        wrappers = BlockWrappers(model, compile=model is compiled, activation_checkpointing=False)
+        torch.manual_seed(1)
+        for lengths in [100, 70, 31], [190, 150, 3, 80, 9]:
+            with wrappers.applied():
+                output, _ = model(torch.randn(len(lengths), lengths[0], 9), torch.tensor(lengths))
+            output.sin().sum().backward()
+    found, expected = ([param.grad for param in model.parameters()] for model in (compiled, plain))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert len(compiled_graphs) == 1
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from contextlib import closing
 from itertools import islice
 
 import torch
-from support import tone_chain_recipe, tone_ctc_recipe, tone_recipe, write_tone_corpus
+from support import tone_chain_recipe, tone_conformer_recipe, tone_ctc_recipe, tone_recipe, write_tone_corpus
 
 from asr.board.events import EventFile
 from asr.compose import compose
@@ -18,7 +18,13 @@ def tone_lstm_recipe(folder, *overrides):
     return ["run", "librispeech/rnnt", *places, "corpus=an4", *tiny.split(), *overrides]
 
 
-RECIPES = {"transducer": tone_recipe, "chain": tone_chain_recipe, "ctc": tone_ctc_recipe, "lstm": tone_lstm_recipe}
+RECIPES = {
+    "transducer": tone_recipe,
+    "chain": tone_chain_recipe,
+    "ctc": tone_ctc_recipe,
+    "lstm": tone_lstm_recipe,
+    "conformer": tone_conformer_recipe,
+}
 
 
 def tone_trainer(folder, model, *overrides, device="cpu"):
