@@ -33,6 +33,7 @@ _STAND_INS = {
     "corpus.markers": "keep",
     "corpus.reserve_test": True,
     "decode.choose_by": "wer",
+    "encoder.input_bins": None,
     "features.sample_rate": 16000,
     "features.train_from": "cache",
     "lang.lexicon": AUTO,
@@ -158,6 +159,7 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
         **sizing.training_settings(profile),
         **family.automatic_settings(profile, corpus.normalise, source),
     }
+    chosen["encoder.input_bins"] = chosen.get("model.input_bins")
     for key in keys:
         if key not in chosen:
             raise UserError(f"{key}=auto is not for {family.description}. Give a value.")

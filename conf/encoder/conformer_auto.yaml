@@ -7,3 +7,4 @@ feed_forward: auto
 kernel: auto
 attention_reach: auto
 channels: auto
+input_bins: auto

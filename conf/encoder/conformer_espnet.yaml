@@ -8,7 +8,6 @@ kernel: 31
 positions: transformer_xl
 attention_reach: null
 channels: 256
-scale_input: true
 bias: true
 convolution_bias: true
 feed_forward_dropout: 0.1

@@ -11,7 +11,6 @@ subsampling: 8
 channels: 256
 depthwise_subsampling: true
 normalise: mean_and_variance
-scale_input: true
 bias: true
 convolution_bias: true
 feed_forward_dropout: 0.1

@@ -11,8 +11,10 @@ defaults:
   - override /decode: beam
   - _self_
 
+# As in mini_librispeech/chain, dev is the set that is reported. For an untouched set, name another dev.
 corpus:
   dev: dev-clean-2
+  test: dev-clean-2
 
 units:
   pieces: 64
@@ -30,11 +32,16 @@ loss:
   ramp: 0.1
   intermediate_weight: 0.3
 
+lm:
+  arpa: https://www.openslr.org/resources/11/3-gram.pruned.3e-7.arpa.gz#md5=8f67ec741827742eee05799ab7605b50
+  order: 4  # for lm.corpus
+
 train:
   epochs: 50
   global_batch: 8
   buckets: 20
   validate_epochs: 5
+  ema_decay: 0.998
 
 decode:
   beam: 8

@@ -103,7 +103,8 @@ def test_espnets_conformer_takes_steps_and_decodes_at_full_size_as_on_the_cpu(tm
     common += ["train.rank_invariant=true", "decode.beam=2", "kernels=torch"]
     with contextlib.chdir(tmp_path):
         assert main([*common, "device=cpu", "exp_dir=cpu"]) == 0
-    (records,) = call_on_simulated_gpu(run_commands, tmp_path, [[*common, "device=cuda", "exp_dir=gpu"]])
+    on_gpu = [*common, "device=cuda", "exp_dir=gpu", "kernels.ctc=fused"]  # torch's own CTC loss waits for the GPU
+    (records,) = call_on_simulated_gpu(run_commands, tmp_path, [on_gpu])
     assert records.waits_inside("Trainer.step") == []
     found, expected = (dict(scalars(tmp_path / name)["train/loss"]) for name in ("gpu", "cpu"))
     assert len(found) == STEPS and found == pytest.approx(expected, rel=1e-3)

@@ -23,10 +23,10 @@ def test_a_conformers_loss_falls_under_either_head(asr_command, tmp_path, recipe
     assert sum(losses[-5:]) < 0.92 * sum(losses[:5])
 
 
-def test_the_custom_recipe_sizes_its_conformer_by_the_hours(tmp_path):
-    write_folder(tmp_path / "data")
+def test_the_custom_recipe_sizes_its_conformer_by_the_hours_and_the_band(tmp_path):
+    write_folder(tmp_path / "data", rate=8000)
     _, recipe, *given = command(tmp_path, "conformer", "encoder.layers=3")
     encoder = compose(recipe, given).model.encoder
-    assert (encoder.width, encoder.layers) == (96, 3)
+    assert (encoder.width, encoder.layers, encoder.input_bins) == (96, 3, 58)
     widths = [sizing.model_sizes("transducer", hours)["encoder.width"] for hours in (1.9, 2, 100, 960)]
     assert widths == [96, 128, 256, 512]

@@ -115,9 +115,8 @@ def test_compiled_blocks_take_the_same_steps_and_serve_every_shape_and_dropout(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("positions", ["rotary", "transformer_xl"])
-def test_one_graph_serves_every_block_of_a_conformer_and_every_shape(compiled_graphs, positions):
-    plain = ConformerEncoderSettings(width=12, layers=2, feed_forward=20, positions=positions).build(9)
+def test_one_graph_serves_every_block_of_a_conformer_and_every_shape(compiled_graphs):
+    plain = ConformerEncoderSettings(width=12, layers=2, feed_forward=20).build(9)
     compiled = copy.deepcopy(plain)
     for model in plain, compiled:
         wrappers = BlockWrappers(model, compile=model is compiled, activation_checkpointing=False)

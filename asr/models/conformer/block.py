@@ -8,6 +8,10 @@ from asr.models.conformer.attention import SelfAttention
 from asr.models.conformer.dropout import Dropout
 from asr.models.layers import MaskedBatchNorm
 
+# Each module's last layer starts this much smaller than torch makes it. A new encoder then passes each frame on nearly
+# as it is, instead of a random mixture of its neighbours, in which an alignment is harder to find.
+_INITIAL_SHARE = 0.1
+
 
 class FeedForward(nn.Module):
     """Two affine layers with a Swish between them.
@@ -88,6 +92,10 @@ class ConformerBlock(nn.Module):
         self.last_feed_forward = last_feed_forward
         self.final_norm = nn.LayerNorm(width)
         self.dropout = Dropout(dropout)
+        last_layers = first_feed_forward.contract, attention.merge, convolution.pointwise, last_feed_forward.contract
+        with torch.no_grad():
+            for layer in last_layers:
+                layer.weight.mul_(_INITIAL_SHARE)
 
     def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         """Transform x (B, T, width), given its mask (B, T, 1) and the table from `SelfAttention.positions`."""

@@ -15,7 +15,6 @@ from asr.models.encoders.base import Encoder, EncoderSettings
 from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean
 
 _ATTENTIONS = {"rotary": RotaryAttention, "transformer_xl": TransformerXlAttention}
-_ROUND_FRAMES = 16  # a CPU trains on multiples of this many output frames
 _LEAST_DEVIATION = 1e-5  # NeMo adds this to each bin's standard deviation
 
 
@@ -59,7 +58,7 @@ class ConformerEncoderSettings(EncoderSettings):
     channels: int = 16
     depthwise_subsampling: bool = False
     normalise: str = "mean"
-    scale_input: bool = False
+    scale_input: bool = True
     bias: bool = False
     convolution_bias: bool = False
     dropout: float = 0.1
@@ -122,22 +121,24 @@ class ConformerEncoder(Encoder):
 
     def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = self._normalised(features[..., : self.bins], lengths)
-        longest = (x.shape[1] + self.subsampling - 1) // self.subsampling
-        if self.training and x.is_cpu:
-            # oneDNN compiles its products and convolutions for each new shape, and keeps only 1,024 of them.
-            x = F.pad(x, (0, 0, 0, -x.shape[1] % (_ROUND_FRAMES * self.subsampling)))
         # What passes from block to block is never bf16, in which a CPU's layer norm sums its gradients badly.
         x = self.subsampler(x, lengths).to(features.dtype)
         x = self.dropout(x * self.input_scale)
         frames = self.output_lengths(lengths)
         mask = frame_mask(frames, x)
-        positions = self.layers[0].attention.positions(x)
+        positions = self._positions(x)
         middle = x
         for number, layer in enumerate(self.layers, 1):
             x = layer(x, mask, positions)
             if number == len(self.layers) // 2:
                 middle = x
-        return x[:, :longest], middle[:, :longest], frames
+        return x, middle, frames
+
+    def _positions(self, x: Tensor) -> Tensor:
+        """Return the table of positions that all blocks share."""
+        first_block = self.layers[0]
+        assert isinstance(first_block, ConformerBlock)
+        return first_block.attention.positions(x)
 
     def _normalised(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Return the normalised features, with at least one frame, and with 0 on padding."""
