@@ -161,7 +161,7 @@ def test_a_ctc_export_states_its_frame_rate_and_replaces_no_transducers_tokens(u
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
-    ["encoder=conformer", "encoder=fastconformer encoder.heads=2 encoder.scale_input=false"],
+    ["encoder=conformer", "encoder=fastconformer encoder.heads=2"],
 )
 def test_sherpa_onnx_runs_a_conformer_on_short_and_long_clips(untrained, sherpa, overrides):
     draw = np.random.default_rng(0)
