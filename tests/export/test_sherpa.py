@@ -58,15 +58,18 @@ def sherpa(asr_command, tmp_path):
 def untrained(tmp_path):
     """A run's folder with random weights, which say varied things."""
 
-    def make(*overrides, recipe="demo", text="a b c d e f"):
+    def make(*overrides, recipe="demo", text="a b c d e f", enlarged=()):
         settings, folder = compose(recipe, overrides), tmp_path / "run"
         units = Units.fit([text], UnitSettings(settings.units.kind))
         units.save(folder / "lang")
         (folder / "config.yaml").write_text(yaml.safe_dump(settings.values))
         classes = len(units), len(units) * getattr(settings.loss, "has_second_head", False)
         weights = settings.model.build(settings.features.num_mel_bins, *classes).state_dict()
-        for name in weights.keys() & {"joint.output.weight", "to_joint.weight", "ctc_output.weight"}:
+        for name in sorted(weights.keys() & {"joint.output.weight", "to_joint.weight", "ctc_output.weight"}):
             nn.init.normal_(weights[name])
+        for name, weight in weights.items():
+            if name.endswith(enlarged):
+                nn.init.normal_(weight, std=0.5)
         RunFolder(folder).write_final_model({"model": weights, "average": weights})
         return folder
 
@@ -166,12 +169,17 @@ def test_a_ctc_export_states_its_frame_rate_and_replaces_no_transducers_tokens(u
 def test_sherpa_onnx_runs_a_conformer_on_short_and_long_clips(untrained, sherpa, overrides):
     draw = np.random.default_rng(0)
     clips = [draw.normal(0, np.repeat(draw.uniform(0, 0.3, size), 800)) for size in (900, 1, 3, 6, 20, 41, 9, 14, 2)]
+    # A new block changes its input too little to show a fault.
+    enlarged = tuple(f"{layer}.weight" for layer in ("convolution", "pointwise", "merge", "query", "key", "distance"))
     for _ in range(30):  # many random models say one thing or nothing, which would prove little
-        run = untrained(*overrides.split(), *TINY_CONFORMER)
+        run = untrained(*overrides.split(), *TINY_CONFORMER, enlarged=enlarged)
         ours = whole_clip_words(run, clips)
         if varied := len({word for words in ours for word in words}) > 2:
             break
-    assert varied and sherpa(run, clips) == ours
+    long, *short = sherpa(run, clips)
+    assert varied and short == ours[1:]
+    # Among a thousand frames of a random model, the rounding of the features can decide a near tie.
+    assert score({"long": ours[0]}, {"long": long}).rate <= 0.5
 
 
 @torch.no_grad()
