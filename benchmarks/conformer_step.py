@@ -11,6 +11,7 @@ import torch
 from timing import DEVICE, ON_GPU, header
 
 from asr.compose import compose
+from asr.models.transducer import Transducer
 from asr.ops import ctc_loss
 
 ENCODERS = "conformer_tiny", "conformer", "conformer_medium"
@@ -25,6 +26,7 @@ def audio_seconds_per_second(encoder: str, bf16: bool, steps: int) -> tuple[int,
     bins = settings.features.dimension
     classes = settings.units.pieces
     model = settings.model.build(bins, classes, classes).to(DEVICE)
+    assert isinstance(model, Transducer)
     optimizer = settings.optim.build(model.named_parameters())
     features = torch.randn(UTTERANCES, FRAMES, bins, device=DEVICE)
     tokens = torch.randint(1, classes, (UTTERANCES, TOKENS), device=DEVICE)
@@ -36,6 +38,7 @@ def audio_seconds_per_second(encoder: str, bf16: bool, steps: int) -> tuple[int,
         start = clock()
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
             enc, frames, ctc_logits = model.encode(features, lengths)
+            assert ctc_logits is not None
             pred = model.predictor(model.predictor.contexts(tokens))
             losses = model.joint(enc, pred, tokens, frames, labels) + ctc_loss(ctc_logits, tokens, frames, labels)[0]
         (losses.sum() / int(frames.sum())).backward()
