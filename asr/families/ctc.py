@@ -29,7 +29,7 @@ _UNUSED_KEYS = (
 )  # fmt: skip
 _GRAPH_KEYS = (
     "lm", "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
-    "decode.rescore_beam",
+    "decode.rescore_beam", "decode.graph_blank_penalty",
 )  # fmt: skip
 
 

@@ -28,7 +28,7 @@ _TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_enc
 _UNUSED_KEYS = (
     "lang", "lm.text", "lm.min_count", "lm.graph_ngrams", "lm.rescore_arpa",
     "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
-    "decode.rescore_beam",
+    "decode.rescore_beam", "decode.graph_blank_penalty",
 )  # fmt: skip
 _TELEPHONE_TOP_HZ = TELEPHONE_SAMPLE_RATE / 2 - 300  # above this, upsampled telephone audio holds only residue
 

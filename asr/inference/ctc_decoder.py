@@ -70,10 +70,10 @@ class CtcGraphDecoder(GraphDecoder[CtcModel]):
     def search(
         self, model: CtcModel, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
     ) -> Iterator[Recognition]:
-        return super().search(model, penalise_blank(outputs, self.settings.blank_penalty), frames, loudness)
+        return super().search(model, penalise_blank(outputs, self.settings.graph_blank_penalty), frames, loudness)
 
     def lattice_inputs(self) -> dict[str, Any]:
-        return super().lattice_inputs() | {"blank_penalty": self.settings.blank_penalty}
+        return super().lattice_inputs() | {"blank_penalty": self.settings.graph_blank_penalty}
 
     def timed_words(self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray) -> list[Word]:
         links = lattice.best_path(acoustic_scale, penalty)

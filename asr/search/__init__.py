@@ -39,6 +39,8 @@ class DecodeSettings:
             model scores count equally.
         penalties: The word insertion penalties that are tried on dev after graph search.
         choose_by: The error rate on dev, "wer" or "cer", that chooses among those weights and penalties.
+        graph_blank_penalty: A CTC model's graph search subtracts this from blank's log-probability, in place of
+            `blank_penalty`. It needs a larger value than greedy search, since the n-gram charges for each word.
     """
 
     method: str = "greedy"
@@ -58,6 +60,7 @@ class DecodeSettings:
     lm_weights: tuple[int, ...] = tuple(range(7, 18))
     penalties: tuple[float, ...] = (0.0, 0.5, 1.0)
     choose_by: str = "wer"
+    graph_blank_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam", "graph")
@@ -76,7 +79,7 @@ class DecodeSettings:
                 check_range(name, value, low, 100)
         check_fields(self, "beam max_symbols", 1, 1024)
         check_range("max_tokens", self.max_tokens, 1)
-        check_range("blank_penalty", self.blank_penalty, -100, 100)
+        check_fields(self, "blank_penalty graph_blank_penalty", -100, 100)
         check_range("fusion_weight", self.fusion_weight, 0, 100)
         check_range("fusion_bonus", self.fusion_bonus, -100, 100)
         check_range("batch_seconds", self.batch_seconds, 0, above=True)

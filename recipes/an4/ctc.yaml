@@ -26,7 +26,7 @@ train:
   validate_epochs: 4
 
 decode:
-  blank_penalty: 5  # without it, most errors on dev are deletions
+  graph_blank_penalty: 5  # without it, most errors on dev are deletions
   graph_beam: 20
   lattice_beam: 12
   lm_weights: [5, 6, 7, 8, 9, 10, 11, 12, 13, 14]

@@ -81,7 +81,9 @@ def random_log_probs(seed, frames, kind):
 @given(seed=st.integers(0, 10**6), frames=st.integers(0, 5), blank_penalty=st.sampled_from([0.0, 2.0]))
 def test_the_graph_gives_the_best_of_all_paths_under_each_weight(graph_of, kind, seed, frames, blank_penalty):
     frames += kind == "char"
-    options = DecodeSettings("graph", lm_weights=(3, 10), penalties=(0.0, 1.5), blank_penalty=blank_penalty, **EXACT)
+    options = DecodeSettings(
+        "graph", lm_weights=(3, 10), penalties=(0.0, 1.5), graph_blank_penalty=blank_penalty, **EXACT
+    )
     decoder = CtcGraphDecoder(graph_of(kind, 2), options, units_of(kind))
     outputs = random_log_probs(seed, frames, kind)
     [found] = decoder.search(None, outputs, torch.tensor([frames]), None)

@@ -37,7 +37,7 @@ RECIPES = {
     "an4/ctc": (
         small_corpora.write_an4,
         f"{TDNNF.replace('model.', 'encoder.')} optim=adam loss.intermediate_weight=0.3 loss.consistency_weight=0.2 "
-        "decode.lm_weights=[10] decode.penalties=[0] decode.blank_penalty=1",
+        "decode.lm_weights=[10] decode.penalties=[0]",
         {"_arrivals", "_class_posteriors", *NORM},
     ),
     "librispeech/rnnt": (
