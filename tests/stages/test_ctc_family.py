@@ -19,7 +19,8 @@ from asr.stages import prepared_trainer
 
 pytestmark = pytest.mark.xdist_group("ctc")
 
-QUICK = [word.replace("model.", "encoder.") for word in LEARN] + ["optim=adam", "train.epochs=10"]
+QUICK = [word.replace("model.", "encoder.") for word in LEARN]
+QUICK += ["optim=adam", "train.epochs=10", "decode.graph_blank_penalty=0"]
 ONLY_GO = "\\data\\\nngram 1=4\n\\1-grams:\n-99 <s>\n-0.3 </s>\n-0.05 GO\n-9 STOP\n\\end\\\n"
 SAID = ["ONE", "GO", "GO"]
 
