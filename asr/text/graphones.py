@@ -52,7 +52,7 @@ def _number_graphones(shapes: NDArray, letters: NDArray, phones: NDArray) -> tup
     cells = np.full((shapes[:, 0] * (shapes[:, 1] + 1)).sum() * (MOST_PHONES + 1), -1, np.int32)
     phone_base = phones.max() + 2
     numbers = {-1: -1}  # this entry only tells numba the types
-    sizes = []
+    sizes: list[int] = []
     remaining = cells
     for letter_count, phone_count in shapes:
         table, remaining = _next_table(remaining, letter_count, phone_count)
