@@ -13,7 +13,7 @@ from asr.errors import UserError
 from asr.evaluation.searches import Decoding
 from asr.evaluation.sets import EvaluationSet
 from asr.files import make_folder
-from asr.inference.sets import DecodedWholeSet
+from asr.inference.sets import DecodedWholeSet, Sweep
 from asr.runs import RunFolder
 from asr.runs.evaluated import FORMAT, EvaluationFolder, default_home, lattice_file
 from asr.runs.migrations import Record
@@ -82,7 +82,9 @@ class Destination:
         references = {utterance.id: utterance.text.split() for utterance in scored_set.utterances}
         speakers = {utterance.id: utterance.speaker for utterance in scored_set.utterances}
         hypotheses = found.sweep[decoding.weights]
-        first_pass = ({None: found.first_pass[decoding.weights]}, None) if found.first_pass else None
+        first_pass: tuple[Sweep, None] | None = None
+        if found.first_pass:
+            first_pass = {None: found.first_pass[decoding.weights]}, None
         make_folder(self.home, "--out")
         with self._lock:
             folder = self._folders[decoding] = self.folder_of(decoding)

@@ -27,7 +27,7 @@ def is_used(settings: ModelSettings) -> bool:
 
 def idle_settings(settings: ModelSettings) -> dict[str, str]:
     """Return the keys of fusion that have no effect on this run, each with the end of a sentence on why."""
-    idle = {}
+    idle: dict[str, str] = {}
     if settings.decode.method != "beam":
         idle |= dict.fromkeys(("lm.arpa", "lm.corpus"), "without decode=beam")
     if not settings.lm.corpus:

@@ -77,7 +77,7 @@ def find_lattices(paths: Iterable[Path], key: str) -> tuple[Path, dict[str, Latt
 
 def _read(path: Path, key: str) -> dict[str, Lattice] | None:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-        if stored.zip.testzip():
+        if zipfile.ZipFile(file).testzip():
             raise zipfile.BadZipFile
         check_format(path, stored["format"].item(), FORMAT)
         if stored["key"].item() != key:

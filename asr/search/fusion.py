@@ -136,7 +136,7 @@ def _gain_of_new_words(lm: NgramModel) -> float:
     unknown = scores[lm.numbers[str(lm.unknown_word)]]
     others = scores[scores > unknown]
     rarest = others.min(initial=0.0)
-    return float(rarest - unknown + math.log10(max(1, np.count_nonzero(others == rarest))))
+    return float(rarest - unknown + math.log10(max(1, int((others == rarest).sum()))))
 
 
 class FusedSearch:

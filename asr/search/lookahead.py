@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asr.text.ngrams import NgramModel
-from asr.text.trie import ROOT, Trie, lower_bound, word_score
+from asr.text.trie import ROOT, Trie, as_int, lower_bound, word_score
 
 _LN_10 = math.log(10)
 _END_OF_TEXT = 0
@@ -57,8 +57,8 @@ def _narrow(letters: NDArray, starts: NDArray, low: int, high: int, depth: int, 
     for letter in text:
         if letter == _END_OF_TEXT or low == high:
             break
-        low = _first_from(letters, starts, low, high, depth, np.int64(letter))
-        high = _first_from(letters, starts, low, high, depth, np.int64(letter) + 1)
+        low = _first_from(letters, starts, low, high, depth, as_int(letter))
+        high = _first_from(letters, starts, low, high, depth, as_int(letter) + 1)
         depth += 1
     return low, high
 
@@ -78,7 +78,7 @@ def _first_from(letters: NDArray, starts: NDArray, low: int, high: int, depth: i
 @numba.njit(cache=True, nogil=True)
 def _ranges(letters: NDArray, starts: NDArray, beginning: NDArray, endings: NDArray, ending_starts: NDArray) -> NDArray:
     """Return the first and the stop of the words that start with `beginning` and each ending, as two rows."""
-    zero = np.int64(0)
+    zero = as_int(0)
     low, high = _narrow(letters, starts, zero, len(starts), zero, beginning)
     ranges = np.empty((2, len(ending_starts)), np.int32)
     for place, start in enumerate(ending_starts):
@@ -95,14 +95,14 @@ def _sums(trie: Trie, history: int, ranges: NDArray, shorter: NDArray) -> NDArra
         if ranges[0, place] < ranges[1, place]:
             lowest = min(lowest, ranges[0, place])
             highest = max(highest, ranges[1, place])
-    stop = np.int64(trie.first_child[history + 1])
-    first = lower_bound(trie.word, np.int64(trie.first_child[history]), stop, lowest)
+    stop = as_int(trie.first_child[history + 1])
+    first = lower_bound(trie.word, as_int(trie.first_child[history]), stop, lowest)
     stop = lower_bound(trie.word, first, stop, highest)
     backoff = math.exp(_LN_10 * trie.backoff[history])
     gains = np.zeros(stop - first + 1)  # what the history's own n-grams add to backing off, summed up
     for node in range(first, stop):
         backed_off = backoff * math.exp(
-            _LN_10 * word_score(trie, np.int64(trie.suffix[history]), np.int64(trie.word[node]))
+            _LN_10 * word_score(trie, as_int(trie.suffix[history]), as_int(trie.word[node]))
         )
         gains[node - first + 1] = gains[node - first] + math.exp(_LN_10 * trie.score[node]) - backed_off
     sums = np.empty(len(shorter))

@@ -5,7 +5,7 @@ cheapest way through the graph's n-gram, which may back off even where it has a 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from asr.search.lattice import LINK, Lattice, incoming_links, topological_order
 from asr.text.ngrams import END, START, NgramModel
-from asr.text.trie import ABSENT, ROOT, Trie, child, next_history, word_score
+from asr.text.trie import ABSENT, ROOT, Trie, as_int, child, next_history, word_score
 
 MOST_HISTORIES = 64  # at one node
 _FULL = -1  # what the compiled code returns if its arrays are too small
@@ -112,13 +112,13 @@ def _follow_old(old: Trie, history: int, before: NDArray, word: int, after: NDAr
             place = 0
             shorter = longest
             while shorter != target:
-                shorter = np.int64(old.suffix[shorter])
+                shorter = as_int(old.suffix[shorter])
                 place += 1
             after[place] = max(after[place], score + old.score[found])
         if history == ROOT:
             break
         score += old.backoff[history]
-        history = np.int64(old.suffix[history])
+        history = as_int(old.suffix[history])
     best = -np.inf
     for place in range(len(after)):
         best = max(best, after[place])
@@ -128,7 +128,7 @@ def _follow_old(old: Trie, history: int, before: NDArray, word: int, after: NDAr
         after[place] -= best
         if place and shorter != ROOT:
             after[place] = max(after[place], after[place - 1] + old.backoff[shorter])
-            shorter = np.int64(old.suffix[shorter])
+            shorter = as_int(old.suffix[shorter])
     return longest, best
 
 
@@ -138,13 +138,13 @@ def _expand(
 ) -> int:
     """Fill `result`, node by node, and return its number of links."""
     copies, ways, ranges, expanded, originals = result
-    copies[0]["old"] = next_history(models.old, np.int64(ROOT), models.marks[0, 0])
-    copies[0]["new"] = next_history(models.new, np.int64(ROOT), models.marks[0, 1])
+    copies[0]["old"] = next_history(models.old, as_int(ROOT), models.marks[0, 0])
+    copies[0]["new"] = next_history(models.new, as_int(ROOT), models.marks[0, 1])
     for level in range(ways.shape[1]):
         ways[0, level] = -np.inf if level else 0.0
     ranges[0, 1] = 1
-    end = np.int64(1)
-    link_count = np.int64(0)
+    end = as_int(1)
+    link_count = as_int(0)
     for node in order[1:]:
         begin = end
         first_link = link_count
@@ -175,7 +175,7 @@ def _expand(
 
 
 @numba.njit(cache=True, nogil=True)
-def _follow_word(models: _Models, label: int, copy: NDArray, ways_before: NDArray, ways_after: NDArray) -> float:
+def _follow_word(models: _Models, label: int, copy: Any, ways_before: NDArray, ways_after: NDArray) -> float:
     """Move a copy's histories on by one word, and return how much more that word costs under the new n-gram."""
     copy["old"], gain = _follow_old(models.old, copy["old"], ways_before, models.numbers[label, 0], ways_after)
     score = models.shares[label]

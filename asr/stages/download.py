@@ -1,6 +1,7 @@
 """Stage 0: fetch, check and unpack the corpus, and fetch the lexicon and language models, unless they are on disk."""
 
 import hashlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -65,7 +66,7 @@ def _as_distributed(context: Context) -> Path:
 
 
 @once
-def _packed(context: Context) -> dict[str, FileState]:
+def _packed(context: Context) -> Mapping[str, FileState]:
     """Return the stamp and the SHA-256 of each archive inside the corpus, by its full path."""
     root = _as_distributed(context)
     archives = context.settings.corpus.packed(root)

@@ -53,7 +53,7 @@ class _Counted(NamedTuple):
     history: NDArray
     word: NDArray
     suffix: NDArray  # the place of the n-gram without its first word, in the order below
-    count: NDArray
+    seen: NDArray  # its count
 
 
 def discounts(counts: ArrayLike) -> tuple[float, ...]:
@@ -101,13 +101,13 @@ def _adjusted_counts(text: NumberedText, order: int) -> list[_Counted]:
     size = len(text.vocabulary)
     zeros = np.zeros(size, np.int32)
     counted = [_Counted(zeros, np.arange(size), zeros, text.counts())]
-    counted[0].count[text.start] = 0
+    counted[0].seen[text.start] = 0
     ending_here = text.words
     for _ in range(1, order):
         longer, ending_here = _count_longer(text, ending_here)
         shorter = counted[-1]
-        different_words_before = np.bincount(longer.suffix, minlength=len(shorter.count))
-        np.copyto(shorter.count, different_words_before, where=different_words_before > 0)
+        different_words_before = np.bincount(longer.suffix, minlength=len(shorter.seen))
+        np.copyto(shorter.seen, different_words_before, where=different_words_before > 0)
         counted.append(longer)
     return counted
 

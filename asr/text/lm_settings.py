@@ -28,7 +28,7 @@ class LmSettings:
         graph_ngrams: The model is pruned for the graph to this many n-grams, besides its words, and lattices are then
             rescored with the whole model. With null, that of `corpus` and any of over 20 million are pruned to 500,000.
         rescore_arpa: The path or the address of an ARPA file with which lattices are rescored.
-        max_ngrams: An ARPA file with more n-grams than this is refused. Reading one takes about 50 bytes an n-gram.
+        max_ngrams: An ARPA file with more n-grams than this is refused. Reading one takes about 75 bytes an n-gram.
     """
 
     arpa: str | None = None

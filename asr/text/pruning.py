@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asr.text.ngrams import END, START, NgramModel
-from asr.text.trie import Trie, word_score
+from asr.text.trie import Trie, as_int, word_score
 
 _TINY = 1e-7  # the least probability that a history leaves for backing off, since float32 cannot tell less from none
 _LN_10 = math.log(10)
@@ -38,7 +38,7 @@ def _left_over(trie: Trie, history: int, lower: NDArray) -> tuple[float, float]:
     here = 1.0
     below = 1.0
     for place, node in enumerate(range(trie.first_child[history], trie.first_child[history + 1])):
-        lower[place] = math.exp(_LN_10 * word_score(trie, np.int64(trie.suffix[history]), np.int64(trie.word[node])))
+        lower[place] = math.exp(_LN_10 * word_score(trie, as_int(trie.suffix[history]), as_int(trie.word[node])))
         here -= math.exp(_LN_10 * trie.score[node])
         below -= lower[place]
     return max(here, _TINY), max(below, _TINY)

@@ -1,6 +1,7 @@
 """The arrays that hold an n-gram model, and the compiled look-ups in them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numba
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 ROOT = 0
 ABSENT = -1
+# numba compiles a function again for each width of integer, and for each constant, that it is called with.
+as_int = cast(Callable[[Any], int], np.int64)
 
 
 class Trie(NamedTuple):
@@ -45,8 +48,8 @@ def child(trie: Trie, history: int, word: int) -> int:
     """Return the n-gram that extends `history` by `word`, or `ABSENT`."""
     if history == ROOT:
         return word + 1
-    stop = np.int64(trie.first_child[history + 1])
-    found = lower_bound(trie.word, np.int64(trie.first_child[history]), stop, word)
+    stop = as_int(trie.first_child[history + 1])
+    found = lower_bound(trie.word, as_int(trie.first_child[history]), stop, word)
     return found if found < stop and trie.word[found] == word else ABSENT
 
 
@@ -57,7 +60,7 @@ def word_score(trie: Trie, history: int, word: int) -> float:
     found = child(trie, history, word)
     while found == ABSENT:
         backoff += trie.backoff[history]
-        history = np.int64(trie.suffix[history])
+        history = as_int(trie.suffix[history])
         found = child(trie, history, word)
     return backoff + trie.score[found]
 
@@ -71,7 +74,7 @@ def next_history(trie: Trie, history: int, word: int) -> int:
             return found
         if history == ROOT:
             return ROOT
-        history = np.int64(trie.suffix[history])
+        history = as_int(trie.suffix[history])
 
 
 @numba.njit(cache=True, nogil=True)
@@ -88,7 +91,7 @@ def link_suffixes(trie: Trie, suffix: NDArray) -> None:
     """Fill in `suffix`, which is a writable view of the trie's own array."""
     for history in range(1, len(suffix)):
         for node in range(trie.first_child[history], min(trie.first_child[history + 1], len(suffix))):
-            suffix[node] = next_history(trie, np.int64(suffix[history]), np.int64(trie.word[node]))
+            suffix[node] = next_history(trie, as_int(suffix[history]), as_int(trie.word[node]))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -98,7 +101,7 @@ def text_scores(trie: Trie, words: NDArray, start: int) -> NDArray:
     Each `start` begins a sentence, and scores 0. It is the number of <s>, or `ABSENT` to begin with no history.
     """
     scores = np.zeros(len(words))
-    history = np.int64(ROOT)
+    history = as_int(ROOT)
     for place, word in enumerate(words):
         if word == start:
             history = ROOT
