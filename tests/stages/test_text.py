@@ -34,9 +34,9 @@ def test_music_may_be_kept_as_silence_but_an_unscored_segment_may_not(tmp_path):
 
 def test_too_large_an_arpa_file_is_refused_before_any_stage(asr_command, tmp_path):
     write_folder(tmp_path / "data")
-    (tmp_path / "lm").write_text("\\data\\\nngram 1=200003\nngram 2=38229161\n\n\\1-grams:\n")
+    (tmp_path / "lm").write_text("\\data\\\nngram 1=200003\nngram 2=764583220\n\n\\1-grams:\n")
     status, _, err = asr_command(*command(tmp_path, "tdnn", f"lm.arpa={tmp_path / 'lm'}"))
-    assert status == 2 and "over the limit of 10 million" in err and "== stage" not in err, err
+    assert status == 2 and "over the limit of 200 million" in err and "== stage" not in err, err
 
 
 @pytest.mark.slow
