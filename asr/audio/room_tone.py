@@ -5,12 +5,14 @@ some of the silence becomes room tone: noise with the level and the spectrum of 
 """
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 ENOUGH_SECONDS = 0.10  # an end that has this much of its own pause is left as it is
 MENDED_SECONDS = 0.15  # any other is lengthened to this
-SOUND_SHARE = 0.25  # sound lies at least this share of the way from the quietest moment to the loudest, in decibels
+SOUND_SHARE = 0.35  # sound lies at least this share of the way from the quietest moment to the loudest, in decibels
 RISE_DB = 10.0  # and at least this far above the quietest
+SOUND_SECONDS = 0.060  # and lasts this long, since a click or a smack of the lips is part of a pause
 _FRAME_SECONDS = 0.020
 _NEAR_SECONDS = 3  # an end is judged by this much of the audio
 
@@ -31,11 +33,13 @@ def _tone_before(samples: NDArray, sample_rate: int, most: int) -> NDArray:
     """Return the room tone that the start of the audio lacks, which is at most `most` samples."""
     size = round(_FRAME_SECONDS * sample_rate)
     near = samples[: _NEAR_SECONDS * sample_rate]
-    if not most or len(near) < size:
+    sound_frames = round(SOUND_SECONDS / _FRAME_SECONDS)
+    if not most or len(near) < sound_frames * size:
         return samples[:0]
     frames = near[: len(near) // size * size].reshape(-1, size).astype(np.float64)
     levels = 10 * np.log10(np.diff(frames).var(1).clip(1e-20))  # differences keep hum from hiding speech
-    is_sound = levels > levels.min() + max(RISE_DB, SOUND_SHARE * np.ptp(levels))
+    is_loud = levels > levels.min() + max(RISE_DB, SOUND_SHARE * np.ptp(levels))
+    is_sound = sliding_window_view(is_loud, sound_frames).all(axis=1)
     pause = size * int(is_sound.argmax())
     if not is_sound.any() or pause >= ENOUGH_SECONDS * sample_rate:
         return samples[:0]

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr.audio.room_tone import ENOUGH_SECONDS, MENDED_SECONDS, RISE_DB, SOUND_SHARE
+from asr.audio.room_tone import ENOUGH_SECONDS, MENDED_SECONDS, RISE_DB, SOUND_SECONDS, SOUND_SHARE
 
 _SILENT = -15.9  # Kaldi's filter bank gives a window of equal samples -15.94 in every bin
 _FRAMES_PER_SECOND = 100
 _RISE = RISE_DB * math.log(10) / 10
+_SOUND_REACH = round(SOUND_SECONDS * _FRAMES_PER_SECOND) // 2
 _FAR = 1e4  # beyond any log-mel value
 
 
@@ -31,7 +32,8 @@ def without_silent_frames(features: Tensor, lengths: Tensor) -> tuple[Tensor, Te
     levels = features.mean(2)
     quietest = levels.masked_fill(~is_untouched, _FAR).min(1, keepdim=True).values
     loudest = levels.masked_fill(~is_untouched, -_FAR).max(1, keepdim=True).values
-    is_sound = is_kept & (levels > quietest + (SOUND_SHARE * (loudest - quietest)).clamp(min=_RISE))
+    is_loud = is_kept & (levels > quietest + (SOUND_SHARE * (loudest - quietest)).clamp(min=_RISE))
+    is_sound = _widened(~_widened(~is_loud, _SOUND_REACH), _SOUND_REACH)  # only the runs that are long enough
     is_room = (is_untouched & (levels <= quietest + _RISE / 2)).float()[:, :, None]
     room_tone = (features * is_room).sum(1, keepdim=True) / is_room.sum(1, keepdim=True).clamp(min=1)
 

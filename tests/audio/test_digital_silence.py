@@ -139,5 +139,7 @@ def test_an_end_that_a_gate_has_left_without_a_pause_gets_room_tone(as_integers)
 
 
 def test_an_end_with_a_pause_of_its_own_or_without_zeros_gets_no_room_tone():
-    assert np.array_equal(without_silence(np.pad(spoken(0.1), 16000), 16000), spoken(0.1))
+    with_click = spoken(0.1)
+    with_click[300:600] = noise(300)
+    assert np.array_equal(without_silence(np.pad(with_click, 16000), 16000), with_click)
     assert np.array_equal(without_silence(np.insert(spoken(0.04), [3000] * 900, 0), 16000), spoken(0.04))
