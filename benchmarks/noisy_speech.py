@@ -72,7 +72,8 @@ def mixed(clips: Sequence[NDArray], noise: NDArray, snr: float, draw: np.random.
 
 def write_set(folder: Path, utterances: Sequence[Utterance], conditions: dict[str, list[NDArray]]) -> None:
     """Write all conditions as one Kaldi folder. Each id starts with the number of its condition."""
-    recordings, texts = [], []
+    recordings: list[str] = []
+    texts: list[str] = []
     for number, clips in enumerate(conditions.values()):
         for utterance, clip in zip(utterances, clips, strict=True):
             path = folder / f"{len(recordings)}.wav"
