@@ -5,14 +5,15 @@ import math
 from collections import Counter
 from dataclasses import asdict
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from asr.errors import UserError, some, suggestion
 from asr.families.base import PreparedCorpus
-from asr.files import check_format, write_text
+from asr.files import check_format, each_line, write_text
 from asr.graphs.chain_lang import ChainLang
-from asr.graphs.guessing import with_guessing
+from asr.graphs.guessing import FEWEST_WORDS, with_guessing
 from asr.graphs.pronouncer import NOISE, Pronouncer
 from asr.graphs.tree import UNSEEN
 from asr.integrity import stamps_of
@@ -74,7 +75,7 @@ def training_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, 
 def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
     keys = asdict(settings.lang)
     # These keys are left out where they do nothing, so that entries from before them are still found.
-    if not _may_guess(settings, corpus):
+    if not _may_guess(settings, corpus) or _has_too_few_lines(_lexicon_in_use(settings, corpus)):
         del keys["g2p"]
     if not settings.lang.drop_stress:
         del keys["drop_stress"]
@@ -163,12 +164,7 @@ def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str
         feature_frames = [round(seconds / settings.features.frame_shift) for seconds in corpus.train.durations]
         frames = [math.ceil(count / settings.model.subsampling) for count in feature_frames]
         return Pronouncer.of_words(texts, frames), []
-    if choice == "letters":
-        path = None
-    elif choice == "auto":
-        path = corpus.lexicon
-    else:
-        path = _lexicon_file(settings)
+    path = _lexicon_in_use(settings, corpus)
     if path is None:
         if not _has_first_rules(corpus):
             # The spaces around a tag do not show that a line has been cut into words.
@@ -180,11 +176,22 @@ def _pronouncer(settings: ModelSettings, corpus: PreparedCorpus, texts: list[str
     return Pronouncer.of_lexicon(lexicon, settings.lang.split_words), clashing
 
 
+def _lexicon_in_use(settings: ModelSettings, corpus: PreparedCorpus) -> Path | None:
+    """Return the file that pronunciations come from, or None if words are spelled."""
+    choice = settings.lang.lexicon
+    if choice == "auto":
+        return corpus.lexicon
+    return None if choice in _BUILT_IN_LEXICONS else _lexicon_file(settings)
+
+
 def _may_guess(settings: ModelSettings, corpus: PreparedCorpus) -> bool:
     """Return whether there is a lexicon file, and the words that it lacks are to be guessed."""
-    choice = settings.lang.lexicon
-    has_file = corpus.lexicon is not None if choice == "auto" else choice not in _BUILT_IN_LEXICONS
-    return settings.lang.g2p and has_file and not settings.lang.split_words
+    return settings.lang.g2p and not settings.lang.split_words and _lexicon_in_use(settings, corpus) is not None
+
+
+def _has_too_few_lines(lexicon: Path | None) -> bool:
+    """Return whether a lexicon is surely too small to guess from, without reading all of a large one."""
+    return lexicon is None or len(list(islice(each_line(lexicon), FEWEST_WORDS))) < FEWEST_WORDS
 
 
 def _list_guesses(pronouncer: Pronouncer, sentences: list[list[str]], folder: Path) -> Counter[str]:
