@@ -201,3 +201,10 @@ def test_a_command_deep_in_a_cut_needs_permission(tmp_path, talk, hum, monkeypat
 def test_a_mix_that_is_too_long_is_refused_before_it_is_computed(talk, hum, survey):
     with pytest.raises(UserError, match="over the limit of 3600 s"):
         survey([alone(talk)[0].mix(hum).pad(10**7)])
+
+
+def test_audio_that_several_processes_compute_is_as_lhotse_loads_it(survey, talk, monkeypatch):
+    monkeypatch.setattr("asr.processes._MIN_SLOW_ITEMS", 2)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    quieter = talk.perturb_volume(0.5)
+    assert_as_lhotse_loads(survey([quieter]).sets["train"], [quieter])

@@ -5,6 +5,7 @@ import json
 import os
 import tarfile
 
+import av
 import numpy as np
 import own_data
 import pytest
@@ -86,6 +87,21 @@ def test_cuts_may_be_sorted_or_taken_out_and_one_shard_may_be_named(shar, clips,
     assert all(np.array_equal(samples_of(clip), expected[clip.id]) for clip in clips(shar))
     ((name, reason),) = own_data.survey(shar, tmp_path / "store").set_aside["train"]
     assert name == json.loads(dropped)["id"] and "has no transcript" in reason
+
+
+def test_audio_that_only_ffmpeg_reads_is_copied_out(tmp_path, clips):
+    (cut,) = tone_cuts(tmp_path / "audio", 1)
+    folder = write_shar(tmp_path / "shar", [cut])
+    samples = soundfile.read(tmp_path / "audio/u00.wav", dtype="int16")[0]
+    with av.open(str(tmp_path / "u00.m4a"), "w") as container:
+        stream = container.add_stream("alac", 16000, layout="mono", format="s16p")
+        frame = av.AudioFrame.from_ndarray(samples[None], "s16p", "mono")
+        frame.sample_rate = 16000
+        container.mux([*stream.encode(frame), *stream.encode()])
+    with tarfile.open(folder / "recording.000000.tar", "w") as tar:
+        tar.add(tmp_path / "u00.m4a", "u00.original")
+    (clip,) = clips(folder)
+    np.testing.assert_array_equal(samples_of(clip), samples / 2**15)
 
 
 def overwrite(path, offset, content):

@@ -13,7 +13,7 @@ from support import ROOT
 from asr.audio.faults import AudioFault
 from asr.audio.probe import Probe, probe_file
 from asr.compose import compose
-from asr.corpora.checks import Clip
+from asr.corpora.clips import Clip
 from asr.families import family_of
 from asr.families.profile import Profile
 from asr.features.fbank import FeatureSettings
