@@ -26,6 +26,18 @@ class Found(NamedTuple):
     probe: Probe | AudioFault | None = None
 
 
+_Kept = Found | Probe  # a file that is read in place is kept as its probe alone, which saves a third of the memory
+
+
+def _compact(found: Found) -> _Kept:
+    audio, probe = found
+    return probe if isinstance(probe, Probe) and audio == Audio(probe.path) else found
+
+
+def _whole(kept: _Kept) -> Found:
+    return Found(Audio(kept.path), kept) if isinstance(kept, Probe) else kept
+
+
 class LocatedRow(NamedTuple):
     """A row, with its audio."""
 
@@ -57,18 +69,18 @@ class LocatedSet:
                 if row.probe:
                     yield LocatedRow(row, Audio(row.probe.path), row.probe, number)
                 else:
-                    yield LocatedRow(row, *found.get(_written(row), Found()), number)
+                    yield LocatedRow(row, *_whole(found.get(_written(row), Found())), number)
 
     def found(self) -> Iterator[Found]:
         """Yield each recording that is not in a shard."""
         for found in self._found:
-            yield from found.values()
+            yield from map(_whole, found.values())
 
     def revise(self, change: Callable[[Found], Found]) -> None:
         """Replace what was found of each recording."""
         for found in self._found:
             for written, each in found.items():
-                found[written] = change(each)
+                found[written] = _compact(change(_whole(each)))
 
     @cached_property
     def recording_names(self) -> naming.RecordingNames:
@@ -84,7 +96,7 @@ class LocatedSet:
                 unreadable.add(audio)
         return unreadable
 
-    def _locate(self, source: Source, root: str | None) -> dict[_Written, Found]:
+    def _locate(self, source: Source, root: str | None) -> dict[_Written, _Kept]:
         locator = Locator(source.folder, root)
         audio: dict[_Written, Audio | None] = {}
         for row in source.rows:
@@ -98,7 +110,7 @@ class LocatedSet:
         count = locator.found_with_other_suffix
         if count:
             self.warnings.append(f"{count} audio files were found under another suffix than {source.path} gives")
-        return {written: Found(each, probes[each]) for written, each in audio.items() if each}
+        return {written: _compact(Found(each, probes[each])) for written, each in audio.items() if each}
 
 
 def _written(row: Row) -> _Written:

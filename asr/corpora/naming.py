@@ -53,7 +53,7 @@ def utterance_id(row: Row, recording: str) -> str:
             name += f"-{round(samples_or_milliseconds):08}"
         if row.channel:
             name += f"-{row.channel}"
-    return name.encode(errors="backslashreplace").decode()
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
 
 def without_spaces(name: str) -> str:
