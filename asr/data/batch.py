@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from asr.audio.segments import as_float
 from asr.data.utterance import Utterance
-from asr.data.utterance_table import texts_of
+from asr.data.utterance_table import UtteranceTable
 from asr.ops.transfer import sent_together, tensors_in, to_device
 
 Encode = Callable[[str], list[int]]
@@ -111,7 +111,9 @@ class SpeechDataset(Dataset[Batch]):
         """Return the number of tokens in each transcript."""
         # No token spans two words, so each word needs encoding only once.
         count = cache(lambda word: len(self._encode(word)))
-        return np.fromiter((sum(map(count, text.split())) for text in texts_of(self.utterances)), np.int64)
+        if isinstance(self.utterances, UtteranceTable):
+            return self.utterances.sum_over_words(count)
+        return np.fromiter((sum(map(count, utterance.text.split())) for utterance in self.utterances), np.int64)
 
     def load(self, batches: Iterable[list[int]], device: torch.device) -> Generator[Batch, None, None]:
         """Read each list of indices in this process, and yield its batch on the device."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,9 +51,18 @@ class MicroBatchSplitter:
 
     def largest(self, batches: Iterable[list[int]]) -> list[list[int]]:
         """Return the micro-batch with the most seconds and, if it is another, the one with the most cells."""
-        micro_batches = [members for batch in batches for members in self.split(batch)]
-        by_seconds = max(micro_batches, key=self.seconds)
-        by_cells = max(micro_batches, key=self.cells)
+        if self.max_utterances or self.max_seconds or self.max_cells:
+            micro_batches = [members for batch in batches for members in self.split(batch)]
+        else:
+            micro_batches = list(batches)
+        # These are `seconds` and `cells` for all at once, since an epoch may have very many.
+        sizes = np.array(list(map(len, micro_batches)))
+        starts = np.cumsum(sizes) - sizes
+        indices = np.fromiter(chain.from_iterable(micro_batches), np.int64)
+        seconds = sizes * np.maximum.reduceat(self.durations[indices], starts).astype(np.float64)
+        cells = seconds / _CELL_SECONDS * (np.maximum.reduceat(self.labels[indices], starts) + 1)
+        by_seconds = micro_batches[seconds.argmax()]
+        by_cells = micro_batches[cells.argmax()]
         return [by_seconds] if by_cells is by_seconds else [by_seconds, by_cells]
 
     def _fill(self, waiting: NDArray, most: int) -> list[list[int]]:

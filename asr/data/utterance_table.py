@@ -1,6 +1,6 @@
 """A set's utterances in memory-mapped files, which open at once and which all data loader workers share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, overload
@@ -16,6 +16,7 @@ from asr.integrity import DamagedFile
 _TEXTS = ("id", "text", "speaker", "audio")
 _ROW = np.dtype([("bounds", "<i8", len(_TEXTS) + 1), ("start", "<f8"), ("duration", "<f8"), ("channel", "<i8")])
 _ROWS_AT_A_TIME = 4096
+_TEXTS_AT_A_TIME = 2**18
 _CODEC = "utf-8", "surrogatepass"  # a file's name need not be valid UTF-8
 
 
@@ -88,6 +89,25 @@ class UtteranceTable(Sequence[Utterance]):
             bounds = self._rows["bounds"][self._indices[first : first + _ROWS_AT_A_TIME], place : place + 2]
             yield from [str(self._texts[start:stop], *_CODEC) for start, stop in bounds.tolist()]
 
+    def sum_over_words(self, value: Callable[[str], int]) -> NDArray:
+        """Return the sum of `value` over the words of each transcript. Arrow splits them several times as fast."""
+        import pyarrow  # imported late, since only training needs it
+        from pyarrow import compute
+
+        bounds = self._rows["bounds"]
+        ends = np.append(bounds[:, :-1].ravel(), bounds[-1:, -1])
+        buffers = [None, pyarrow.py_buffer(ends), pyarrow.py_buffer(self._texts)]
+        strings = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(ends) - 1, buffers)
+        sums = [np.zeros(0, np.int64)]
+        for first in range(0, len(self), _TEXTS_AT_A_TIME):
+            places = len(_TEXTS) * self._indices[first : first + _TEXTS_AT_A_TIME] + _TEXTS.index("text")
+            split = compute.split_pattern(strings.take(places), " ")
+            pieces = split.flatten().dictionary_encode()
+            # A piece may still hold other white space.
+            values = [sum(map(value, str(piece, *_CODEC).split())) for piece in pieces.dictionary.to_pylist()]
+            sums.append(np.add.reduceat(np.array(values)[pieces.indices.to_numpy()], split.offsets.to_numpy()[:-1]))
+        return np.concatenate(sums)
+
     def select(self, indices: ArrayLike) -> "UtteranceTable":
         """Return a table of the utterances at these positions, without copying them."""
         return UtteranceTable(self._folder, self._indices[np.asarray(indices, np.int64)])
@@ -100,13 +120,6 @@ class UtteranceTable(Sequence[Utterance]):
     def _utterance(self, bounds: list[int], start: float, duration: float, channel: int) -> Utterance:
         name, text, speaker, audio = (str(self._texts[bounds[i] : bounds[i + 1]], *_CODEC) for i in range(len(_TEXTS)))
         return Utterance(name, text, speaker, audio, start, duration, channel)
-
-
-def texts_of(utterances: Sequence[Utterance]) -> Iterator[str]:
-    """Yield the transcript of each utterance, without building the utterances of a table."""
-    if isinstance(utterances, UtteranceTable):
-        return utterances.column("text")
-    return (utterance.text for utterance in utterances)
 
 
 def durations_of(utterances: Sequence[Utterance]) -> NDArray:

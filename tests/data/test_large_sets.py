@@ -159,3 +159,11 @@ def test_a_gpu_gets_workers_unless_told_otherwise(monkeypatch, workers, device, 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
     settings = compose("an4/tdnn", [] if workers is None else [f"train.workers={workers}"]).train
     assert settings.worker_count(torch.device(device), ranks) == expected
+
+
+@given(st.lists(st.text("ab é\t\u3000\udce9", max_size=9), min_size=2, max_size=9))
+def test_a_table_sums_over_words_as_python_splits_them(tmp_path, monkeypatch, texts):
+    monkeypatch.setattr("asr.data.utterance_table._TEXTS_AT_A_TIME", 3)
+    write_table(tmp_path, [Utterance("an id", text, "a speaker", "a path", 0, 1) for text in texts])
+    sums = UtteranceTable(tmp_path)[1:].sum_over_words(lambda word: 100 + len(word))
+    assert sums.tolist() == [sum(100 + len(word) for word in text.split()) for text in texts[1:]]
