@@ -48,7 +48,7 @@ def test_comments_and_variant_numbers_are_dropped(read):
         "to 0.25\tT AH\nto 1\tT UW\n",  # as Kaldi's scripts write it
         "to\t2.5E-1\tT\tAH\r\nto\t1\tT\tUW\r\n",
         "to\t0,25\tT AH\nto\tT UW\n",
-        gzip.compress("to(1)  .25  T AH\nto(2)  1  T UW".encode("utf-16")),
+        gzip.compress("to(1)  .25  T AH\nto(2)  1  T UW".encode("utf-16"), mtime=0),
     ],
 )
 def test_a_probability_is_read_however_it_is_written(read, text):
