@@ -25,23 +25,27 @@ class Rotation(NamedTuple):
     Attributes:
         members: The indices of the utterances, shortest first.
         places: The number of places, which may be below or above that of the utterances.
-        first_turn: The turn of the first epoch.
-        turns_per_epoch: The number of rotations that share these utterances.
+        part: The part of the places that this rotation stands for.
+        parts: The number of parts, to which the places are dealt like cards.
     """
 
     members: NDArray
     places: int
-    first_turn: int = 0
-    turns_per_epoch: int = 1
+    part: int = 0
+    parts: int = 1
+
+    @property
+    def own_places(self) -> NDArray:
+        """The places of this part."""
+        return np.arange(self.part, self.places, self.parts)
 
     def in_epoch(self, epoch: int) -> NDArray:
         """Return the utterance at each place."""
-        turn = self.first_turn + epoch * self.turns_per_epoch
-        return self._shifted(turn * self.places % len(self.members))
+        return self._shifted(epoch * self.places % len(self.members))
 
     def longest(self) -> NDArray:
         """Return the longest utterance that each place ever holds."""
         return self._shifted(len(self.members) - math.gcd(len(self.members), self.places))
 
     def _shifted(self, shift: int) -> NDArray:
-        return self.members[(np.arange(self.places) * len(self.members) + shift) // self.places]
+        return self.members[(self.own_places * len(self.members) + shift) // self.places]

@@ -120,20 +120,20 @@ def _queues(members: NDArray, shards: NDArray, repeats: float, generator: np.ran
     by_shard = np.argsort(shards, kind="stable")[len(in_files) :]
     if len(by_shard):
         groups = np.split(members[by_shard], np.flatnonzero(np.diff(shards[by_shard])) + 1)
-        passes = math.ceil(repeats)
-        turns = [(groups[index], turn) for turn in range(passes) for index in generator.permutation(len(groups))]
         # Rounding the running sum keeps the errors of many small shards from adding up.
-        ends = np.round(np.cumsum([0, *(len(group) for group, _ in turns)]) * repeats / passes)
+        ends = np.floor(np.cumsum([0, *map(len, groups)]) * repeats + 0.5)
         places = np.maximum(np.diff(ends), 1).astype(int).tolist()
-        queues.append(
-            [Rotation(group, count, turn, passes) for (group, turn), count in zip(turns, places, strict=True)]
-        )
+        passes = math.ceil(repeats)
+        turns = [(index, part) for part in range(passes) for index in generator.permutation(len(groups))]
+        rotations = (Rotation(groups[index], places[index], part, passes) for index, part in turns)
+        queues.append([rotation for rotation in rotations if len(rotation.own_places)])
     return queues
 
 
 def _moments(queue: list[Rotation], generator: np.random.Generator) -> NDArray:
     """Give each place of a queue a moment between 0 and 1. Its rotations follow each other, and each is shuffled."""
-    within = [(generator.permutation(rotation.places) + 0.5) / rotation.places for rotation in queue]
+    sizes = [len(rotation.own_places) for rotation in queue]
+    within = [(generator.permutation(size) + 0.5) / size for size in sizes]
     return np.concatenate([(number + shares) / len(queue) for number, shares in enumerate(within)])
 
 

@@ -87,3 +87,13 @@ def test_the_shares_of_an_epoch_follow_the_weights(weights, first_in_shards, sec
         np.testing.assert_allclose(seconds, np.array(weights) / sum(weights) * durations.sum(), rtol=0.03)
         assert batching[1] or all(len(batch) * durations[batch].max() <= 30 for batch in batches)
         assert all(set(sources[third].tolist()) == {0, 1} for third in np.array_split(drawn, 3))
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.floats(1, 3.5) | st.sampled_from([1.0001, 2.0001]))
+def test_a_repeated_corpus_is_heard_whole_in_every_epoch_and_evenly_over_many(sizes, repeats):
+    shards = np.repeat(np.arange(len(sizes)), sizes)
+    durations = np.random.default_rng(0).uniform(3, 9, len(shards))
+    sampler = ShardSampler(durations, shards, np.zeros_like(shards), [repeats], 1, 2, 3, 30.0)
+    heard = np.array([np.bincount(np.concatenate(sampler.batches(epoch)), minlength=len(shards)) for epoch in range(6)])
+    assert np.floor(repeats) <= heard.min() and heard.max() <= np.ceil(repeats)
+    assert all(np.ptp(heard.sum(0)[shards == shard]) <= 1 for shard in range(len(sizes)))
