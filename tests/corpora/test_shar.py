@@ -10,7 +10,7 @@ import numpy as np
 import own_data
 import pytest
 import soundfile
-from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
+from lhotse import CutSet, Fbank, NumpyFilesWriter, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 from shar_support import tone_cuts, write_shar
 
 from asr.audio.segments import read_audio
@@ -156,3 +156,36 @@ def test_lhotse_reads_the_manifest_that_is_written_of_shards(shar, clips, tmp_pa
     with preferring_libsndfile():
         (cut,) = CutSet.from_file(tmp_path / "cuts.jsonl.gz")
         np.testing.assert_array_equal(cut.load_audio()[0], samples_of(clip))
+
+
+@pytest.mark.parametrize(("fields", "shard_size"), [({}, 2), ({"features": "numpy"}, 2), ({"features": "numpy"}, None)])
+def test_shards_without_audio_are_refused_if_their_cuts_have_lost_their_starts(tmp_path, clips, fields, shard_size):
+    whole = talk(tmp_path)
+    with preferring_libsndfile():
+        whole = whole.resample(16000).compute_and_store_features(Fbank(), tmp_path / "f", storage_type=NumpyFilesWriter)
+        for name, cuts in ("whole", whole), ("trimmed", whole.trim_to_supervisions()):
+            (tmp_path / name).mkdir()
+            cuts.to_shar(tmp_path / name, fields=fields, shard_size=shard_size, warn_unused_fields=False)
+    assert [clip.start for clip in clips(tmp_path / "whole")] == [0.1, 0.3, 0.9]
+    for path in tmp_path / "trimmed", min((tmp_path / "trimmed").glob("cuts*")):
+        with pytest.raises(UserError, match="has set every cut's start to 0"):
+            clips(path)
+
+
+def test_numbered_cuts_that_have_their_starts_are_read(tmp_path, clips):
+    talk(tmp_path).trim_to_supervisions().split_lazy(tmp_path / "split", 2, prefix="cuts", num_digits=6)
+    assert [clip.start for clip in clips(tmp_path / "split")] == [0.1, 0.3, 0.9]
+
+
+def test_a_cut_that_is_shortened_after_its_shard_was_written_keeps_its_audio(tmp_path, clips):
+    folder = write_shar(tmp_path / "shar", talk(tmp_path))
+    manifest = folder / "cuts.000000.jsonl.gz"
+    (cut,) = CutSet.from_file(manifest)
+    CutSet([cut.truncate(offset=0.8, keep_excessive_supervisions=False, preserve_id=True)]).to_file(manifest)
+    (clip,) = clips(folder)
+    np.testing.assert_allclose(samples_of(clip), soundfile.read(tmp_path / "talk.wav")[0][7200:13600], atol=1e-4)
+
+
+def test_another_tar_archive_is_named_as_one(shar, clips):
+    with pytest.raises(UserError, match=r"features\.000000\.tar is a tar archive"):
+        clips((shar / "recording.000000.tar").rename(shar / "features.000000.tar"))

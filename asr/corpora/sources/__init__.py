@@ -82,6 +82,8 @@ def _read_file(path: Path, part: str | None, columns: Columns, store: Path | Non
         raise UserError(f"{path} is an Arrow file, which is not read. Export the data set with `to_parquet`.")
     if shar.is_of_shard(path):
         return shar.read_shar(path, store)
+    if path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        raise UserError(f"{path} is a tar archive. Unpack it or, if it belongs to lhotse's Shar, name its folder.")
     if parquet.is_parquet(path):
         return parquet.read_file(path, columns)
     if stm.is_stm(path):
@@ -96,7 +98,7 @@ def _read_file(path: Path, part: str | None, columns: Columns, store: Path | Non
     _, first = next(iter(records), ("", {}))
     kind = lhotse_manifests.kind_of(first)
     if kind == "cuts":
-        return lhotse_cuts.read_cuts(path, records)
+        return lhotse_cuts.read_cuts(path, shar.refusing_lost_starts(path, records))
     if kind is None or columns.roles(first).get("audio"):
         return read_records(path, records, columns)
     return _read_lhotse_pair(path, kind, records)

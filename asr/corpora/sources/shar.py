@@ -7,7 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from lhotse import SupervisionSegment
 from asr.audio.probe import Probe
 from asr.corpora.made_files import made_from
 from asr.corpora.shard_index import Entry, indexes
-from asr.corpora.sources.json_records import json_lines
+from asr.corpora.sources.json_records import Record, Records, json_lines
 from asr.corpora.sources.lhotse_cuts import rows_of_cuts
 from asr.corpora.sources.lhotse_manifests import explaining_faults, known_fields, original_id, row_of_supervision
 from asr.corpora.sources.rows import Excerpt, Row, Source, parse_time
@@ -26,6 +26,7 @@ from asr.integrity import Stamp
 KIND = "lhotse Shar"
 _CUTS = re.compile(r"cuts(?P<shard>(\.\d+)?)\.jsonl(\.gz)?")
 _AUDIO = re.compile(r"recording(?P<shard>(\.\d+)?)\.tar(\.gz)?")
+_NAMED_BY_SHAR = re.compile(r"cuts\.\d{6}\.jsonl(\.gz)?")  # `lhotse split-lazy` numbers its files with eight digits
 _OVERSHOOT_SECONDS = 0.05  # a supervision may reach this far beyond its cut, and still count as whole
 
 
@@ -58,11 +59,42 @@ def read_shar(path: Path, store: Path | None) -> Source:
     manifests = [_one_of(cuts[shard], folder / f"cuts{shard}.jsonl.gz") for shard in shards]
     warnings = [] if named else _warnings_about_gaps(folder, shards)
     if not audio:  # `to_shar` was asked for other fields, so the cuts still name their files
-        rows = (row for manifest in manifests for row in rows_of_cuts(json_lines(manifest)))
+        records = chain.from_iterable(map(json_lines, manifests))
+        rows = rows_of_cuts(refusing_lost_starts(manifests[0], records))
         return Source("shards of lhotse cuts", path, manifests, rows, warnings, has_cuts=True)
     # The first is the unpacked one, if a gzipped one lies beside it.
     tars = [folder.resolve() / _one_of(audio[shard][:1], folder / f"recording{shard}.tar").name for shard in shards]
     return Source(KIND, path, manifests + tars, _rows(manifests, tars, store), warnings, has_cuts=True)
+
+
+def refusing_lost_starts(manifest: Path, records: Records) -> Iterator[Record]:
+    """Yield cuts that name their audio files, and then raise `UserError` if Shar has lost their places in those.
+
+    `to_shar` sets the start of every cut to 0, even if it writes no audio.
+    """
+    is_named_by_shar = bool(_NAMED_BY_SHAR.fullmatch(manifest.name))
+    has_starts = False
+    first_excerpt = None
+    for where, record in records:
+        yield where, record
+        if has_starts or "recording" not in record:
+            continue
+        features = record.get("features")
+        if is_named_by_shar or (isinstance(features, dict) and features.get("storage_type") == "shar"):
+            has_starts = bool(parse_time(where, "start", record.get("start")))
+            if first_excerpt is None and _is_excerpt(where, record):
+                first_excerpt = where
+    if first_excerpt and not has_starts:
+        raise UserError(
+            f"{first_excerpt}: this cut is a part of its recording, and `to_shar` has set every cut's start to 0 "
+            "without writing its audio. Name the original cuts, or write the shards with the field 'recording'. "
+            "If `to_shar` did not write these cuts, give their files other names."
+        )
+
+
+def _is_excerpt(where: str, cut: dict[str, Any]) -> bool:
+    seconds, whole = (parse_time(where, "duration", each.get("duration")) or 0.0 for each in (cut, cut["recording"]))
+    return 0 < seconds < whole - _OVERSHOOT_SECONDS
 
 
 def _one_of(found: list[Path], expected: Path) -> Path:
@@ -100,7 +132,8 @@ def _rows(manifests: list[Path], tars: list[Path], store: Path | None) -> Iterat
 
 def _rows_of_cut(where: str, record: dict[str, Any], shard: str, entry: Entry | None, store: Path | None) -> list[Row]:
     seconds = parse_time(where, "duration", record["duration"]) or 0.0
-    rows = [_row(where, each, record, seconds) for each in record.get("supervisions") or []]
+    offset = parse_time(where, "start", record.get("start")) or 0.0  # 0, unless the cut was shortened in its shard
+    rows = [_row(where, each, record, offset, seconds) for each in record.get("supervisions") or []]
     if not rows:
         return [Row(where, None, None, str(record["id"]))]
     fault = audio = probe = None
@@ -109,7 +142,7 @@ def _rows_of_cut(where: str, record: dict[str, Any], shard: str, entry: Entry | 
     elif entry.fault:
         fault = f"the audio of the cut '{entry.cut}' in {shard} {entry.fault}"
     else:
-        audio, probe = _audio_of(shard, entry, seconds, store)
+        audio, probe = _audio_of(shard, entry, offset + seconds, store)
     for row in rows:
         row.audio = audio
         row.probe = probe
@@ -132,11 +165,11 @@ def _audio_of(shard: str, entry: Entry, seconds: float, store: Path | None) -> t
     return str(made.folder / name), None
 
 
-def _row(where: str, supervision_record: dict[str, Any], cut: dict[str, Any], seconds: float) -> Row:
-    """Make the row of a supervision, still without its audio. That holds just the cut's span and its channels."""
+def _row(where: str, supervision_record: dict[str, Any], cut: dict[str, Any], offset: float, seconds: float) -> Row:
+    """Make the row of a supervision, still without its audio. The cut begins `offset` seconds into that."""
     supervision = SupervisionSegment.from_dict(known_fields(SupervisionSegment, supervision_record))
-    row = row_of_supervision(where, supervision, None, 0)
-    if (row.start or 0.0) < -_OVERSHOOT_SECONDS or (row.end or 0.0) > seconds + _OVERSHOOT_SECONDS:
+    row = row_of_supervision(where, supervision, None, offset)
+    if (row.start or 0.0) < offset - _OVERSHOOT_SECONDS or (row.end or 0.0) > offset + seconds + _OVERSHOOT_SECONDS:
         row.fault = "only a part of it is in its cut: write whole supervisions, as trim_to_supervisions gives them"
     row.start = max(row.start or 0.0, 0.0)
     channel = cut.get("channel", 0)
