@@ -69,13 +69,19 @@ def _full_check(context: Context) -> _FullCheck:
     return _FullCheck(file_states(context.cache_dir, place, inputs), consulted, began_ns)
 
 
+def _last_check(context: Context) -> quick_start.Checked | None:
+    """Return what the last full check has left, unless that was made by another version of this stage."""
+    checked = quick_start.last_check(context)
+    return checked if checked and checked.entry.inputs["version"][0] == VERSION else None
+
+
 @once
 def entry(context: Context) -> Entry:
     """Return the cache entry of the manifests.
 
     The manifests hold the audio's full paths, so each place of a corpus has an entry, however its path is spelt.
     """
-    if checked := quick_start.last_check(context):
+    if checked := _last_check(context):
         return checked.entry
     corpus = context.settings.corpus
     reading = watching.reading_settings(context.settings.values["corpus"])
@@ -118,7 +124,7 @@ def _remember_check(context: Context, prepared: Entry) -> None:
 
 def audio_states(context: Context, name: str) -> NDArray:
     """Return the state that the file of each utterance of a set had when the corpus was last checked in full."""
-    if checked := quick_start.last_check(context):
+    if checked := _last_check(context):
         return map_array(checked.states[name])
     return _states_of(utterances(context, name), _full_check(context).files)
 
@@ -196,7 +202,7 @@ def _listed(prepared: Entry) -> dict[str, list[list[str]]]:
 
 def run(context: Context) -> None:
     prepared = entry(context)
-    if quick_start.last_check(context):
+    if _last_check(context):
         note(f"reusing {prepared.folder} after a quick check; corpus.check_all=true checks every recording")
     else:
         was_filled = prepared.is_filled()

@@ -9,7 +9,7 @@ from asr.corpora.probe_store import audio_store
 from asr.families.profile import Profile, Sampled
 from asr.local.custom import Custom
 from asr.processes import without_garbage_collection
-from asr.stages import watching
+from asr.stages import prepare, watching
 from asr.text.survey import TextSurvey
 
 
@@ -25,7 +25,7 @@ class Summary(NamedTuple):
 def summary_of(corpus: Custom, values: dict[str, Any], cache_dir: Path) -> Summary:
     """Sum up a corpus, whose section of the settings holds `values`."""
     store = corpus.home(audio_store(cache_dir))
-    memo = watching.memo_path(cache_dir, corpus, values, "summary", corpus.reserve_test)
+    memo = watching.memo_path(cache_dir, corpus, values, "summary", prepare.VERSION, corpus.reserve_test)
     stored = None if corpus.check_all else watching.recall(memo)
     if stored:
         durations, narrow_seconds, words, sample = stored["profile"]

@@ -61,6 +61,12 @@ def test_changes_to_texts_and_folders_are_noticed(start, tmp_path):
         assert seen[-1] not in seen[:-1]
 
 
+def test_a_new_version_of_the_stage_prepares_the_corpus_again(start, monkeypatch):
+    before = prepare.entry(start()).key
+    monkeypatch.setattr(prepare, "VERSION", prepare.VERSION + 1)
+    assert prepare.entry(start()).key != before
+
+
 @pytest.mark.parametrize("how", ["check_all", "reading"])
 def test_a_recording_that_is_written_over_is_found_by_the_full_check_or_when_it_is_read(start, how):
     before = start()
