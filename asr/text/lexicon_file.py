@@ -126,9 +126,10 @@ def _check_entry(line: _Line, phones: list[str]) -> None:
     phrase = before_tab.split()
     if tab and not after_tab.lstrip().startswith("#") and len(phrase) > 1 + len(line.fields) - len(phones):
         raise UserError(f"the word '{' '.join(phrase)}' holds a space. Join its parts, here and in the transcripts.")
-    if _FRACTION.fullmatch(phones[0]):
+    # After a number, a cell such as NaN would turn all further columns into phones.
+    if fraction := next(filter(_FRACTION.fullmatch, phones if line.numbers else phones[:1]), None):
         raise UserError(
-            f"{phones[0]} is not a phone. Before the phones, give no number, or the probability, or that and three "
+            f"{fraction} is not a phone. Before the phones, give no number, or the probability, or that and three "
             "numbers on silence."
         )
     if re.fullmatch(r"#\d+", phones[-1]):

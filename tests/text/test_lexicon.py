@@ -93,6 +93,7 @@ def test_whole_numbers_are_phones_unless_every_line_starts_with_1(read):
         ("A 0.5 0.2 AH\n", "0.2 is not a phone"),
         ("A 1 0.2 AH\n", "0.2 is not a phone"),
         ("A\t0.5\tAH\nB\tNaN\tB IY\n", "lexicon:2: 'NaN' stands in the column of probabilities"),
+        ("A\t0.5\tNaN\t1.5\t0.9\tAH\n", "lexicon:1: 1.5 is not a phone"),
         ("B;0,5;B IY\n", "a row of a CSV file"),
         ('"B"\t"B IY"\n', "a row of a CSV file"),
         ("A AH #1\n", "disambiguation symbol"),
