@@ -86,10 +86,9 @@ def test_zeros_do_not_matter_to_a_released_model_unless_they_are_kept(asr_comman
     stored = Path(__file__).parent / "22267bf/transducer/finished"
     files = sorted(Path("corpus/wav/test").glob("*.wav"))
     for path in files:
-        # Zeros at the very ends would become room tone, since these clips have next to no pause there.
-        soundfile.write(
-            path, np.insert(soundfile.read(path, dtype="int16")[0], [480] * 1600 + [-480] * 16000, 0), 16000
-        )
+        # Zeros at the very start would become room tone, which changes a word of this barely trained model.
+        samples = np.insert(soundfile.read(path, dtype="int16")[0], [480] * 1600, 0)
+        soundfile.write(path, np.pad(samples, (0, 16000)), 16000)
     expected = (stored / "decode/test/hyp.txt").read_text()
     _, out, err = asr_command("transcribe", stored, *files)
     assert out == expected and err.count("features.digital_silence=keep") == 1
