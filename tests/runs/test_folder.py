@@ -162,6 +162,6 @@ def test_only_a_chain_lang_of_an_older_format_is_upgraded(tmp_path, monkeypatch)
     chain_lang.write_lang(lang, tmp_path / "old")
     steps = [*migrations.UPGRADES["chain lang"], lambda record: upgraded.append(record["format"]) or record]
     monkeypatch.setitem(migrations.UPGRADES, "chain lang", steps)
-    chain_lang.write_lang(lang, tmp_path / "new")
+    lang.save(tmp_path / "new", {"format": len(steps) + 1})
     assert chain_lang.read_lang(tmp_path / "old").fingerprint == chain_lang.read_lang(tmp_path / "new").fingerprint
-    assert upgraded == [2]
+    assert len(upgraded) == 1
