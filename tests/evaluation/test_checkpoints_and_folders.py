@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from asr import Recognizer
-from asr.export import sherpa
+from asr.export import layouts
 from asr.families.trained import TrainedRun
 from asr.runs import RunFolder
 from asr.scoring import read_transcripts
@@ -90,7 +90,7 @@ def test_sigterm_in_an_export_leaves_all_as_it_was(stored, asr_command, tmp_path
         assert (scratch / "encoder.onnx").exists()
         os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(sherpa, "check_graphs", stop_instead_of_checking)
+    monkeypatch.setattr(layouts, "check_graphs", stop_instead_of_checking)
     status, printed, err = asr_command("export", run, out)
     assert (status, printed) == (1, "") and "interrupted" in err and listing(tmp_path) == before
 

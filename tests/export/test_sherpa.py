@@ -117,7 +117,7 @@ def test_the_demos_test_set_as_one_recording_and_its_confidences_in_noise(demo_r
 def test_other_features_contexts_and_odd_symbols_come_through(untrained, sherpa, overrides, rate):
     draw = np.random.default_rng(0)
     clips = [draw.normal(0, np.repeat(draw.uniform(0, 0.3, size), rate // 20)) for size in (1, 3, 6, 20, 41, 9)]
-    for _ in range(30):  # many random models say one thing or nothing, which would prove little
+    for _ in range(200):  # many random models say one thing or nothing, which would prove little
         recognizer = Recognizer(run := untrained(*TINY, *overrides.split(), text="<unk> 7 né <0x41> #0 l'a привет"))
         ours = [recognizer.transcribe(clip, rate).text.split() for clip in clips]
         if varied := len(set("".join(map("".join, ours)))) > 4:
