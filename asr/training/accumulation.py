@@ -77,9 +77,7 @@ class GradientAccumulator:
 
     def __post_init__(self) -> None:
         self.latest_ids: list[str] = []  # for the message if memory runs out
-        # cuDNN makes a plan for each new shape. So does a CPU in bf16, where the kept plans come to gigabytes.
-        plans_each_shape = self.device.type == "cuda" or self.precision == BF16
-        self._rounds_padding = plans_each_shape and _gains_from_rounded_padding(self.parallel.whole_copy)
+        self._may_round_padding = _gains_from_rounded_padding(self.parallel.whole_copy)
 
     def accumulate(self, micro_batches: Iterable[Batch], step: int) -> Accumulated:
         """Add each micro-batch's gradients to those of the parameters. The last one's exchange them between ranks."""
@@ -134,7 +132,8 @@ class GradientAccumulator:
             if copies is not None:
                 features = copies.apply(features)
             features = _lengthened(features, min_frames)
-            if self._rounds_padding:
+            # cuDNN makes a plan for each new shape. So does a CPU in bf16, where the kept plans come to gigabytes.
+            if self._may_round_padding and (self.device.type == "cuda" or self.precision == BF16):
                 features = _with_rounded_padding(features)
             progress = step / self.total_steps
             compute_loss = partial(self.criterion, self.parallel.model, replace(batch, inputs=features), progress)
