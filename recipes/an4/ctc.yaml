@@ -20,10 +20,19 @@ augment:
   frequency_mask_share: 0.1
   time_mask_frames: 6  # a longer mask can hide a whole spelled letter, which no context gives away
 
+encoder:
+  dropout: 0.2
+
+loss:
+  intermediate_weight: 0.3
+
+optim:
+  weight_decay: 0.1
+
 train:
-  epochs: 24
+  epochs: 60
   global_batch: 8
-  validate_epochs: 4
+  validate_epochs: 10
 
 decode:
   graph_blank_penalty: 5  # without it, most errors on dev are deletions
