@@ -8,6 +8,7 @@ from pathlib import Path
 
 from asr.errors import UserError
 from asr.files import write_text
+from asr.progress import warn
 from asr.text.lexicon_file import NO_WEIGHTS, Weights, read_entries
 
 MAX_PRONUNCIATIONS = 1000  # of one word; counting the phone n-gram takes time by their square
@@ -59,7 +60,18 @@ class Lexicon:
                 f"{path} has {len(lexicon.phone_ids):,} different phones, over the limit of {MAX_PHONES:,}. "
                 "Put a space between the phones of a word."
             )
+        if title := lexicon._apparent_title():
+            warn(f"{path}: no other word has the phones of the first entry, '{title}'. If that is a title, remove it")
         return lexicon
+
+    def _apparent_title(self) -> str | None:
+        """Return the first entry if it alone has its several phones, in a lexicon whose words share their phones."""
+        entries = self.entries()
+        word, phones, _ = next(entries)
+        if len(phones) < 2 or len(self.phone_ids) >= sum(map(len, self.pronunciations.values())):
+            return None
+        own = set(phones)
+        return " ".join([word, *phones]) if all(own.isdisjoint(others) for _, others, _ in entries) else None
 
     def write(self, path: Path) -> None:
         """Write a line for each pronunciation. Unless the lexicon has weights, that is Kaldi's lexicon.txt."""

@@ -120,6 +120,7 @@ def second_recording(tar):
     [
         (lambda tar: tar.unlink(), r"recording\.000000\.tar is missing"),
         (lambda tar: tar.with_name("cuts.000000.jsonl.gz").unlink(), r"cuts\.000000\.jsonl\.gz is missing"),
+        (lambda tar: os.truncate(tar.with_name("cuts.000000.jsonl.gz"), 0), r"cuts\.000000\.jsonl\.gz is empty"),
         (lambda tar: [each.unlink() for each in tar.parent.glob("*.tar")], "is in a Shar shard, but none lies beside"),
         (lambda tar: os.truncate(tar, second_recording(tar).offset_data + 100), "is cut short"),
         (lambda tar: os.truncate(tar, second_recording(tar).offset), "is cut short"),

@@ -36,6 +36,12 @@ def test_stress_marks_are_dropped_but_not_phones_that_are_numbers(read):
     assert set(entries(lexicon)) == {("A", "AH", Weights(0.9)), ("PEU", "p 2 a3", Weights())}
 
 
+@pytest.mark.parametrize("first", ["# Exported in May", "My own lexicon", "!SIL SIL", "C b a"])
+def test_a_first_line_of_prose_is_pointed_out(read, capsys, first):
+    read(first + "".join(f"\nW{number} a b" for number in range(9)))
+    assert (f"'{first}'. If that is a title" in capsys.readouterr().err) == (first[0] in "#M")
+
+
 def test_comments_and_variant_numbers_are_dropped(read):
     lexicon = read(";;; a comment\nA AH # the article\nA(2)\tEY\n# HH AE SH\nB B IY\t# a letter\n")
     assert lexicon == Lexicon({"A": [["AH"], ["EY"]], "#": [["HH", "AE", "SH"]], "B": [["B", "IY"]]})

@@ -58,6 +58,9 @@ def read_shar(path: Path, store: Path | None) -> Source:
     shards = [named["shard"]] if named else sorted(cuts.keys() | audio.keys())
     manifests = [_one_of(cuts[shard], folder / f"cuts{shard}.jsonl.gz") for shard in shards]
     warnings = [] if named else _warnings_about_gaps(folder, shards)
+    for manifest in manifests:
+        if not manifest.stat().st_size:
+            raise UserError(f"{manifest} is empty. Restore it, or remove the files of its shard.")
     if not audio:  # `to_shar` was asked for other fields, so the cuts still name their files
         records = chain.from_iterable(map(json_lines, manifests))
         rows = rows_of_cuts(refusing_lost_starts(manifests[0], records))
