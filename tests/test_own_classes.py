@@ -9,7 +9,7 @@ from torch import nn
 
 from asr.compose import compose
 from asr.errors import UserError
-from asr.export import sherpa
+from asr.export.layouts import TransducerLayout
 from asr.families import family_of
 from asr.models.transducer import TransducerSettings
 from asr.text.transducer_lang import Lang
@@ -42,7 +42,7 @@ def test_a_built_in_encoder_is_measured_on_the_runs_features(with_model):
     settings = with_model(FortyBins, "features=fbank40")
     lang = Lang(Units.fit(["a b"], UnitSettings("char")), None)
     assert family_of(settings).spelling(lang).frames_per_label == 2
-    assert "timestamps by 0.5" in sherpa._caveats(settings)[0]
+    assert "timestamps by 0.5" in TransducerLayout(None, settings).caveats(lang.units.symbols)[0]
 
 
 @dataclass(frozen=True)

@@ -89,19 +89,22 @@ class OwnLayer(torch.nn.Identity):
     """Stands for any module from outside asr and torch."""
 
 
-@pytest.mark.parametrize(("extra", "is_rounded"), [(torch.nn.Identity(), True), (OwnLayer(), False)])
-def test_only_models_of_our_own_get_more_padding(tmp_path, monkeypatch, extra, is_rounded):
+@pytest.mark.parametrize(
+    ("extra", "precision", "is_rounded"),
+    [(torch.nn.Identity(), "bf16", True), (OwnLayer(), "bf16", False), (torch.nn.Identity(), "float32", False)],
+)
+def test_only_models_of_our_own_get_more_padding(tmp_path, monkeypatch, extra, precision, is_rounded):
     def parallel_with_extra(model, *arguments):
         model.extra = extra
         return ParallelModel(model, *arguments)
 
     monkeypatch.setattr("asr.stages.assembly.ParallelModel", parallel_with_extra)
-    monkeypatch.setattr("asr.training.accumulation.padded_length", lambda length, _: length + 16)  # as on a GPU
+    monkeypatch.setattr("asr.training.accumulation.rounded_length", lambda length: length + 16)
     padding = []
     spy_on_micro_batches(
         monkeypatch, lambda batch: padding.append(batch.inputs.values.shape[1] - int(batch.inputs.lengths.max()))
     )
-    take_steps(tone_trainer(tmp_path, "transducer"), 1)
+    take_steps(tone_trainer(tmp_path, "transducer", f"train.precision={precision}"), 1)
     assert padding == [16 if is_rounded else 0]
 
 
