@@ -9,6 +9,7 @@ from torch import nn
 
 from asr.compose import compose
 from asr.errors import UserError
+from asr.export import sherpa
 from asr.export.layouts import TransducerLayout
 from asr.families import family_of
 from asr.models.transducer import TransducerSettings
