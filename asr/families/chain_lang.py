@@ -75,7 +75,8 @@ def training_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, 
 def lang_entry(settings: ModelSettings, corpus: PreparedCorpus) -> Entry:
     keys = asdict(settings.lang)
     # These keys are left out where they do nothing, so that entries from before them are still found.
-    if not _may_guess(settings, corpus) or _has_too_few_lines(_lexicon_in_use(settings, corpus)):
+    to_guess_from = _lexicon_to_guess_from(settings, corpus)
+    if to_guess_from is None or _has_too_few_lines(to_guess_from):
         del keys["g2p"]
     if not settings.lang.drop_stress:
         del keys["drop_stress"]
@@ -122,7 +123,7 @@ def _build(settings: ModelSettings, corpus: PreparedCorpus, folder: Path) -> dic
         pronouncer, clashing = _pronouncer(settings, corpus, texts)
         sentences = [pronouncer.split(text) for text in texts]
         verdict = ""
-        if _may_guess(settings, corpus):
+        if _lexicon_to_guess_from(settings, corpus) is not None:
             pronouncer, verdict = with_guessing(pronouncer)
         warnings = _check_pronunciations(pronouncer, sentences, verdict, folder)
         progress.update()
@@ -184,14 +185,16 @@ def _lexicon_in_use(settings: ModelSettings, corpus: PreparedCorpus) -> Path | N
     return None if choice in _BUILT_IN_LEXICONS else _lexicon_file(settings)
 
 
-def _may_guess(settings: ModelSettings, corpus: PreparedCorpus) -> bool:
-    """Return whether there is a lexicon file, and the words that it lacks are to be guessed."""
-    return settings.lang.g2p and not settings.lang.split_words and _lexicon_in_use(settings, corpus) is not None
+def _lexicon_to_guess_from(settings: ModelSettings, corpus: PreparedCorpus) -> Path | None:
+    """Return the lexicon file, if there is one and the words that it lacks are to be guessed."""
+    if not settings.lang.g2p or settings.lang.split_words:
+        return None
+    return _lexicon_in_use(settings, corpus)
 
 
-def _has_too_few_lines(lexicon: Path | None) -> bool:
+def _has_too_few_lines(lexicon: Path) -> bool:
     """Return whether a lexicon is surely too small to guess from, without reading all of a large one."""
-    return lexicon is None or len(list(islice(each_line(lexicon), FEWEST_WORDS))) < FEWEST_WORDS
+    return len(list(islice(each_line(lexicon), FEWEST_WORDS))) < FEWEST_WORDS
 
 
 def _list_guesses(pronouncer: Pronouncer, sentences: list[list[str]], folder: Path) -> Counter[str]:
