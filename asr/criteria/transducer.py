@@ -20,7 +20,7 @@ _ADDITIVE_WEIGHT = 0.5  # as in icefall
 
 @dataclass(frozen=True)
 class TransducerLoss(CtcOptions):
-    """The transducer (RNN-T) loss, plus a CTC loss on the encoder's output.
+    """The loss of an RNN-T, or of a TDT if the model has durations, plus a CTC loss on the encoder's output.
 
     Attributes:
         ctc_weight: The weight of the CTC term, with its regularisers. With 0, the model has no CTC head.
@@ -28,12 +28,14 @@ class TransducerLoss(CtcOptions):
         ramp: The transducer loss's weight rises from 0 to 1 over this fraction of training, while CTC finds the
             alignment. With 0, the weight is 1 from the start.
         prune_range: With `backend=k2`, the loss is pruned to this many labels in each frame. If null, it is exact.
+        sigma: A TDT's loss takes this from the log-probability of every step, which favours long durations.
     """
 
     ctc_weight: float = 1.0
     ctc_units: str = "tokens"
     ramp: float = 0.0
     prune_range: int | None = None
+    sigma: float = 0.02
 
     family: ClassVar[str] = "transducer"
     unalignable_reason: ClassVar[str] = (
@@ -47,6 +49,7 @@ class TransducerLoss(CtcOptions):
         check_choice("ctc_units", self.ctc_units, "tokens", "phones")
         check_range("ramp", self.ramp, 0, 1)
         check_range("prune_range", self.prune_range, 2)
+        check_range("sigma", self.sigma, 0, 1)
         for name in "intermediate_weight", "consistency_weight":
             if getattr(self, name) and not self.has_second_head:
                 raise SettingError(name, getattr(self, name), "0 while loss.ctc_weight=0, which leaves no CTC head")
@@ -70,18 +73,18 @@ class TransducerLoss(CtcOptions):
         self, model: Transducer, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor
     ) -> Tensor:
         """Return each utterance's negative log-likelihood. Every transcript must fit its frames."""
-        return model.joint(enc, pred, targets, frames, labels)
+        return model.joint(enc, pred, targets, frames, labels, self.sigma)
 
     def transducer_losses(
         self, model: Transducer, enc: Tensor, frames: Tensor, tokens: Padded
     ) -> tuple[Tensor, Tensor]:
         """Return each utterance's loss, and whether its transcript fits its frames. If it does not, the loss is 0."""
-        monotonic = model.joint.monotonic
-        labels = tokens.lengths.where(_transcript_fits(frames, tokens.lengths, monotonic), 0)
+        needed = model.joint.fewest_frames(tokens.lengths)
+        labels = tokens.lengths.where(frames >= needed, 0)
         pred = model.predictor(model.predictor.contexts(tokens.values))
         losses = self._lattice_losses(model, enc, pred, tokens.values, frames.clamp(min=1), labels)
         # The lengths are on the device already, so computing this again there saves a copy.
-        fits = _transcript_fits(to_device(frames, enc.device), to_device(tokens.lengths, enc.device), monotonic)
+        fits = to_device(frames, enc.device) >= model.joint.fewest_frames(to_device(tokens.lengths, enc.device))
         return losses.where(fits, 0), fits
 
     def _encode(self, model: Transducer, features: Padded) -> tuple[Tensor, Tensor, CtcLogits | None]:
@@ -101,11 +104,6 @@ class TransducerLoss(CtcOptions):
             fits = fits & ~ctc.unalignable
             total = total + self.ctc_weight * ctc.total
         return Loss(total, int(frames.sum()), parts, ~fits)
-
-
-def _transcript_fits(frames: Tensor, labels: Tensor, monotonic: bool) -> Tensor:
-    """Return whether each utterance has at least one frame and, if a frame emits one token at most, one for each."""
-    return frames >= (labels.clamp(min=1) if monotonic else 1)
 
 
 class AdditiveJoint(nn.Module):

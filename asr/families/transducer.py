@@ -1,4 +1,4 @@
-"""The transducer family: a tokenizer fitted to the training text, the RNN-T loss, and greedy or beam search."""
+"""The transducer family: a tokenizer fitted to the training text, an RNN-T or TDT loss, greedy or beam search."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -18,6 +18,8 @@ from asr.families.transfer import SharedRows, rows_by_name
 from asr.features.fbank import FeatureSettings
 from asr.inference.decoding import DecodedBatch
 from asr.inference.transducer_decoder import TransducerDecoder
+from asr.models.joint import is_monotonic
+from asr.models.lstm import LstmTransducer
 from asr.models.transducer import Transducer, subsampling_of
 from asr.runs import RunFolder
 from asr.settings import ModelSettings
@@ -46,19 +48,30 @@ class TransducerFamily(TokenFamily[Transducer]):
         self.loss = cast(TransducerLoss, settings.loss)
         if self.loss.prune_range and settings.backend != "k2":
             raise UserError("loss.prune_range needs backend=k2: the native loss is exact, and prunes nothing")
+        if self._durations and settings.backend == "k2":
+            raise UserError("model.durations needs backend=native: k2 has no TDT loss")
 
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a transducer model")
         idle |= fused_lm.idle_settings(self.settings)
         if self.settings.decode.method != "beam":
             idle["decode.beam"] = "without decode=beam"
+        if self._durations:
+            idle["model.monotonic"] = "with model.durations, where a duration of 0 lets a frame emit several tokens"
+        else:
+            idle["loss.sigma"] = "without model.durations"
         if self._is_monotonic:
-            idle["decode.max_symbols"] = "unless model.monotonic=false"
+            needed = "model.durations includes 0" if self._durations else "model.monotonic=false"
+            idle["decode.max_symbols"] = f"unless {needed}"
         return idle
 
     @property
+    def _durations(self) -> Sequence[int]:
+        return getattr(self.settings.model, "durations", ())
+
+    @property
     def _is_monotonic(self) -> bool:
-        return getattr(self.settings.model, "monotonic", False)
+        return is_monotonic(getattr(self.settings.model, "monotonic", False), self._durations)
 
     @property
     def learns_phones(self) -> bool:
@@ -112,6 +125,10 @@ class TransducerFamily(TokenFamily[Transducer]):
     def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:
         token_rows = rows_by_name(lang.units.symbols, source_lang.units.symbols)
         by_layer = dict.fromkeys(_TOKEN_LAYERS, token_rows)
+        duration_rows = {len(lang.units) + row: len(source_lang.units) + row for row in range(len(self._durations))}
+        by_layer["joint.output"] = token_rows | duration_rows
+        if isinstance(self.settings.model, LstmTransducer):  # its embedding has no row for blank
+            by_layer["predictor.embedding"] = {new - 1: old - 1 for new, old in token_rows.items() if new != BLANK}
         by_layer["ctc_output"] = rows_by_name(_ctc_symbols(lang), _ctc_symbols(source_lang))
         return SharedRows(by_layer, f"{len(token_rows)} of the {len(lang.units)} units")
 

@@ -12,7 +12,7 @@ from asr.inference.transducer_words import timed_words
 from asr.models.transducer import Transducer
 from asr.search import DecodeSettings, search
 from asr.search.fusion import Fusion
-from asr.text.units import Units
+from asr.text.units import UNKNOWN, Units
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,6 @@ class TransducerDecoder(Decoder[Transducer]):
             timed = None
             if loudness is not None:
                 timed = timed_words(model, self.units, outputs[row, : int(frames[row])], tokens, loudness[row])
-            recognitions.append(Recognition({None: self.units.decode(tokens)}, timed))
+            words = self.units.decode(token for token in tokens if token != UNKNOWN)
+            recognitions.append(Recognition({None: words}, timed))
         return recognitions

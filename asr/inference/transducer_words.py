@@ -15,7 +15,7 @@ from asr.models.transducer import Transducer
 from asr.scoring.tokens import characters
 from asr.search.token_times import align_tokens
 from asr.text.scripts import is_unspaced
-from asr.text.units import WORD_START, Units
+from asr.text.units import UNKNOWN, WORD_START, Units
 
 _REACH = 30  # the loudness frames by which a token may miss its word's sound
 _CLOSURE = 15  # a pause of fewer loudness frames may lie inside a word, as before a stop consonant
@@ -27,7 +27,9 @@ def timed_words(model: Transducer, units: Units, encoded: Tensor, tokens: list[i
     if not tokens:
         return []
     token_frames, probabilities = align_tokens(model, encoded, tokens)
-    return words_of_tokens(units, tokens, token_frames, probabilities, len(encoded), loudness)
+    known = np.array(tokens) != UNKNOWN
+    spoken = [token for token in tokens if token != UNKNOWN]
+    return words_of_tokens(units, spoken, token_frames[known], probabilities[known], len(encoded), loudness)
 
 
 def words_of_tokens(

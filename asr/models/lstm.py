@@ -1,15 +1,17 @@
-"""MLPerf's RNN-T: unidirectional LSTMs in the encoder and in the predictor."""
+"""The transducers with an LSTM predictor: a head for any encoder, as in Parakeet, and MLPerf's whole RNN-T."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.errors import check_fields
+from asr.errors import check_fields, check_range
+from asr.models.encoders.base import EncoderSettings, build_encoder, check_encoder_settings
 from asr.models.encoders.lstm import LstmEncoderSettings, LstmStack
-from asr.models.transducer import Joint, Predictor, Transducer
+from asr.models.joint import Joint, check_durations
+from asr.models.transducer import Predictor, Transducer
 from asr.text.units import BLANK
 
 
@@ -20,16 +22,20 @@ class LstmPredictor(Predictor):
         classes: The number of tokens, blank included.
         stack: The LSTM layers. The embeddings have their width.
         joint_width: The width of the joint network's input.
+        embeds_blank: Whether blank, which starts every transcript, has an embedding. If not, it is the zero vector,
+            and token k has row k - 1.
     """
 
-    def __init__(self, classes: int, stack: LstmStack, joint_width: int) -> None:
+    def __init__(self, classes: int, stack: LstmStack, joint_width: int, embeds_blank: bool = False) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(classes - 1, stack.width)  # token k has row k - 1, and blank has none
+        self.embeds_blank = embeds_blank
+        self.embedding = nn.Embedding(classes if embeds_blank else classes - 1, stack.width)
         self.stack = stack
         self.affine = nn.Linear(stack.width, joint_width)
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        """Return the tokens' embeddings. That of blank, which starts every transcript, is the zero vector."""
+        if self.embeds_blank:
+            return self.embedding(tokens)
         embeddings = self.embedding((tokens - 1).clamp(min=0))
         return torch.where((tokens > BLANK)[..., None], embeddings, 0)
 
@@ -53,6 +59,60 @@ class LstmPredictor(Predictor):
 
     def list_blocks(self) -> list[nn.Module]:
         return [self.stack]
+
+
+@dataclass(frozen=True)
+class LstmTransducerHead:
+    """A transducer with an LSTM predictor, over any encoder. The default sizes are Parakeet's.
+
+    Attributes:
+        predictor_width: The number of units in each of the predictor's layers, and the width of its embeddings.
+        predictor_layers: The number of the predictor's layers.
+        predictor_dropout: The probability of dropout after each of the predictor's layers.
+        joint_width: The width of the joint network's hidden layer.
+        joint_dropout: The probability of dropout after the joint network's ReLU.
+        durations: With a list such as [0,1,2,3,4], the model is a token-and-duration transducer (TDT), which also
+            predicts how many frames to move on by. A frame can then emit several tokens if 0 is in the list.
+        monotonic: Whether a frame emits at most one token. If false, it may emit any number, as in Graves's RNN-T.
+        blank_prior: The probability of blank before training, in the joint network and in the CTC head. If null, all
+            tokens start out about equally likely.
+        encoder: The run's `encoder` section supplies this.
+    """
+
+    predictor_width: int = 640
+    predictor_layers: int = 2
+    predictor_dropout: float = 0.2
+    joint_width: int = 640
+    joint_dropout: float = 0.2
+    durations: tuple[int, ...] = ()
+    monotonic: bool = False
+    blank_prior: float | None = None
+    encoder: EncoderSettings = field(kw_only=True)
+
+    family: ClassVar[str] = "transducer"
+
+    def __post_init__(self) -> None:
+        check_fields(self, "predictor_width predictor_layers joint_width", 1)
+        check_fields(self, "predictor_dropout joint_dropout", 0, 1, below=True)
+        check_durations(self.durations)
+        check_range("blank_prior", self.blank_prior, 0, 1, above=True, below=True)
+        check_encoder_settings(self.encoder)
+
+    @property
+    def subsampling(self) -> int:
+        """The number of feature frames for each output frame."""
+        return self.encoder.subsampling
+
+    def build(self, bins: int, classes: int, ctc_classes: int) -> Transducer:
+        """Return a new model for features of `bins` values. With `ctc_classes` of 0, it has no CTC head."""
+        encoder = build_encoder(self.encoder, bins)
+        stack = LstmStack(self.predictor_width, self.predictor_width, self.predictor_layers, self.predictor_dropout, 1)
+        predictor = LstmPredictor(classes, stack, self.joint_width, embeds_blank=True)
+        joint = Joint(self.joint_width, classes, self.joint_dropout, self.monotonic, self.durations)
+        model = Transducer(encoder, encoder.width, predictor, joint, ctc_classes, emits_unknown=True)
+        if self.blank_prior:
+            model.favour_blank(self.blank_prior)
+        return model
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from asr.models.blocks import blocks_of
 from asr.models.ctc import CtcLogits, favour_blank
 from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings, no_middle_output
 from asr.models.encoders.tdnnf import TdnnfEncoderSettings
-from asr.ops import joint_rnnt_loss
+from asr.models.joint import Joint, check_durations
 from asr.text.units import BLANK
 
 _NO_TOKEN = -1  # sherpa-onnx starts with the context [-1, ..., -1, 0]
@@ -92,40 +92,6 @@ class StatelessPredictor(Predictor):
         return self.affine(F.dropout(x, self.dropout, self.training))
 
 
-class Joint(nn.Module):
-    """The joint network: it adds the encoder's and the predictor's outputs, and applies a ReLU and an affine layer.
-
-    Args:
-        width: The width of both inputs.
-        classes: The number of tokens, blank included.
-        dropout: The probability of dropout after the ReLU.
-        monotonic: Whether a frame emits at most one token.
-    """
-
-    def __init__(self, width: int, classes: int, dropout: float, monotonic: bool) -> None:
-        super().__init__()
-        self.dropout = dropout
-        self.monotonic = monotonic
-        self.output = nn.Linear(width, classes)
-        vars(self.output)["used_without_calling"] = True  # for natural gradient: the loss takes its weight directly
-
-    def tokens_per_frame(self, max_symbols: int) -> int:
-        """Return the largest number of tokens that a search may emit in one frame."""
-        return 1 if self.monotonic else max_symbols
-
-    def logits(self, enc: Tensor, pred: Tensor) -> Tensor:
-        """Return the score of each token for outputs of the encoder and the predictor that broadcast together."""
-        return self.output((enc + pred).relu())
-
-    def forward(self, enc: Tensor, pred: Tensor, targets: Tensor, frames: Tensor, labels: Tensor) -> Tensor:
-        """Return each utterance's loss. This is `forward` because sharded weights are whole only inside that call."""
-        dropout = self.dropout if self.training else 0.0
-        output = self.output
-        return joint_rnnt_loss(
-            enc, pred, output.weight, output.bias, targets, frames, labels, dropout=dropout, monotonic=self.monotonic
-        )
-
-
 class Transducer(nn.Module):
     """A whole transducer.
 
@@ -135,15 +101,32 @@ class Transducer(nn.Module):
         predictor: The prediction network.
         joint: The joint network.
         ctc_classes: The number of outputs of the CTC head. With 0, there is no such head.
+        emits_unknown: Whether greedy search emits <unk> like any other token, as NeMo's does. Otherwise it counts
+            as blank, as it does in icefall.
     """
 
-    def __init__(self, encoder: nn.Module, width: int, predictor: Predictor, joint: Joint, ctc_classes: int) -> None:
+    def __init__(
+        self,
+        encoder: nn.Module,
+        width: int,
+        predictor: Predictor,
+        joint: Joint,
+        ctc_classes: int,
+        emits_unknown: bool = False,
+    ) -> None:
         super().__init__()
+        self.emits_unknown = emits_unknown
         self.encoder = encoder
         self.to_joint = nn.Linear(width, joint.output.in_features)
         self.predictor = predictor
         self.joint = joint
         self.ctc_output = nn.Linear(width, ctc_classes) if ctc_classes else None
+
+    def favour_blank(self, probability: float) -> None:
+        """Give blank about this probability in a new model's joint network and CTC head."""
+        self.joint.favour_blank(probability)
+        if self.ctc_output is not None:
+            favour_blank(self.ctc_output, probability)
 
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the joint network's input, its lengths and, in training only, the CTC head's logits."""
@@ -192,6 +175,8 @@ class StatelessHeadSettings:
             emitted, which takes much data to learn.
         blank_prior: The probability of blank before training, in the joint network and in the CTC head. If null, all
             tokens start out about equally likely, and CTC can then settle on emitting at the utterance's edges.
+        durations: With a list such as [0,1,2,3,4], the model is a token-and-duration transducer (TDT), which also
+            predicts how many frames to move on by. A frame can then emit several tokens if 0 is in the list.
     """
 
     context: int = 2
@@ -202,6 +187,7 @@ class StatelessHeadSettings:
     joint_dropout: float = 0.0
     monotonic: bool = True
     blank_prior: float | None = field(default=None, kw_only=True)
+    durations: tuple[int, ...] = field(default=(), kw_only=True)
 
     family: ClassVar[str] = "transducer"
 
@@ -209,6 +195,7 @@ class StatelessHeadSettings:
         check_fields(self, "context embedding joint_width", 1)
         check_fields(self, "predictor_dropout predictor_masking joint_dropout", 0, 1, below=True)
         check_range("blank_prior", self.blank_prior, 0, 1, above=True, below=True)
+        check_durations(self.durations)
 
     def _build_around(
         self, make_encoder: Callable[[], tuple[nn.Module, int]], classes: int, ctc_classes: int
@@ -219,11 +206,10 @@ class StatelessHeadSettings:
             classes, self.embedding, self.context, self.joint_width, self.predictor_dropout, self.predictor_masking
         )
         encoder, width = make_encoder()
-        joint = Joint(self.joint_width, classes, self.joint_dropout, self.monotonic)
-        model = Transducer(encoder, width, predictor, joint, ctc_classes)
-        for output in joint.output, model.ctc_output:
-            if self.blank_prior and output is not None:
-                favour_blank(output, self.blank_prior)
+        joint = Joint(self.joint_width, classes, self.joint_dropout, self.monotonic, self.durations)
+        model = Transducer(encoder, width, predictor, joint, ctc_classes, emits_unknown=bool(self.durations))
+        if self.blank_prior:
+            model.favour_blank(self.blank_prior)
         return model
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from asr.models.joint import Joint
 from asr.models.tdnnf import TdnnfLayer
-from asr.models.transducer import Joint
 
 
 def wait_for_collective(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:

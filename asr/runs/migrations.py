@@ -25,11 +25,12 @@ Record = dict[str, Any]
 ADDED_KEYS: dict[str, Record] = {
     "features": {"digital_silence": "keep_in_corpus"},
     "augment": {"noise": None, "noise_share": 0.5, "noise_snr": [0.0, 20.0], "reverb": None, "reverb_share": 0.3},
-    "asr.models.transducer.TdnnfTransducer": {"blank_prior": None},
+    "asr.models.transducer.TdnnfTransducer": {"blank_prior": None, "durations": []},
     "asr.criteria.transducer.TransducerLoss": {
         "intermediate_weight": 0.0,
         "consistency_weight": 0.0,
         "consistency_ramp": 0.1,
+        "sigma": 0.02,
     },
     "lang": {"g2p": False, "drop_stress": False},
     "lm": {"max_ngrams": None},
