@@ -1,8 +1,13 @@
 """Self-attention that knows how far apart two frames are, but not where they lie in the utterance."""
 
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from asr.models.streaming import after_past
 
 _LONGEST_WAVE = 10000.0  # the sinusoids' frequencies fall from 1 to about 1 / this, in radians for each frame
 _QUERIES_AT_ONCE = 512  # outside training; so the memory for a long recording grows only in proportion to its length
@@ -22,6 +27,14 @@ def _frame_numbers(like: Tensor) -> Tensor:
 def _zero_where(condition: Tensor, dtype: torch.dtype) -> Tensor:
     """Return 0 where the condition holds, and -inf elsewhere."""
     return torch.where(condition, 0.0, -torch.inf).to(dtype)
+
+
+class _Span(NamedTuple):
+    """The frames of a group of queries that is computed at once, and those of the keys that it needs."""
+
+    queries: slice
+    keys: slice
+    hiding: Tensor  # 0 where a query attends to a key and -inf elsewhere, to be broadcast to (B, heads, queries, keys)
 
 
 class SelfAttention(nn.Module):
@@ -50,36 +63,66 @@ class SelfAttention(nn.Module):
         """Return the table that `forward` needs for an input like x. It holds no weights, so all layers share it."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        """Transform x (B, T, width). `mask` (B, T, 1) is 1 on real frames and 0 on padding."""
+    def forward(self, x: Tensor, mask: Tensor, positions: Tensor, chunk: int = 0) -> Tensor:
+        """Transform x (B, T, width). `mask` (B, T, 1) is 1 on real frames and 0 on padding.
+
+        With a `chunk`, a frame attends to all frames of its own chunk of that many, and to the `reach` before those.
+        """
+        query = self.query(x)
+        return self._output(query, self.key(x), self.value(x), positions, self._spans(mask, chunk, query.dtype))
+
+    def step(
+        self, x: Tensor, mask: Tensor, positions: Tensor, past_keys: Tensor, past_values: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the output for one chunk, and the past keys and values of the next.
+
+        `mask` and `positions` cover the past frames and then those of x.
+        """
+        chunk = x.shape[1]
+        past = past_keys.shape[1]
+        key, past_keys = after_past(past_keys, self.key(x), chunk)
+        value, past_values = after_past(past_values, self.value(x), chunk)
+        query = F.pad(self.query(x), (0, 0, past, 0))
+        frame = torch.arange(past + chunk, device=x.device)
+        attends = (mask[:, None, None, :, 0] > 0) | (frame[past:, None] == frame)
+        span = _Span(slice(past, past + chunk), slice(0, past + chunk), _zero_where(attends, query.dtype))
+        return self._output(query, key, value, positions, [span]), past_keys, past_values
+
+    def _output(self, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, spans: Iterable[_Span]) -> Tensor:
+        """Return the layer's output for the spans' queries, given the three projections (B, T, width) of all frames."""
         raise NotImplementedError
 
     def _by_head(self, x: Tensor) -> Tensor:
         """Map (B, T, width) to (B, heads, T, head width)."""
         return x.reshape(x.shape[0], x.shape[1], self.heads, self.head_width).transpose(1, 2)
 
-    def _spans(self, frames: int) -> list[tuple[slice, slice]]:
-        """Return the frames of each group of queries that is computed at once, with those of the keys that it needs."""
+    def _spans(self, mask: Tensor, chunk: int, dtype: torch.dtype) -> Iterator[_Span]:
+        for queries, keys in self._groups(mask.shape[1], chunk):
+            yield _Span(queries, keys, self._hiding(mask, queries, keys, chunk, dtype))
+
+    def _groups(self, frames: int, chunk: int) -> list[tuple[slice, slice]]:
+        """Return the frames of each span's queries and keys."""
         if self.training or torch.jit.is_tracing() or frames <= _QUERIES_AT_ONCE:
             return [(slice(0, frames), slice(0, frames))]
-        reach = frames if self.reach is None else self.reach
+        reach = frames if self.reach is None else self.reach + chunk
         spans = []
         for start in range(0, frames, _QUERIES_AT_ONCE):
             stop = min(start + _QUERIES_AT_ONCE, frames)
             spans.append((slice(start, stop), slice(max(0, start - reach), min(stop + reach, frames))))
         return spans
 
-    def _hiding(self, mask: Tensor, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
-        """Return 0 where a query attends to a key and -inf elsewhere, to be broadcast to (B, heads, queries, keys).
-
-        Padding too gets at least one key, since a softmax over none is not a number.
-        """
+    def _hiding(self, mask: Tensor, queries: slice, keys: slice, chunk: int, dtype: torch.dtype) -> Tensor:
+        """Return a span's `hiding`. Padding too gets at least one key, since a softmax over none is not a number."""
         frame = torch.arange(mask.shape[1], device=mask.device)
         is_real = mask[:, None, None, keys, 0] > 0
         if self.reach is None:
             return _zero_where(is_real | (frame[keys] == 0), dtype)
         distance = frame[queries, None] - frame[keys]
-        near = _zero_where(distance.abs() <= self.reach, dtype)
+        if chunk:
+            from_chunk_start = frame[keys] - frame[queries, None] // chunk * chunk
+            near = _zero_where((from_chunk_start >= -self.reach) & (from_chunk_start < chunk), dtype)
+        else:
+            near = _zero_where(distance.abs() <= self.reach, dtype)
         return torch.maximum(_zero_where(is_real, dtype) + near, _zero_where(distance == 0, dtype))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
@@ -109,14 +152,13 @@ class RotaryAttention(SelfAttention):
         sines = torch.cat([-angles.sin(), angles.sin()], 1)
         return torch.stack([cosines, sines]).repeat(1, 1, self.heads)
 
-    def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        query = self._by_head(self._turned(self.query(x), positions))
-        key = self._by_head(self._turned(self.key(x), positions))
-        value = self._by_head(self.value(x))
+    def _output(self, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, spans: Iterable[_Span]) -> Tensor:
+        query = self._by_head(self._turned(query, positions))
+        key = self._by_head(self._turned(key, positions))
+        value = self._by_head(value)
         parts = []
-        for queries, keys in self._spans(x.shape[1]):
-            bias = self._hiding(mask, queries, keys, query.dtype)
-            parts.append(self._attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], bias))
+        for queries, keys, hiding in spans:
+            parts.append(self._attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], hiding))
         return self._merged(parts)
 
     def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
@@ -142,19 +184,18 @@ class TransformerXlAttention(SelfAttention):
         angles = _angles(torch.cat([frame.flip(0), -1 - frame]), self.heads * self.head_width)
         return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[None].to(x.dtype)
 
-    def forward(self, x: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        frames = x.shape[1]
-        query = self.query(x)
+    def _output(self, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, spans: Iterable[_Span]) -> Tensor:
+        frames = query.shape[1]
         for_content = self._by_head(query + self.content_bias.to(query.dtype))
         for_distance = self._by_head((query + self.distance_bias.to(query.dtype)) * self.head_width**-0.5)
-        key = self._by_head(self.key(x))
-        value = self._by_head(self.value(x))
+        key = self._by_head(key)
+        value = self._by_head(value)
         codes = self._by_head(self.distance(positions))
         parts = []
-        for queries, keys in self._spans(frames):
+        for queries, keys, hiding in spans:
             needed = slice(frames - queries.stop + keys.start, frames - queries.start + keys.stop)
             bias = _by_key(for_distance[:, :, queries] @ codes[:, :, needed].transpose(2, 3))
-            bias = bias + self._hiding(mask, queries, keys, bias.dtype)
+            bias = bias + hiding
             parts.append(self._attend(for_content[:, :, queries], key[:, :, keys], value[:, :, keys], bias))
         return self._merged(parts)
 

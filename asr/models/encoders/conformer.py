@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -66,11 +67,14 @@ class ConformerEncoderSettings(EncoderSettings):
     attention_dropout: float = 0.0
     input_bins: int | None = None
 
+    normalisations: ClassVar[tuple[str, ...]] = ("mean", "mean_and_variance", "none")
+    causal: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         check_fields(self, "width layers heads feed_forward kernel attention_reach channels input_bins", 1)
         check_fields(self, "dropout feed_forward_dropout attention_dropout", 0, 1, below=True)
         check_choice("positions", self.positions, *_ATTENTIONS)
-        check_choice("normalise", self.normalise, "mean", "mean_and_variance", "none")
+        check_choice("normalise", self.normalise, *self.normalisations)
         if self.subsampling not in TIME_STRIDES:
             raise SettingError("subsampling", self.subsampling, "2, 3, 4 or 8")
         if self.kernel % 2 == 0:
@@ -89,7 +93,7 @@ def _new_block(settings: ConformerEncoderSettings) -> ConformerBlock:
         width,
         FeedForward(width, settings.feed_forward, settings.feed_forward_dropout, settings.bias),
         attention(width, settings.heads, settings.attention_reach, settings.attention_dropout, settings.bias),
-        Convolution(width, settings.kernel, settings.convolution_bias),
+        Convolution(width, settings.kernel, settings.convolution_bias, settings.causal),
         FeedForward(width, settings.feed_forward, settings.feed_forward_dropout, settings.bias),
         settings.dropout,
     )
@@ -127,12 +131,21 @@ class ConformerEncoder(Encoder):
         frames = self.output_lengths(lengths)
         mask = frame_mask(frames, x)
         positions = self._positions(x)
+        chunk = self._next_chunk()
         middle = x
         for number, layer in enumerate(self.layers, 1):
-            x = layer(x, mask, positions)
+            x = layer(x, mask, positions, chunk)
             if number == len(self.layers) // 2:
                 middle = x
         return x, middle, frames
+
+    def _next_chunk(self) -> int:
+        """Return the number of frames in each chunk of the next batch's attention, or 0 if it has no chunks."""
+        return 0
+
+    def _centred(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features less their mean, and their mask."""
+        return remove_mean(features, lengths)
 
     def _positions(self, x: Tensor) -> Tensor:
         """Return the table of positions that all blocks share."""
@@ -147,7 +160,7 @@ class ConformerEncoder(Encoder):
         features = features.masked_fill(frame_mask(lengths, features) == 0, 0)
         if self.normalise == "none":
             return features
-        centred, mask = remove_mean(features, lengths)
+        centred, mask = self._centred(features, lengths)
         if self.input_norm is not None:
             return self.input_norm(centred, mask)
         centred = centred * mask

@@ -70,7 +70,7 @@ class TdnnfEncoder(Encoder):
         return x, frames
 
     def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        features, mask = remove_mean(features[..., : self.bins], lengths)
+        features, mask = self._centred(features[..., : self.bins], lengths)
         x = self.subsampler(self.input_norm(features, mask))
         frames = self.output_lengths(lengths)
         mask = frame_mask(frames, x)
@@ -80,6 +80,10 @@ class TdnnfEncoder(Encoder):
                 middle = x
             x = layer(x, mask)
         return x, middle, frames
+
+    def _centred(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features less their mean, with at least one frame, and their mask."""
+        return remove_mean(features, lengths)
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         frames = super().output_lengths(lengths)
