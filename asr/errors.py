@@ -2,9 +2,11 @@
 
 import difflib
 import errno
+import importlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
@@ -37,6 +39,16 @@ def explaining_full_disk(path: object = None) -> Iterator[None]:
         raise OSError(
             f"the disk has no room for {path or cause.filename or 'a file of this run'} ({cause.strerror}). Files "
             "written before, checkpoints included, are whole. Free some space, and run the same command again."
+        ) from None
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a module that one of the package's extras installs, or say that `purpose` needs that extra."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{purpose} needs the package {error.name}. Install it with `pip install -e '.[{extra}]'` in asr's folder."
         ) from None
 
 

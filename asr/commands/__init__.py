@@ -3,6 +3,7 @@
 # Each is a module of this package. It imports torch only inside `main`, since that takes seconds and --help should not.
 COMMANDS = {
     "run": "Take a recipe through its stages.",
+    "import": "Turn a pretrained Parakeet model into a run, to use or to fine-tune.",
     "eval": "Score a trained run on any number of sets, side by side.",
     "average": "Average the last checkpoints of a run.",
     "score": "Print the WER of two Kaldi text files, as compute-wer does.",

@@ -9,6 +9,7 @@ from typing import Any
 from asr.config.hydra_keys import RUN_DIR, is_for_hydra
 from asr.errors import UserError
 from asr.runs import RunFolder
+from asr.runs.claim import refuse_imported
 from asr.runs.own_code import refuse_own_commands
 from asr.settings.keys import LR_SCALE, affects_training, flatten
 from asr.settings.overrides import key_of, parse_overrides
@@ -69,6 +70,7 @@ def remembered_run(overrides: Sequence[str]) -> RememberedRun | None:
         return None
     if not folder.config.exists() and not folder.has_started():
         return None
+    refuse_imported(folder)
     values = folder.read_config()
     recipe = values.get("recipe")
     if not isinstance(recipe, str):

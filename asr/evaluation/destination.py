@@ -79,7 +79,8 @@ class Destination:
     ) -> Record:
         """Write a set's transcripts and detail files, and return its entry in results.json."""
         name = scored_set.name
-        references = {utterance.id: utterance.text.split() for utterance in scored_set.utterances}
+        references = scored_set.scoring_rule({each.id: each.text.split() for each in scored_set.utterances})
+        found = found.under(scored_set.scoring_rule)
         speakers = {utterance.id: utterance.speaker for utterance in scored_set.utterances}
         hypotheses = found.sweep[decoding.weights]
         first_pass: tuple[Sweep, None] | None = None

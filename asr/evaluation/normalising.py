@@ -12,6 +12,7 @@ from asr.progress import warn
 from asr.settings.sections import build_section, section_values
 from asr.text.markers import without_markers
 from asr.text.normalise import Normaliser
+from asr.text.scoring_rule import ScoringRule
 
 NORMALISING_KEYS = tuple(each.name for each in fields(Normaliser))
 
@@ -36,6 +37,16 @@ def normaliser_of(run: TrainedRun, lang: Lang, given: Mapping[str, Any]) -> Call
         return spaced if alphabet.issuperset(spaced) else normalise(spaced)
 
     return fit_to_the_model
+
+
+def scoring_rule_of(run: TrainedRun, given: Mapping[str, Any]) -> ScoringRule:
+    """Return what is done to both the references and the hypotheses. `given` overrides keys of `Normaliser`."""
+    normaliser = Normaliser(**given)
+    rule = run.family.scoring_rule(normaliser, normaliser.settings())
+    stored = run.folder.read_config().get("corpus")
+    if rule.normalise and stored and given.keys() <= stored.keys() and (corpus := _corpus(stored | dict(given))):
+        return run.family.scoring_rule(corpus.normalise, corpus.normalisation())
+    return rule
 
 
 def _corpus(values: dict[str, object]) -> Corpus | None:

@@ -12,7 +12,7 @@ from asr.corpora.sources.paths import find_paths, split_part
 from asr.data.reading_order import reading_order
 from asr.data.utterance import SETS, Utterance
 from asr.errors import UserError, suggestion
-from asr.evaluation.normalising import NORMALISING_KEYS, normaliser_of
+from asr.evaluation.normalising import NORMALISING_KEYS, normaliser_of, scoring_rule_of
 from asr.families import Lang
 from asr.families.trained import TrainedRun
 from asr.local.custom import Custom
@@ -21,6 +21,7 @@ from asr.runs.evaluated import RESERVED_NAME
 from asr.settings.overrides import Override
 from asr.settings.sections import build_section, section_values
 from asr.stages.corpus_parts import read_part
+from asr.text.scoring_rule import ScoringRule
 
 _CUSTOM = "asr.local.custom.Custom"
 _LHOTSE = "asr.local.lhotse_corpus.LhotseCorpus"
@@ -44,6 +45,7 @@ class EvaluationSet:
         utterances: The utterances with their normalised transcripts, in the order in which they are read.
         set_aside: The id of each utterance that is not scored, with the reason.
         is_of_corpus: Whether it is a part of the run's own corpus.
+        scoring_rule: What is done to its references and the hypotheses before they are scored.
     """
 
     name: str
@@ -51,6 +53,7 @@ class EvaluationSet:
     utterances: Sequence[Utterance]
     set_aside: Sequence[Sequence[str]] = field(default_factory=list)
     is_of_corpus: bool = False
+    scoring_rule: ScoringRule = field(default_factory=ScoringRule)
 
 
 class SetReader:
@@ -86,11 +89,13 @@ class SetReader:
                 first, reason = found.set_aside[0]
                 warn(f"{len(found.set_aside)} utterance(s) of {word} are set aside, such as '{first}': {reason}")
             sets.append(found)
+        for rule in dict.fromkeys(str(each.scoring_rule) for each in sets if each.scoring_rule.normalise):
+            note(rule)
         return sets
 
     def _find(self, word: str) -> list[Path]:
         """Return the manifests and folders that a word names, or none if it must be a part of the run's corpus."""
-        if word in _OWN_SETS:
+        if word in _OWN_SETS and not self._run.folder.is_imported():
             return []
         bases = [Path()]
         if self._root and word not in SETS:
@@ -100,6 +105,8 @@ class SetReader:
             if word in SETS:
                 note(f"{word} is taken as the path ./{word}. For the run's own set, write corpus.{word}")
             return paths
+        if self._run.folder.is_imported():
+            raise UserError(f"{word} does not exist, and an imported model has no corpus. Name a manifest or a folder.")
         if word not in SETS and (self._is_custom or not word or word.startswith((os.sep, ".", "~"))):
             raise UserError(
                 f"{word} does not exist.{suggestion(word, SETS)} Name a manifest or a folder, or the run's own dev "
@@ -133,7 +140,8 @@ class SetReader:
             "data": f"the corpus's {self._stored.get(part, part) if part in SETS else part}",
             "synthetic": bool(self._run.folder.read_info().get("synthetic")),
         }
-        return EvaluationSet(_name(word, []), source, utterances, set_aside, is_of_corpus=True)
+        rule = scoring_rule_of(self._run, {})
+        return EvaluationSet(_name(word, []), source, utterances, set_aside, is_of_corpus=True, scoring_rule=rule)
 
     def _read_files(self, word: str, paths: list[Path], lang: Lang, store: Path) -> EvaluationSet:
         lends_keys = self._stored.get("_target_") in (_CUSTOM, _LHOTSE)
@@ -144,7 +152,8 @@ class SetReader:
         checked_values = section_values("corpus", values | {"_target_": _CUSTOM, "train": str(paths[0])})
         reading: Custom = build_section("corpus", checked_values)
         normalising = {key: checked_values[key] for key in NORMALISING_KEYS if key in self._given}
-        checked = _check_files(paths, reading, normaliser_of(self._run, lang, normalising), store)
+        rule = scoring_rule_of(self._run, normalising)
+        checked = _check_files(paths, reading, rule.normalise or normaliser_of(self._run, lang, normalising), store)
         if checked.faults and not reading.skip_bad:
             raise _unusable(word, checked.faults)
         if not checked.clips:
@@ -154,10 +163,11 @@ class SetReader:
         utterances = [checked.clips[index].utterance() for index in order.indices]
         source = {
             "data": "+".join(str(path.resolve()) for path in paths),
-            "normalisation": normalising,
+            "normalisation": rule.settings or normalising,
             **{f"corpus.{key}": checked_values[key] for key in _INHERITED_KEYS if key != "skip_bad"},
         }
-        return EvaluationSet(_name(word, paths), source, utterances, sorted(checked.set_aside + checked.faults))
+        set_aside = sorted(checked.set_aside + checked.faults)
+        return EvaluationSet(_name(word, paths), source, utterances, set_aside, scoring_rule=rule)
 
 
 def _given_values(overrides: Sequence[Override]) -> dict[str, Any]:

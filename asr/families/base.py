@@ -20,6 +20,7 @@ from asr.runs import RunFolder
 from asr.settings import ModelSettings
 from asr.settings.keys import is_under
 from asr.text import arpa
+from asr.text.scoring_rule import ScoringRule
 
 
 class Lang(Protocol):
@@ -199,6 +200,13 @@ class Family(ABC, Generic[LangT, ModelT]):
     def with_other_rescoring(self, decoder: Decoder[ModelT], folder: RunFolder) -> Decoder[ModelT]:
         """Return the decoder of the folder's own language model, changed to rescore as `lm.rescore_arpa` says."""
         raise UserError(f"lm.rescore_arpa: {self.description} has no lattices to rescore. Use lm.arpa.")
+
+    def scoring_rule(self, normalise: Callable[[str], str], normalisation: Mapping[str, str]) -> ScoringRule:
+        """Return what is done to references and hypotheses, given how a corpus normalises its transcripts.
+
+        A model whose units come from such transcripts writes in their form, so by default nothing is.
+        """
+        return ScoringRule()
 
     def uses_lm(self) -> bool:
         """Return whether the decode stage uses the `lm` section."""

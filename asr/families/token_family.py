@@ -1,7 +1,7 @@
 """What the families share whose models emit the tokens of a tokenizer."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -11,8 +11,9 @@ from asr.families.base import Family, PreparedCorpus, SourceRun, Spelling
 from asr.families.lang_checksums import verify_checksums, write_checksums
 from asr.families.profile import Profile
 from asr.inference.decoding import ModelT
+from asr.text.scoring_rule import ScoringRule
 from asr.text.transducer_lang import Lang
-from asr.text.units import UNKNOWN
+from asr.text.units import PRETRAINED, UNKNOWN
 
 
 class TokenFamily(Family[Lang, ModelT]):
@@ -59,6 +60,9 @@ class TokenFamily(Family[Lang, ModelT]):
             return len(tokens), UNKNOWN not in tokens
 
         return Spelling(lang.units.kind, lang.units.symbols, str.split, labels, self.frames_per_label())
+
+    def scoring_rule(self, normalise: Callable[[str], str], normalisation: Mapping[str, str]) -> ScoringRule:
+        return ScoringRule.of(normalise, normalisation) if self.settings.units.kind == PRETRAINED else ScoringRule()
 
     def automatic_settings(
         self, profile: Profile, normalise: Callable[[str], str], source: SourceRun | None

@@ -15,6 +15,7 @@ from asr.families import Lang, family_of
 from asr.inference.decoding import Decoder
 from asr.runs import RunFolder
 from asr.runs.used_checkpoint import UsedCheckpoint
+from asr.runs.weights import SkippingInitialisation, load_weights
 from asr.settings import ModelSettings
 from asr.settings.catalogue import Catalogue
 from asr.settings.overrides import Override, parse_overrides
@@ -64,10 +65,11 @@ class TrainedRun:
             lang = self.family.read_lang(folder.lang)
         except FileNotFoundError as error:
             raise UserError(f"{error.filename} is missing. Copy the run's folder whole.") from None
-        with torch.random.fork_rng([]):  # the caller's random numbers are not ours to use up
+        # The caller's random numbers are not ours to use up.
+        with torch.random.fork_rng([]), SkippingInitialisation():
             model = self.family.build_model(*self.family.output_sizes(lang))
         try:
-            model.load_state_dict(folder.read_weights(checkpoint, self.settings.decode.averaged))
+            load_weights(model, folder, checkpoint, self.settings.decode.averaged)
         except DamagedCheckpoint:
             raise UserError(f"{checkpoint} is damaged. Copy it again, or set another decode.checkpoint.") from None
         except (KeyError, RuntimeError):

@@ -85,7 +85,7 @@ def _kept_units(settings: UnitSettings, corpus: PreparedCorpus, source: SourceRu
 def _units_of(source: SourceRun) -> Units:
     try:
         verify_checksums(source.folder.lang)
-        return Units.load(source.folder.lang, source.settings.units.kind)
+        return Lang.load(source.folder.lang, source.settings.units.kind, with_phones=False).units
     except DamagedFile as damage:
         if not source.is_own:
             raise

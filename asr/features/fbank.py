@@ -15,7 +15,7 @@ from asr.features.base import FrontEnd, FrontEndSettings
 from asr.ops.transfer import to_device
 
 PREEMPHASIS = 0.97
-_WINDOW_SECONDS = {"kaldi": 0.025, "mlperf": 0.020}
+_WINDOW_SECONDS = {"kaldi": 0.025, "mlperf": 0.020, "parakeet": 0.025}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class FeatureSettings(FrontEndSettings):
         high_freq: The upper edge of the highest filter, in hertz. At or below 0, it is an offset from half the
             sample rate.
         kind: `kaldi` is Kaldi's filter bank, with 25 ms windows. `mlperf` is that of MLPerf's RNN-T, which has 20 ms
-            windows, adds dither and normalises each utterance.
+            windows, adds dither and normalises each utterance. `parakeet` is that of NVIDIA's Parakeet models.
     """
 
     num_mel_bins: int = 80
@@ -80,7 +80,7 @@ class FeatureSettings(FrontEndSettings):
         """Return the weight (mel bins, FFT bins) that each filter gives to each frequency."""
         band = (self.low_freq, self.upper_edge)
         with warnings.catch_warnings(action="ignore"):  # empty filters get an error of our own
-            if self.kind == "mlperf":
+            if self.kind != "kaldi":
                 fft_bins = self.fft_size // 2 + 1
                 return melscale_fbanks(fft_bins, *band, self.num_mel_bins, self.sample_rate, "slaney", "slaney").T
             no_vtln = (100.0, -500.0, 1.0)
@@ -91,6 +91,10 @@ class FeatureSettings(FrontEndSettings):
             from asr.features.mlperf_fbank import MlperfFbank  # that module imports this one
 
             return MlperfFbank(self)
+        if self.kind == "parakeet":
+            from asr.features.parakeet_fbank import ParakeetFbank
+
+            return ParakeetFbank(self)
         return Fbank(self)
 
     def cache_identity(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from asr.errors import some
 from asr.inference.decoding import Decoder, Recognition, Weights
 from asr.progress import bar, warn
 from asr.search.lattice import Lattice
+from asr.text.scoring_rule import ScoringRule
 
 Sweep = dict[Weights | None, dict[str, list[str]]]  # for each pair of weights, the words of each utterance
 
@@ -31,6 +32,12 @@ class DecodedWholeSet:
     sweep: Sweep = field(default_factory=dict)
     first_pass: Sweep = field(default_factory=dict)
     lattices: dict[str, Lattice] = field(default_factory=dict)
+
+    def under(self, rule: ScoringRule) -> "DecodedWholeSet":
+        """Return the same with the transcripts in the form in which they are scored."""
+        sweep = {weights: rule(transcripts) for weights, transcripts in self.sweep.items()}
+        first_pass = {weights: rule(transcripts) for weights, transcripts in self.first_pass.items()}
+        return DecodedWholeSet(sweep, first_pass, self.lattices)
 
 
 def decode_whole_set(

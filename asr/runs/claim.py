@@ -101,7 +101,16 @@ def _check_is_ours(folder: RunFolder) -> None:
     info = read_json(folder.info)
     if not isinstance(info, dict) or "format" not in info:
         raise UserError(f"{folder.info} was not written by asr, so this is no run's folder. Set another exp_dir.")
-    folder.read_info()  # which refuses a newer format
+    refuse_imported(folder)  # which also refuses a newer format
+
+
+def refuse_imported(folder: RunFolder) -> None:
+    """Raise `UserError` if `asr run` is pointed at an imported model, which has no data to go on with."""
+    if folder.is_imported():
+        raise UserError(
+            f"{folder.path} holds an imported model, which cannot be trained in place. To fine-tune it, give a recipe "
+            f"such as custom/rnnt, train.init_from={folder.path} and another exp_dir. To score it, use `asr eval`."
+        )
 
 
 def _allowed_changes(folder: RunFolder, settings: Settings, after_training: bool) -> dict[str, Change]:

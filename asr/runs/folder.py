@@ -91,6 +91,17 @@ class RunFolder:
         """Return whether training has come to its end, even if its weights have been removed since."""
         return "steps" in self.read_info()
 
+    def is_imported(self) -> bool:
+        """Return whether `asr import` made the run, which then has neither a corpus nor training settings."""
+        return "imported" in self.read_info()
+
+    def origin(self) -> Record | None:
+        """Return the `source`, `revision`, `architecture` and `licence` of the pretrained model that this one is, or
+        was fine-tuned from. A model from scratch has none.
+        """
+        info = self.read_info()
+        return info.get("imported") or info.get("derived_from")
+
     def can_resume(self) -> bool:
         """Return whether a command goes on with the model in this folder, and does not start a new one.
 
@@ -266,9 +277,12 @@ class RunFolder:
         warn(f"{reason}, so its checkpoint {path.name} is used")
         return path
 
-    def read_checkpoint(self, path: Path) -> Record:
-        """Read all that a checkpoint holds onto the CPU, in the current format."""
-        return upgrade("checkpoint", checkpoints.load(path, current_format("checkpoint")), path)
+    def read_checkpoint(self, path: Path, mapped: bool = False) -> Record:
+        """Read all that a checkpoint holds onto the CPU, in the current format.
+
+        With `mapped`, a tensor takes memory only once it is used.
+        """
+        return upgrade("checkpoint", checkpoints.load(path, current_format("checkpoint"), mapped), path)
 
     def read_weights(self, checkpoint: Path, averaged: bool = True) -> dict[str, Tensor]:
         """Read a checkpoint's weights onto the CPU: their moving average, or those of the last step."""
@@ -324,7 +338,7 @@ class RunFolder:
         if not self.model.exists():
             return False
         try:
-            self.read_checkpoint(self.model)
+            self.read_checkpoint(self.model, mapped=True)
         except checkpoints.DamagedCheckpoint:
             if not self.has_step_checkpoint():
                 raise

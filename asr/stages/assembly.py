@@ -21,6 +21,7 @@ from asr.seeds import derive_seed
 from asr.stages import features, fine_tuning, prepare, sounds
 from asr.stages.context import Context
 from asr.stages.sampling import build_sampler
+from asr.text.scoring_rule import ScoringRule
 from asr.training.trainer import Trainer
 from asr.training.validation import Validator
 
@@ -93,7 +94,14 @@ def _validator(context: Context, lang: Lang) -> Validator:
         report_unalignable=partial(_list_unalignable_dev, context.folder, len(dev)),
         ranks=context.ranks,
         device=context.device,
+        scoring_rule=scoring_rule(context),
     )
+
+
+def scoring_rule(context: Context) -> ScoringRule:
+    """Return what is done to the references and the hypotheses of the run's own sets before they are scored."""
+    corpus = context.settings.corpus
+    return context.family.scoring_rule(corpus.normalise, corpus.normalisation())
 
 
 def _list_unalignable_dev(folder: RunFolder, dev_size: int, ids: list[str]) -> None:

@@ -12,9 +12,10 @@ from asr.integrity import file_sha256
 from asr.progress import note, warn
 from asr.runs.lattices import decode_keeping_lattices
 from asr.runs.used_checkpoint import UsedCheckpoint
+from asr.runs.weights import load_weights
 from asr.scoring import score
 from asr.stages import download, prepare
-from asr.stages.assembly import build_model, evaluation_set
+from asr.stages.assembly import build_model, evaluation_set, scoring_rule
 from asr.stages.context import Context, once
 from asr.stages.same_data import accept_data
 from asr.stages.train import keep_for_transcribing
@@ -106,14 +107,18 @@ def _data(context: Context, name: str, lang: Lang) -> dict[str, Any]:
 def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: dict[str, Any]) -> None:
     settings = context.settings.decode
     model = build_model(context, lang).eval()
-    model.load_state_dict(context.folder.read_weights(_checkpoint(context), settings.averaged))
+    load_weights(model, context.folder, _checkpoint(context), settings.averaged)
     note(f"decoding {name} with {UsedCheckpoint.of(context.folder, _checkpoint(context), settings.averaged)}")
     dataset = evaluation_set(context, name, lang)
     decoded = context.folder.decoded(name)
     found = decode_keeping_lattices(
         decoder, model, dataset, settings.batch_seconds, context.device, name, lambda key: [decoded.lattices]
     )
-    references = {utterance.id: utterance.text.split() for utterance in dataset.utterances}
+    rule = scoring_rule(context)
+    if rule.normalise:
+        note(str(rule))
+    found = found.under(rule)
+    references = rule({utterance.id: utterance.text.split() for utterance in dataset.utterances})
     speakers = {utterance.id: utterance.speaker for utterance in dataset.utterances}
     if name == "dev":
         chosen, ties = _choose_weights(context, references, found.sweep)

@@ -7,7 +7,8 @@ from typing import ClassVar
 from asr.errors import UserError
 from asr.integrity import DamagedFile
 from asr.text.lexicon import Lexicon
-from asr.text.units import Units
+from asr.text.pretrained_units import PretrainedUnits
+from asr.text.units import PRETRAINED, Units
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,14 @@ class Lang:
     units: Units
     lexicon: Lexicon | None  # with one, the CTC head learns phones; without, the tokenizer's tokens
 
-    FILES: ClassVar[tuple[str, ...]] = ("tokens.txt", "pieces.model", "lexicon.txt")  # it may lack the last two
+    # It may lack all but the first.
+    FILES: ClassVar[tuple[str, ...]] = ("tokens.txt", "pieces.model", "tokenizer.json", "lexicon.txt")
 
     @classmethod
     def load(cls, folder: Path, kind: str, with_phones: bool) -> "Lang":
         """Read a saved lang. Raises `DamagedFile` if a file is missing, or shows signs of damage."""
-        return cls(Units.load(folder, kind), _read_lexicon(folder / "lexicon.txt") if with_phones else None)
+        units = (PretrainedUnits if kind == PRETRAINED else Units).load(folder, kind)
+        return cls(units, _read_lexicon(folder / "lexicon.txt") if with_phones else None)
 
     def save(self, folder: Path) -> None:
         self.units.save(folder)

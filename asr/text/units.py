@@ -1,4 +1,4 @@
-"""The tokenizer of a transducer or a CTC model. Its units are characters, words or SentencePiece pieces."""
+"""The tokenizer of a transducer or a CTC model. Its units are characters, words or pieces of words."""
 
 import hashlib
 import io
@@ -16,7 +16,8 @@ from asr.text.symbols import read_symbols, write_symbols
 BLANK = 0
 UNKNOWN = 1
 WORD_START = "▁"
-_RESERVED = ["<blk>", "<unk>"]
+PRETRAINED = "pretrained"
+RESERVED = ["<blk>", "<unk>"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class UnitSettings:
 
     Attributes:
         kind: The tokens are characters with "char", whole words with "word", and subwords with "sentencepiece".
+            "pretrained" is the tokenizer of an imported model, which a run gets through `train.init_from`.
         pieces: The size of SentencePiece's vocabulary, including blank and <unk>. The other kinds ignore it.
         algorithm: How SentencePiece is trained, "unigram" or "bpe". The other kinds ignore it.
     """
@@ -34,7 +36,7 @@ class UnitSettings:
     algorithm: str = "unigram"
 
     def __post_init__(self) -> None:
-        check_choice("kind", self.kind, "char", "word", "sentencepiece")
+        check_choice("kind", self.kind, "char", "word", "sentencepiece", PRETRAINED)
         check_choice("algorithm", self.algorithm, "unigram", "bpe")
         check_range("pieces", self.pieces, 3)
 
@@ -60,9 +62,14 @@ class Units:
     @classmethod
     def fit(cls, texts: Sequence[str], settings: UnitSettings) -> "Units":
         """Make a tokenizer from the training transcripts."""
+        if settings.kind == PRETRAINED:
+            raise UserError(
+                "units.kind=pretrained needs a train.init_from whose model was imported, and whose tokenizer spells "
+                "all of the training text. Choose other units, such as units=auto or units=char."
+            )
         if settings.kind != "sentencepiece":
             seen = {symbol for text in texts for symbol in _split(text, settings.kind)}
-            return cls(settings.kind, _RESERVED + sorted(seen))
+            return cls(settings.kind, RESERVED + sorted(seen))
         model = _fit_sentencepiece(texts, settings)
         return cls(settings.kind, _pieces_of(model), model)
 
@@ -71,8 +78,8 @@ class Units:
         """Read a saved tokenizer. Raises `DamagedFile` if a file is missing, or shows signs of damage."""
         tokens = folder / "tokens.txt"
         symbols = read_symbols(tokens)
-        if symbols[: len(_RESERVED)] != _RESERVED:
-            raise DamagedFile(tokens, f"is damaged: it does not start with {' and '.join(_RESERVED)}")
+        if symbols[: len(RESERVED)] != RESERVED:
+            raise DamagedFile(tokens, f"is damaged: it does not start with {' and '.join(RESERVED)}")
         if kind != "sentencepiece":
             return cls(kind, symbols)
         model, pieces = _read_sentencepiece(folder / "pieces.model")
@@ -131,7 +138,7 @@ def _fit_sentencepiece(texts: Sequence[str], settings: UnitSettings) -> bytes:
             character_coverage=1.0,
             normalization_rule_name="identity",  # hypotheses must be spelt as the references are
             max_sentence_length=2**20,  # longer sentences would be skipped silently
-            pad_id=BLANK, pad_piece=_RESERVED[BLANK], unk_id=UNKNOWN, bos_id=-1, eos_id=-1,
+            pad_id=BLANK, pad_piece=RESERVED[BLANK], unk_id=UNKNOWN, bos_id=-1, eos_id=-1,
             num_threads=1,  # the vocabulary depends on the number of threads
             minloglevel=2,
         )  # fmt: skip

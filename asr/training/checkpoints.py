@@ -23,9 +23,10 @@ def save(path: Path, state: dict[str, Any], version: int) -> None:
         torch.save({**state, "format": version}, file)
 
 
-def load(path: Path, newest_version: int | None = None) -> dict[str, Any]:
+def load(path: Path, newest_version: int | None = None, mapped: bool = False) -> dict[str, Any]:
     """Read a checkpoint onto the CPU, as it was stored. A format above `newest_version` is refused.
 
+    With `mapped`, a tensor is read from the file only once it is used.
     Raises `DamagedCheckpoint` if it is cut short or has a wrong checksum.
     """
     try:
@@ -33,7 +34,7 @@ def load(path: Path, newest_version: int | None = None) -> dict[str, Any]:
             damaged = archive.testzip()
             if damaged:
                 raise zipfile.BadZipFile(f"wrong checksum in {damaged}")
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         version = state["format"]
     except (PermissionError, FileNotFoundError, MemoryError):
         raise

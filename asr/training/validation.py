@@ -1,7 +1,7 @@
 """Measures dev WER, CER and loss during training. Each rank decodes its own part of dev."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from asr.errors import UserError
 from asr.inference.decoding import DecodedBatch, Decoder
 from asr.parallel.ranks import Ranks
 from asr.scoring import score
+from asr.text.scoring_rule import ScoringRule
 from asr.training.memory import out_of_memory_as
 from asr.training.reading import portable
 from asr.training.trainer import Validation
@@ -40,6 +41,7 @@ class Validator:
         report_unalignable: Is called on rank 0 with the ids of the utterances that the loss leaves out, if any.
         ranks: The processes of the run.
         device: The device of the model.
+        scoring_rule: What is done to the references and the hypotheses before they are scored.
     """
 
     dev: Sequence[Utterance]
@@ -51,12 +53,13 @@ class Validator:
     report_unalignable: Callable[[list[str]], None]
     ranks: Ranks
     device: torch.device
+    scoring_rule: ScoringRule = field(default_factory=ScoringRule)
 
     @torch.no_grad()
     def __call__(self, model: nn.Module) -> Validation:
         batches = self._batches_of_all_ranks(model)
-        references = {utterance.id: utterance.text.split() for utterance in self.dev}
-        hypotheses = {name: words for batch in batches for name, words in batch.words.items()}
+        references = self.scoring_rule({utterance.id: utterance.text.split() for utterance in self.dev})
+        hypotheses = self.scoring_rule({name: words for batch in batches for name, words in batch.words.items()})
         frames = sum(batch.frames for batch in batches)
         figures = {
             "dev/wer": score(references, hypotheses, False, device=self.device).rate,

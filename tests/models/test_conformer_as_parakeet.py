@@ -1,47 +1,15 @@
 """Our Conformer, with the weights of a random Parakeet encoder, against that encoder in transformers."""
 
-import re
-
 import pytest
 import torch
 from support import assert_close
 
+from asr.importing.parakeet_weights import our_name
 from asr.models.encoders.conformer import ConformerEncoderSettings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 
 BINS = 16
-OUR_NAMES = {
-    r"subsampling\.layers\.0": "subsampler.stages.0.convolution",
-    r"subsampling\.layers\.2": "subsampler.stages.1.convolution",
-    r"subsampling\.layers\.3": "subsampler.stages.1.pointwise",
-    r"subsampling\.layers\.5": "subsampler.stages.2.convolution",
-    r"subsampling\.layers\.6": "subsampler.stages.2.pointwise",
-    r"subsampling\.linear": "subsampler.affine",
-    "norm_feed_forward1": "first_feed_forward_norm",
-    "norm_feed_forward2": "last_feed_forward_norm",
-    "norm_self_att": "attention_norm",
-    "norm_conv": "convolution_norm",
-    "norm_out": "final_norm",
-    "feed_forward1": "first_feed_forward",
-    "feed_forward2": "last_feed_forward",
-    "linear1": "expand",
-    "linear2": "contract",
-    "self_attn": "attention",
-    "relative_k_proj": "distance",
-    "q_proj": "query",
-    "k_proj": "key",
-    "v_proj": "value",
-    "o_proj": "merge",
-    "bias_u": "content_bias",
-    "bias_v": "distance_bias",
-    r"conv\.pointwise_conv1": "convolution.gated",
-    r"conv\.depthwise_conv": "convolution.depthwise",
-    r"conv\.pointwise_conv2": "convolution.pointwise",
-    r"conv\.norm\.(?=running)": "convolution.norm.",
-    r"conv\.norm\.weight": "convolution.norm_scale",
-    r"conv\.norm\.bias": "convolution.norm_bias",
-}
 
 
 def load_into(ours, theirs):
@@ -49,9 +17,7 @@ def load_into(ours, theirs):
     weights = {}
     for name, value in theirs.state_dict().items():
         if not name.endswith("num_batches_tracked"):
-            for pattern, replacement in OUR_NAMES.items():
-                name = re.sub(pattern, replacement, name)
-            weights[name] = value.reshape(shapes[name])
+            weights[our_name(name)] = value.reshape(shapes[our_name(name)])
     ours.load_state_dict(weights)
 
 
