@@ -23,7 +23,8 @@ from asr.text.lm_settings import displaced_keys
 from asr.training.checkpoints import DamagedCheckpoint
 
 _CHANGEABLE = re.compile(
-    r"(decode|kernels)(\.\w+)?|lm\.(arpa|rescore_arpa|max_ngrams)|features\.digital_silence|device|cache_dir"
+    r"(decode|kernels)(\.\w+)?|lm\.(arpa|rescore_arpa|max_ngrams)|features\.digital_silence|encoder\.chunk"
+    r"|device|cache_dir"
 )
 
 
@@ -108,6 +109,8 @@ def _stored_settings(folder: RunFolder) -> dict[str, Any]:
 def _overridden(tree: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
     for change in changes:
         _check_changeable(change)
+        if change.key == "encoder.chunk" and "chunk" not in (tree.get("encoder") or {}):
+            raise UserError("encoder.chunk is only for a streaming encoder, such as that of custom/streaming.")
     # As in `asr run`, single keys win over the choice of a whole group, in whichever order they are given.
     choices = [change for change in changes if change.key in ("decode", "kernels")]
     for choice in choices:
@@ -135,6 +138,6 @@ def _check_changeable(change: Override) -> None:
         likely = ("decode", "kernels", "lm.arpa", "device", f"decode.{change.key.rpartition('.')[2]}")
         raise UserError(
             f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
-            "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, features.digital_silence and device. For another "
-            "lm.corpus, lm.text or lm.order, run the recipe with --stage decode."
+            "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, features.digital_silence, encoder.chunk and "
+            "device. For another lm.corpus, lm.text or lm.order, run the recipe with --stage decode."
         )
