@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 import yaml
+from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.errors import HFValidationError, HTTPError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -139,7 +140,7 @@ def _opened(path: Path) -> Iterator[Any]:
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
     """Fetch those of the files that the model has into the Hub's cache, unless they are there. Return their folder."""
     try:
-        with explaining_full_disk(f"the download of {name} into {huggingface_hub.constants.HF_HUB_CACHE}"):
+        with explaining_full_disk(f"the download of {name} into {HF_HUB_CACHE}"):
             return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
     except HFValidationError:
         raise UserError(f"{name} is neither a folder nor the name of a model, such as {EXAMPLE}") from None
