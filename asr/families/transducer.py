@@ -10,7 +10,7 @@ from asr.criteria.transducer import AdditiveJoint, K2TransducerLoss, TransducerL
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
 from asr.errors import UserError
-from asr.families import fused_lm
+from asr.families import fused_lm, hotword_list
 from asr.families.base import PreparedCorpus, SourceRun
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, Profile
 from asr.families.token_family import TokenFamily
@@ -18,11 +18,13 @@ from asr.families.transfer import SharedRows, rows_by_name
 from asr.features.fbank import FeatureSettings
 from asr.inference.decoding import DecodedBatch
 from asr.inference.transducer_decoder import TransducerDecoder
+from asr.integrity import file_sha256
 from asr.models.joint import is_monotonic
 from asr.models.lstm import LstmTransducer
 from asr.models.transducer import Transducer, subsampling_of
 from asr.runs import RunFolder
 from asr.settings import ModelSettings
+from asr.text.phrases import read_phrases
 from asr.text.transducer_lang import Lang
 from asr.text.units import BLANK
 
@@ -55,7 +57,7 @@ class TransducerFamily(TokenFamily[Transducer]):
         idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a transducer model")
         idle |= fused_lm.idle_settings(self.settings)
         if self.settings.decode.method != "beam":
-            idle["decode.beam"] = "without decode=beam"
+            idle |= dict.fromkeys(("decode.beam", "decode.hotwords", "decode.hotword_bonus"), "without decode=beam")
         if self._durations:
             idle["model.monotonic"] = "with model.durations, where a duration of 0 lets a frame emit several tokens"
         else:
@@ -104,23 +106,37 @@ class TransducerFamily(TokenFamily[Transducer]):
         return self.loss.transducer_losses(model, decoded.outputs, decoded.frames, batch.tokens)
 
     def decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
-        return TransducerDecoder(lang.units, self.settings.decode, fused_lm.fusion(self.settings, lang.units, corpus))
+        fusion = fused_lm.fusion(self.settings, lang.units, corpus)
+        return self._with_hotwords(TransducerDecoder(lang.units, self.settings.decode, fusion))
 
     def validation_decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
         return TransducerDecoder(lang.units, replace(self.settings.decode, method="greedy"))
 
     def stored_decoder(self, lang: Lang, folder: RunFolder, other_lm: bool) -> TransducerDecoder:
         fusion = fused_lm.stored_fusion(self.settings, lang.units, folder, other_lm)
-        return TransducerDecoder(lang.units, self.settings.decode, fusion)
+        return self._with_hotwords(TransducerDecoder(lang.units, self.settings.decode, fusion), folder)
+
+    def _with_hotwords(self, decoder: TransducerDecoder, folder: RunFolder | None = None) -> TransducerDecoder:
+        if not hotword_list.is_used(self.settings.decode):
+            return decoder
+        path = hotword_list.find(self.settings.decode, folder)
+        phrases = read_phrases(path)
+        if not phrases:
+            raise UserError(f"decode.hotwords: {path} is empty. Write a phrase on each line, or set the key to null.")
+        return decoder.with_hotwords(phrases)
 
     def uses_lm(self) -> bool:
         return fused_lm.is_used(self.settings)
 
     def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> dict[str, str | None]:
-        return fused_lm.decoding_data(self.settings, corpus)
+        data = fused_lm.decoding_data(self.settings, corpus)
+        if hotword_list.is_used(self.settings.decode):
+            data["hotwords"] = file_sha256(hotword_list.find(self.settings.decode))
+        return data
 
     def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:
         fused_lm.keep(self.settings, corpus, folder)
+        hotword_list.keep(self.settings.decode, folder)
 
     def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:
         token_rows = rows_by_name(lang.units.symbols, source_lang.units.symbols)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asr.data.batch import Batch, Padded, SpeechDataset
 from asr.data.sampler import evaluation_batches
 from asr.devices import full_precision
-from asr.errors import TrainingDiverged
+from asr.errors import TrainingDiverged, UserError
 from asr.inference.transcript import Word
 from asr.search.lattice import Lattice
 
@@ -81,6 +81,12 @@ class Decoder(ABC, Generic[ModelT]):
     def sweeping(self, lm_weights: Sequence[int], penalties: Sequence[float]) -> Self:
         """Return the same decoder for other weights. A decoder that has `swept_weights` must define this."""
         raise NotImplementedError
+
+    def with_hotwords(self, phrases: Iterable[str]) -> Self:
+        """Return the same decoder with these phrases as its hotwords, in place of any that it has."""
+        if phrases:
+            raise UserError("hotwords need a transducer, and this model is none. Give it a language model instead.")
+        return self
 
     def lattice_inputs(self) -> dict[str, Any] | None:
         """Return what the lattices depend on, besides the model and the features. Most decoders make none."""

@@ -3,15 +3,17 @@
 import re
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from asr.errors import SettingError, check_choice, check_fields, check_range
 from asr.models.transducer import Transducer
-from asr.search.beam import beam_search
-from asr.search.fusion import Fusion
-from asr.search.greedy import greedy_search
+from asr.search.beam import BeamSearch, beam_search
+from asr.search.emissions import ChunkSearch
+from asr.search.greedy import GreedySearch, greedy_search
+from asr.search.scorers import Scorer
 
-__all__ = ["DecodeSettings", "beam_search", "greedy_search", "search"]
+__all__ = ["DecodeSettings", "beam_search", "greedy_search", "search", "start_search"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class DecodeSettings:
         blank_penalty: This is subtracted from blank's logit. A larger value gives fewer deletions.
         fusion_weight: The weight of the natural log-probabilities of the word n-gram in beam search.
         fusion_bonus: With a word n-gram, beam search adds this to a hypothesis's score for each word.
+        hotwords: A file with a phrase on each line, which a transducer's beam search favours, in any case.
+        hotword_bonus: Beam search adds this to a hypothesis's score for each letter of a hotword that it holds.
         checkpoint: The checkpoint to decode with: "final", "best", or another name in checkpoints/ without ".pt".
         averaged: Whether to decode with the moving average of the weights, and not those of the last step.
         batch_seconds: The seconds of audio in a decoding batch. It changes speed and memory, but not the transcripts.
@@ -61,6 +65,8 @@ class DecodeSettings:
     penalties: tuple[float, ...] = (0.0, 0.5, 1.0)
     choose_by: str = "wer"
     graph_blank_penalty: float = 0.0
+    hotwords: str | None = None
+    hotword_bonus: float = 0.7
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam", "graph")
@@ -82,13 +88,22 @@ class DecodeSettings:
         check_fields(self, "blank_penalty graph_blank_penalty", -100, 100)
         check_range("fusion_weight", self.fusion_weight, 0, 100)
         check_range("fusion_bonus", self.fusion_bonus, -100, 100)
+        check_range("hotword_bonus", self.hotword_bonus, 0, 100)
         check_range("batch_seconds", self.batch_seconds, 0, above=True)
 
 
+def start_search(
+    model: Transducer, batch: int, device: torch.device, settings: DecodeSettings, scorer: Scorer | None = None
+) -> ChunkSearch:
+    """Return the search that `settings` describe, for `batch` utterances. Only beam search uses the `scorer`."""
+    if settings.method == "greedy":
+        return GreedySearch(model, batch, device, settings.max_symbols, settings.blank_penalty, settings.max_tokens)
+    scorers = [scorer] * batch if scorer else []
+    return BeamSearch(model, batch, device, settings.beam, settings.max_symbols, settings.blank_penalty, scorers)
+
+
 def search(
-    model: Transducer, enc: Tensor, frames: Tensor, settings: DecodeSettings, fusion: Fusion | None = None
+    model: Transducer, enc: Tensor, frames: Tensor, settings: DecodeSettings, fusion: Scorer | None = None
 ) -> list[list[int]]:
     """Decode a transducer's encoder output `enc` (B, T, H), of lengths `frames`, into each utterance's tokens."""
-    if settings.method == "greedy":
-        return greedy_search(model, enc, frames, settings.max_symbols, settings.blank_penalty, settings.max_tokens)
-    return beam_search(model, enc, frames, settings.beam, settings.max_symbols, settings.blank_penalty, fusion)[0]
+    return start_search(model, len(enc), enc.device, settings, fusion).whole(enc, frames)

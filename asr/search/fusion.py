@@ -5,9 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from asr.search.lookahead import Lookahead
 from asr.text.ngrams import END, START, NgramModel
@@ -137,31 +135,3 @@ def _gain_of_new_words(lm: NgramModel) -> float:
     others = scores[scores > unknown]
     rarest = others.min(initial=0.0)
     return float(rarest - unknown + math.log10(max(1, int((others == rarest).sum()))))
-
-
-class FusedSearch:
-    """Numbers the contexts that one search meets, so that its beam can hold them in a tensor. The start is 0."""
-
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion = fusion
-        self._contexts = [fusion.start]
-        self._numbers = {fusion.start: 0}
-
-    def gains(self, numbers: Tensor) -> Tensor:
-        distinct, places = numbers.unique(return_inverse=True)
-        rows = np.stack([self._fusion.gains(self._contexts[number]) for number in distinct.tolist()])
-        return torch.from_numpy(rows).to(numbers.device, torch.float32)[places]
-
-    def after(self, numbers: Tensor, tokens: Tensor) -> Tensor:
-        found = []
-        for number, token in zip(numbers.flatten().tolist(), tokens.flatten().tolist(), strict=True):
-            context = self._fusion.after(self._contexts[number], token)
-            if context not in self._numbers:
-                self._numbers[context] = len(self._contexts)
-                self._contexts.append(context)
-            found.append(self._numbers[context])
-        return numbers.new_tensor(found).view_as(numbers)
-
-    def endings(self, numbers: Tensor) -> Tensor:
-        scores = [self._fusion.ending(self._contexts[number]) for number in numbers.flatten().tolist()]
-        return torch.tensor(scores, device=numbers.device).view_as(numbers)

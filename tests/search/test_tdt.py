@@ -1,5 +1,6 @@
 import math
 from collections import defaultdict
+from functools import cache
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from asr.criteria.transducer import TransducerLoss
 from asr.data.batch import Padded
 from asr.errors import SettingError
 from asr.models.transducer import TdnnfTransducer
-from asr.search import greedy_search
+from asr.search import beam_search, greedy_search, tdt_step
+from asr.search.fusion import Fusion
 from asr.search.token_times import align_tokens
+from asr.text.kneser_ney import estimate
+from asr.text.units import Units, UnitSettings
 
 DURATIONS = st.sampled_from([(0, 1, 2, 3, 4), (1, 2), (0, 1, 3)])
 
@@ -100,6 +104,50 @@ def test_greedy_search_is_that_of_transformers(durations):
         assert (found[: len(expected)] if len(sequence) > 40 else found) == expected
         seen.update(found)
     assert len(seen) > 2
+
+
+def every_transcript(model, enc, max_symbols):
+    """Return the probability of each transcript without <unk>, summed over its paths."""
+    totals = defaultdict(float)
+
+    @cache
+    def chances(frame, tokens):
+        logits = model.joint.logits(enc[frame], predict(model, tokens)[-1])
+        return logits[: model.joint.classes].softmax(0).tolist(), logits[model.joint.classes :].softmax(0).tolist()
+
+    def walk(frame, tokens, in_frame, chance):
+        if frame >= len(enc):
+            totals[tokens] += chance
+            return
+        of_token, of_duration = chances(frame, tokens)
+        for duration, share in zip(model.joint.durations, of_duration, strict=True):
+            if duration:
+                walk(frame + duration, tokens, 0, chance * share * of_token[0])
+            step = duration or int(in_frame + 1 == max_symbols)
+            for token in range(2, len(of_token)):
+                walk(frame + step, (*tokens, token), 0 if step else in_frame + 1, chance * share * of_token[token])
+
+    walk(0, (), 0, 1.0)
+    return totals
+
+
+@pytest.mark.parametrize(("durations", "stateless"), [((0, 1, 2), False), ((1, 3), True), ((0, 1, 3), True)])
+@pytest.mark.parametrize("weight", [0, 0.5])
+def test_a_wide_beam_finds_what_summing_every_path_does(monkeypatch, durations, stateless, weight):
+    monkeypatch.setattr(tdt_step, "_LEAST_SHARE", -math.inf)
+    units, lm = Units.fit(["a b"], UnitSettings("word")), estimate([["a", "b", "b"], ["b", "a"]], 2)
+    model, frames = random_head(4, durations, stateless), [2, 1, 0, 2] if 0 in durations else [4, 3, 0, 4]
+    enc = 2 * torch.randn(4, max(frames), WIDTH)
+    found, scores = beam_search(model, enc, torch.tensor(frames), 40, 2, 0.0, Fusion(lm, units, weight, 4 * weight))
+
+    def fused(tokens):
+        words = ["<s>", *units.decode(tokens), "</s>"]
+        log10 = sum(lm.log10(words[:place], words[place]) for place in range(1, len(words)))
+        return weight * (math.log(10) * log10 + 4 * len(tokens))
+
+    for row, count, tokens, score in zip(enc, frames, found, scores, strict=True):
+        totals = {each: math.log(p) + fused(each) for each, p in every_transcript(model, row[:count], 2).items()}
+        assert tuple(tokens) == max(totals, key=totals.get) and score == pytest.approx(max(totals.values()), abs=1e-4)
 
 
 @given(st.integers(0, 999), DURATIONS, st.lists(st.integers(2, 4), min_size=1, max_size=3), st.integers(3, 4))

@@ -83,6 +83,8 @@ def test_only_logging_waits_for_the_device(trainer_on_meta, overrides, recipe):
         "decode=greedy",
         pytest.param("decode=beam", marks=pytest.mark.slow),
         pytest.param("decode=beam model.monotonic=false", marks=pytest.mark.slow),
+        pytest.param("decode=greedy model.durations=[0,1,2]", marks=pytest.mark.slow),
+        pytest.param("decode=beam model.durations=[0,1,2] decode.max_symbols=1", marks=pytest.mark.slow),
     ],
 )
 def test_search_waits_only_for_its_result(trainer_on_meta, monkeypatch, overrides):
