@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-_OF_RECOGNIZER = ("Recognizer", "Transcript", "Word")
+_OF_RECOGNIZER = ("Recognizer", "Stream", "Transcript", "Word")
 
 
 def __getattr__(name: str) -> Any:

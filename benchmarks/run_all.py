@@ -26,6 +26,7 @@ NAMES = (
     "cache_checks",
     "graphs",
     "long_audio",
+    "streaming",
     "digital_silence",
 )
 

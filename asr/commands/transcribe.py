@@ -1,20 +1,26 @@
 """`asr transcribe`: prints the words of audio files and of folders of them, or writes them to a folder."""
 
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
+from io import BufferedIOBase
 from pathlib import Path
+from typing import cast
 
 from asr.commands.words import paths_and_overrides
 from asr.errors import UserError, check_range, some
 from asr.files import make_folder, write_text
 from asr.inference import formats
+from asr.inference.endpoints import PAUSE_SECONDS, check_pause
 from asr.inference.formats import NamedFile
 from asr.progress import bar, note, warn
 
+_STANDARD_INPUT = "-"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "asr transcribe EXP_DIR FILE|FOLDER ... [options] [KEY=VALUE ...]"
+    parser.usage = "asr transcribe EXP_DIR FILE|FOLDER|- ... [options] [KEY=VALUE ...]"
     parser.add_argument("exp_dir", metavar="EXP_DIR", help="the folder of a trained run")
     parser.add_argument("words", nargs="*", metavar="FILE, FOLDER, KEY=VALUE", help="such as: a.wav calls/ decode=beam")
     parser.add_argument("--format", choices=list(formats.WRITERS), default="text", help="the format of the results")
@@ -23,12 +29,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--piece-seconds", type=float, metavar="S", help="cut long recordings into pieces of at most S seconds"
     )
+    parser.add_argument("--stream", action="store_true", help="decode chunk by chunk, with a streaming model")
+    live = parser.add_argument_group("with --stream and - in place of files, for raw 16-bit audio on standard input")
+    live.add_argument("--sample-rate", type=int, metavar="HZ", help="the audio's sample rate; by default the model's")
+    pause = f"an utterance ends after S seconds without a token; by default {PAUSE_SECONDS:g}"
+    live.add_argument("--pause-seconds", type=float, metavar="S", help=pause)
+    live.add_argument("--partial", action="store_true", help="with --format json, also print each new guess")
 
 
 def main(options: Namespace) -> int:
     paths, overrides = paths_and_overrides(options.words)
+    if options.stream:
+        _refuse(options, ["--piece-seconds"], "has no use with --stream, which cuts no pieces")
+    if _STANDARD_INPUT in paths or (options.stream and not paths):
+        return _transcribe_live(paths, overrides, options)
     if not paths:
         raise UserError("name the audio files or folders after the run's folder: asr transcribe EXP_DIR FILE ...")
+    _refuse(options, ["--sample-rate", "--pause-seconds", "--partial"], "is only for standard input, named as -")
     check_range("--piece-seconds", options.piece_seconds, 2, 600)
     files = [file for path in paths for file in _audio_files(Path(path).expanduser())]
     _check_names(files, options)
@@ -50,7 +67,9 @@ def main(options: Namespace) -> int:
                 progress.update(done + share - progress.n)
 
             try:
-                transcript = recognizer.transcribe(file.path, channel=options.channel, progress=advance)
+                transcript = recognizer.transcribe(
+                    file.path, channel=options.channel, progress=advance, stream=options.stream
+                )
             except BadAudio as error:
                 faults.append(f"\n  {error}")
                 continue
@@ -69,6 +88,39 @@ def main(options: Namespace) -> int:
             "FLAC:" + "".join(faults)
         )
     return 0
+
+
+def _transcribe_live(paths: list[str], overrides: list[str], options: Namespace) -> int:
+    if not options.stream:
+        raise UserError("standard input, named as -, can only be read with --stream. Add that, or name a file.")
+    if len(paths) > 1:
+        raise UserError("standard input, named as -, cannot be transcribed together with files.")
+    _refuse(options, ["--out", "--channel"], "is for files. Standard input has one channel, and its words are printed")
+    if options.format == "srt":
+        raise UserError("--format srt is for files. Standard input can give text, json or ctm.")
+    if options.partial and options.format != "json":
+        raise UserError("--partial needs --format json, which tells a guess from a final result.")
+    check_pause("--pause-seconds", options.pause_seconds)
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UserError("name an audio file, or pipe in raw audio: arecord -t raw -f S16_LE -r 16000 | asr ...")
+
+    from asr.inference.live import LivePrinter, raw_samples
+    from asr.recognizer import Recognizer
+
+    recognizer = Recognizer(options.exp_dir, overrides)
+    sample_rate = recognizer.sample_rate if options.sample_rate is None else options.sample_rate
+    stream = recognizer.stream(sample_rate, pause_seconds=options.pause_seconds or PAUSE_SECONDS)
+    note(f"using the checkpoint {recognizer.checkpoint}")
+    note(f"reading one channel of 16-bit little-endian samples at {sample_rate} Hz from standard input")
+    LivePrinter(options.format, options.partial).follow(stream, raw_samples(cast(BufferedIOBase, sys.stdin.buffer)))
+    return 0
+
+
+def _refuse(options: Namespace, flags: list[str], reason: str) -> None:
+    for flag in flags:
+        value = getattr(options, flag.removeprefix("--").replace("-", "_"))
+        if value is not None and value is not False:
+            raise UserError(f"{flag} {reason}.")
 
 
 def _audio_files(path: Path) -> list[NamedFile]:

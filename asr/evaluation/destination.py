@@ -76,8 +76,9 @@ class Destination:
         scored_set: EvaluationSet,
         found: DecodedWholeSet,
         device: torch.device,
+        further: Record,
     ) -> Record:
-        """Write a set's transcripts and detail files, and return its entry in results.json."""
+        """Write a set's transcripts and detail files, and return its entry in results.json, with `further` in it."""
         name = scored_set.name
         references = scored_set.scoring_rule({each.id: each.text.split() for each in scored_set.utterances})
         found = found.under(scored_set.scoring_rule)
@@ -94,7 +95,7 @@ class Destination:
             decoded = folder.decoded(name)
             decoded.write({None: hypotheses}, None, references, speakers, {"version": FORMAT}, first_pass)
             folder.write_set_aside(name, scored_set.set_aside)
-            entry = score_decoded(decoded, folder.path, None, device)
+            entry = score_decoded(decoded, folder.path, None, device) | further
             folder.write_entry(name, entry)
         return entry
 

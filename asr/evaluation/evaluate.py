@@ -11,6 +11,7 @@ from torch import Tensor
 from asr.data.batch import SpeechDataset
 from asr.data.utterance import Utterance
 from asr.evaluation.destination import Destination
+from asr.evaluation.latency import STREAMING, measure_latency
 from asr.evaluation.searches import Decoding, Search, by_checkpoint, plan_searches
 from asr.evaluation.sets import EvaluationSet, SetReader
 from asr.families.trained import LoadedModel, TrainedRun
@@ -18,8 +19,11 @@ from asr.features import FrontEndSettings
 from asr.features.front_end import read_input
 from asr.features.store import FeatureStore, write_features
 from asr.features.whole_set import features_of
+from asr.inference.decoding import Decoder
+from asr.inference.stream import StreamingModel, streaming_obstacle
 from asr.kernel_choice import choices_without_trial
 from asr.ops import use_kernels
+from asr.ops.kernels import current_choices
 from asr.progress import note
 from asr.runs.lattices import decode_keeping_lattices
 from asr.runs.migrations import Record
@@ -94,8 +98,7 @@ class _Datasets:
 
     def of(self, wanted: EvaluationSet, features: FrontEndSettings) -> SpeechDataset:
         """Return a set's features. Those of two searches can differ only in whether digital silence is cut out."""
-        if not wanted.is_of_corpus:
-            features = features.outside_corpus()
+        features = _features_for(wanted, features)
         key = wanted.name, features.cuts_silence
         if key not in self._made:
             folder = self._scratch / f"features-{len(self._made)}"
@@ -105,6 +108,10 @@ class _Datasets:
             store = FeatureStore(folder, features.dimension)
             self._made[key] = SpeechDataset(wanted.utterances, store.__getitem__, _no_tokens)
         return self._made[key]
+
+
+def _features_for(scored_set: EvaluationSet, features: FrontEndSettings) -> FrontEndSettings:
+    return features if scored_set.is_of_corpus else features.outside_corpus()
 
 
 def _audio_at(utterances: Sequence[Utterance], settings: FrontEndSettings, index: int) -> Tensor:
@@ -131,6 +138,18 @@ def _search_sets(
         found = decode_keeping_lattices(
             decoder, loaded.model, dataset, batch_seconds, run.device, each.name, destination.lattice_files
         )
+        latency = _latency(run, loaded, decoder, each)
         for row in rows:
-            row.entries[each.name] = destination.write(row.decoding, row.checkpoint, each, found, run.device)
+            row.entries[each.name] = destination.write(row.decoding, row.checkpoint, each, found, run.device, latency)
     return rows
+
+
+def _latency(run: TrainedRun, loaded: LoadedModel, decoder: Decoder, scored_set: EvaluationSet) -> Record:
+    """Return what a model that streams adds to a set's entry. Any other adds nothing."""
+    features = _features_for(scored_set, run.settings.features)
+    if streaming_obstacle(loaded.model, features):
+        return {}
+    shared = StreamingModel(loaded.model, features, run.device, current_choices())
+    durations = [utterance.duration for utterance in scored_set.utterances]
+    read = partial(_audio_at, scored_set.utterances, features)
+    return {STREAMING: measure_latency(shared, decoder, durations, read, scored_set.name)}

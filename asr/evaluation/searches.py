@@ -26,6 +26,7 @@ from asr.settings.overrides import MOST_SWEPT_VALUES, Override, swept_values
 _LM_WEIGHTS = "decode.lm_weights"
 _PENALTIES = "decode.penalties"
 _SILENCE = "features.digital_silence"
+_CHUNK = "encoder.chunk"
 # These keys of `decode` leave the transcripts as they are, or are recorded by what they lead to.
 _NOT_COMPARED = ("batch_seconds", "choose_by", "checkpoint", "lm_weights", "penalties")
 
@@ -61,6 +62,11 @@ class Search:
                 lm_file(self.run.settings, name)  # which refuses a missing file before any other search has run
 
     @property
+    def chunk(self) -> int | None:
+        """The number of frames in a chunk of the encoder, if that has such a setting."""
+        return getattr(self.run.settings.encoder, "chunk", None)
+
+    @property
     def has_several_weights(self) -> bool:
         """Whether the overrides list several LM weights or penalties, and the model has a use for them."""
         settings = self.run.settings.decode
@@ -91,6 +97,8 @@ class Search:
         identity["rescoring"] = self._rescoring_fingerprint()
         if _SILENCE in self._keys:
             identity[_SILENCE] = self.run.settings.features.digital_silence
+        if self.chunk is not None:
+            identity[_CHUNK] = self.chunk
         if not decoder.swept_weights:
             return [self._decoding(None, identity)]
         return [self._decoding(weights, identity) for weights in sorted(decoder.swept_weights)]
@@ -104,11 +112,14 @@ class Search:
             if key in overrides:
                 overrides[key] = Override(key, f"{value:g}")
                 decode[key.removeprefix("decode.")] = [value]
+        changed = {"decode": decode, "lm": values["lm"]}
+        if _CHUNK in self._keys:
+            changed["encoder"] = values["encoder"]
         return Decoding(
             overrides=tuple(overrides[key] for key in sorted(overrides)),
             weights=weights,
             remark=self._remark_on(weights) if weights else "",
-            settings=self.run.folder.read_config() | {"decode": decode, "lm": values["lm"]},
+            settings=self.run.folder.read_config() | changed,
             identity=identity | {"weights": weights},
         )
 
@@ -159,11 +170,11 @@ def plan_searches(exp_dir: Path, overrides: Sequence[Override], multirun: bool) 
 
 
 def by_checkpoint(searches: Sequence[Search]) -> list[list[Search]]:
-    """Put together the searches that use the same weights, so that these are loaded once."""
+    """Put together the searches that use the same weights and chunks, so that their model is loaded once."""
     groups = defaultdict(list)
     for search in searches:
         decode = search.run.settings.decode
-        groups[decode.checkpoint, decode.averaged].append(search)
+        groups[decode.checkpoint, decode.averaged, search.chunk].append(search)
     return list(groups.values())
 
 
@@ -172,6 +183,7 @@ def _changes_transcripts(key: str) -> bool:
         "lm.arpa",
         "lm.rescore_arpa",
         _SILENCE,
+        _CHUNK,
     )
 
 
@@ -180,8 +192,8 @@ def _alternatives(override: Override, multirun: bool) -> list[Override]:
     values = list(dict.fromkeys(swept_values(override, lambda group: Catalogue().groups.get(group, []))))
     if len(values) > 1 and not _changes_transcripts(override.key):
         raise UserError(
-            f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and lm.rescore_arpa "
-            f"and {_SILENCE}."
+            f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and lm.rescore_arpa, "
+            f"{_CHUNK} and {_SILENCE}."
         )
     if len(values) > 1 and not multirun:
         raise UserError(f"{override} gives several values. For a decoding with each, add -m.")

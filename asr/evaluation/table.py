@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from asr.errors import some
 from asr.evaluation.evaluate import Evaluation, Row
+from asr.evaluation.latency import STREAMING
+from asr.runs.migrations import Record
 from asr.runs.scored import FIRST_PASS, METRICS, count_errors, describe_entry
 from asr.studies.text_tables import Table, as_text, printable
 
@@ -29,8 +31,13 @@ def for_terminal(evaluation: Evaluation) -> str:
         remarks.append("Brackets hold 95% intervals, from resampling the utterances.")
     if 1 in sizes:
         remarks.append("A set of one utterance has no interval.")
+    tables = [table]
+    latencies = _table_of_latencies(evaluation.rows)
+    if latencies:
+        tables.append(latencies)
+        remarks.append("A delay is the median, then the 90th percentile, from a word's end until a stream shows it.")
     remarks.append(f"Transcripts and details are in {evaluation.folder}")
-    return "\n".join([as_text(table), "", *map(printable, remarks)])
+    return "\n".join(["\n\n".join(map(as_text, tables)), "", *map(printable, remarks)])
 
 
 def _table_of_sets(row: Row) -> Table:
@@ -52,6 +59,26 @@ def _table_of_decodings(evaluation: Evaluation) -> Table:
         for label, row in zip(_labels(evaluation.rows), evaluation.rows, strict=True)
     ]
     return Table(header, lines)
+
+
+def _table_of_latencies(rows: Sequence[Row]) -> Table | None:
+    """Return a line for each set of each decoding that streams, or None if none does."""
+    lines = [
+        [f"{name} {label}".rstrip(), *_latency_cells(entry[STREAMING])]
+        for label, row in zip(_labels(rows), rows, strict=True)
+        for name, entry in row.entries.items()
+        if STREAMING in entry
+    ]
+    header = ["Streaming", "Chunk + look-ahead, ms", "Word delay, ms", "Last word's delay, ms", "Real-time factor"]
+    return Table(header, lines) if lines else None
+
+
+def _latency_cells(figures: Record) -> list[str]:
+    cells = [f"{1000 * figures['chunk_seconds']:.0f} + {1000 * figures['look_ahead_seconds']:.0f}"]
+    for delay in figures["word_delay_seconds"], figures["last_word_delay_seconds"]:
+        cells.append(f"{1000 * delay['median']:.0f}, {1000 * delay['p90']:.0f}" if delay else "no words")
+    factor = figures["real_time_factor"]
+    return [*cells, "no audio" if factor is None else f"{factor:.3f}"]
 
 
 def _labels(rows: Sequence[Row]) -> list[str]:

@@ -49,14 +49,15 @@ def _text(file: NamedFile, transcript: Transcript) -> str:
     return f"{file.id} {transcript.text}\n" if transcript.words else f"{file.id}\n"
 
 
-def _json(file: NamedFile, transcript: Transcript) -> str:
+def json_line(file: NamedFile, transcript: Transcript, **more: object) -> str:
+    """Return a transcript as a line of JSON, with any further entries."""
     words = [
         {"word": word.text, "start": word.start, "end": word.end, "confidence": round(word.confidence, 4)}
         | ({} if word.channel is None else {"channel": word.channel})
         for word in transcript.words
     ]
     record = {"format": FORMAT, "id": file.id, "file": _printable(str(file.path)), "duration": transcript.duration}
-    return json.dumps(record | {"text": transcript.text, "words": words}, ensure_ascii=False) + "\n"
+    return json.dumps(record | {"text": transcript.text, "words": words} | more, ensure_ascii=False) + "\n"
 
 
 def _ctm(file: NamedFile, transcript: Transcript) -> str:
@@ -117,4 +118,9 @@ def _clock(seconds: float) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02},{thousandths:03}"
 
 
-WRITERS: dict[str, Callable[[NamedFile, Transcript], str]] = {"text": _text, "json": _json, "ctm": _ctm, "srt": _srt}
+WRITERS: dict[str, Callable[[NamedFile, Transcript], str]] = {
+    "text": _text,
+    "json": json_line,
+    "ctm": _ctm,
+    "srt": _srt,
+}

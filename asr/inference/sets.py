@@ -12,6 +12,7 @@ from torch import nn
 from asr.data.batch import SpeechDataset
 from asr.errors import some
 from asr.inference.decoding import Decoder, Recognition, Weights
+from asr.models.encoders.streaming import streaming_encoder_of
 from asr.progress import bar, warn
 from asr.search.lattice import Lattice
 from asr.text.scoring_rule import ScoringRule
@@ -62,6 +63,9 @@ def lattice_key(decoder: Decoder, model: nn.Module, dataset: SpeechDataset) -> s
     if inputs is None:
         return None
     digest = hashlib.sha256(json.dumps([inputs, [utterance.id for utterance in dataset.utterances]]).encode())
+    encoder = streaming_encoder_of(model)
+    if encoder is not None:
+        digest.update(f"chunk {encoder.chunk}".encode())
     for tensors in model.state_dict().values(), map(dataset.read, range(len(dataset.utterances))):
         for tensor in tensors:
             digest.update(str(tensor.shape).encode())

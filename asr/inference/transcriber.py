@@ -38,7 +38,6 @@ class Transcriber:
 
     Args:
         model: A model in evaluation mode, on `device`.
-        decoder: The decoder of the model's family.
         features: The model's front end.
         lengths: The lengths that the pieces should have.
         batch_seconds: The most audio in one batch, counting its padding.
@@ -48,7 +47,6 @@ class Transcriber:
     def __init__(
         self,
         model: nn.Module,
-        decoder: Decoder,
         features: FrontEndSettings,
         lengths: Lengths,
         batch_seconds: float,
@@ -56,7 +54,6 @@ class Transcriber:
     ) -> None:
         self.sample_rate = features.sample_rate
         self._model = model
-        self._decoder = decoder
         self._front_end = features.build().to(device)
         self._trim_db = features.trim_db
         self._cuts_silence = features.outside_corpus().cuts_silence
@@ -65,14 +62,14 @@ class Transcriber:
         self._batch_samples = batch_seconds * features.sample_rate
         self._device = device
 
-    def words(self, blocks: Iterable[NDArray], sample_rate: int) -> Iterator[Word]:
+    def words(self, decoder: Decoder, blocks: Iterable[NDArray], sample_rate: int) -> Iterator[Word]:
         """Yield the words in the blocks of samples of one channel. One batch is held in memory at a time."""
         seams = Seams()
         if self._cuts_silence:
             blocks = cut_silence(blocks, sample_rate, seams)
         pieces = cut(resampled(blocks, sample_rate, self.sample_rate), self.sample_rate, self._lengths, seams)
         for batch in self._batches(self._heard(piece, seams) for piece in pieces):
-            yield from self._batch_words(batch, seams)
+            yield from self._batch_words(decoder, batch, seams)
         if seams and self._owes_note:
             self._owes_note = False
             note(
@@ -108,12 +105,12 @@ class Transcriber:
         return round(self.sample_rate * sum(seconds for _, seconds in silences))
 
     @torch.no_grad()
-    def _batch_words(self, batch: list[_Heard], seams: Seams) -> list[Word]:
+    def _batch_words(self, decoder: Decoder, batch: list[_Heard], seams: Seams) -> list[Word]:
         audio = Padded.of([torch.from_numpy(piece.samples) for piece in batch]).to(self._device)
         with full_precision():
             features = Padded(*self._front_end(audio.values, audio.lengths))
         loudnesses = [self._loudness(piece, seams) for piece in batch]
-        recognitions = self._decoder.decode(self._model, features, loudnesses).recognitions
+        recognitions = decoder.decode(self._model, features, loudnesses).recognitions
         words = []
         for piece, recognition in zip(batch, recognitions, strict=True):
             assert recognition.timed_words is not None, "a decoder that is given the loudness must time its words"

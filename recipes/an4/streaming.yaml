@@ -1,5 +1,5 @@
 # @package _global_
-# A word-level transducer for AN4 that answers while the audio arrives.
+# A word-level transducer for AN4 that answers while the audio arrives. Its results are in docs/streaming.md.
 defaults:
   - /base
   - override /corpus: an4

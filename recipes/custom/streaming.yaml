@@ -1,5 +1,5 @@
 # @package _global_
-# The Conformer transducer of custom/conformer, for recognising speech while it arrives.
+# The Conformer transducer of custom/conformer, for recognising speech while it arrives. See docs/streaming.md.
 defaults:
   - /custom/conformer
   - override /encoder: conformer_streaming_auto
