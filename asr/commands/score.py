@@ -31,6 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--mixed", action="store_true", help=mixed)
     ignore = "drop these words, tags or characters from both files first"
     parser.add_argument("--ignore", metavar="TOKEN,...", action="append", default=[], help=ignore)
+    rare = "also print B-WER on these words and U-WER on all others: one list, or a line for each utterance"
+    parser.add_argument("--rare-words", metavar="FILE", help=rare)
     modes = "a missing hypothesis is an error (strict, the default), counts as empty (all) or is left out (present)"
     parser.add_argument("--mode", choices=["strict", "all", "present"], default="strict", help=modes)
     parser.add_argument("--out", metavar="DIR", help="write the detail files and the bootstrap interval here")
@@ -44,6 +46,8 @@ def main(options: Namespace) -> int:
     from asr.ops import use_kernels
     from asr.scoring import read_transcripts, score, write_details
 
+    if options.rare_words and (options.cer or options.mixed):
+        raise UserError("--rare-words counts whole words. Leave out --cer and --mixed.")
     refs = read_transcripts(Path(options.ref))
     hyps = read_transcripts(Path(options.hyp))
     if not any(refs.values()):
@@ -68,14 +72,24 @@ def main(options: Namespace) -> int:
     if result.extra:
         warn(f"{options.hyp} has {len(result.extra)} utterance(s) without a reference, ignored: {some(result.extra)}")
     _warn_of_lookalikes(refs, hyps)
+    rare_lines = _rare_word_lines(Path(options.rare_words), result) if options.rare_words else []
     if options.out:
         speakers = _speakers(Path(options.utt2spk), result) if options.utt2spk else None
         make_folder(Path(options.out), "--out")
         note(str(write_details(Path(options.out), metric, result, speakers)))
     elif options.utt2spk:
         raise UserError("--utt2spk serves the detail files only: add --out DIR")
-    print("\n".join(result.summary()))
+    print("\n".join(result.summary() + rare_lines))
     return 0
+
+
+def _rare_word_lines(path: Path, result: "Score") -> list[str]:
+    from asr.scoring.rare_words import read_rare_words, split_errors
+
+    rare, other = split_errors(result.pairs, read_rare_words(path, result.pairs))
+    if not rare.words:
+        warn(f"no reference has a rare word of {path}, so B-WER can count only insertions")
+    return [rare.line("B-WER"), other.line("U-WER")]
 
 
 def _ignored_tokens(lists: list[str]) -> set[str]:

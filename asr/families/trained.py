@@ -52,6 +52,12 @@ class TrainedRun:
         self.device = choose_device(self.settings.device)
         self.has_other_lm = any(change.key == "lm.arpa" for change in changes)
         self.has_other_rescoring = any(change.key == "lm.rescore_arpa" for change in changes)
+        if self.settings.decode.hotwords and any(change.key == "decode.hotwords" for change in changes):
+            self._check_hotwords_have_effect()
+
+    def _check_hotwords_have_effect(self) -> None:
+        if reason := self.family.idle_settings().get("decode.hotwords"):
+            raise UserError(f"decode.hotwords has no effect {reason}. Hotwords need a transducer and decode=beam.")
 
     def find_checkpoint(self) -> Path:
         """Return the file that `decode.checkpoint` names, or the one that stands in for it in an unfinished run."""

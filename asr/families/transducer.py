@@ -82,6 +82,11 @@ class TransducerFamily(TokenFamily[Transducer]):
     def frames_per_label(self) -> int | None:
         return subsampling_of(self.settings.model, self.settings.features.dimension) if self._is_monotonic else None
 
+    def make_lang(self, corpus: PreparedCorpus, source: SourceRun | None) -> Lang:
+        lang = super().make_lang(corpus, source)
+        self._with_hotwords(TransducerDecoder(lang.units, self.settings.decode))  # to find a bad list before training
+        return lang
+
     def output_sizes(self, lang: Lang) -> tuple[int, int]:
         return len(lang.units), lang.ctc_classes
 

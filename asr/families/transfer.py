@@ -55,6 +55,7 @@ def copy_weights(
         elif given is not None and rows is None and given.shape == tensor.shape:
             tensor.copy_(given)
         elif given is not None and rows is not None and given.shape[1:] == tensor.shape[1:]:
+            rows = {new: old for new, old in rows.items() if old < len(given)}  # an RNN-T lacks a TDT's last rows
             tensor[list(rows)] = given[list(rows.values())].to(tensor)
             if len(rows) < len(tensor):
                 still_random.add(name)

@@ -19,7 +19,9 @@ _DIAGONAL, _DELETION, _INSERTION = 0, 1, 2
 
 
 @numba.njit(cache=True, nogil=True)
-def _fill_block(ref: NDArray, hyp: NDArray, costs_above: NDArray) -> tuple[NDArray, NDArray]:
+def _fill_block(
+    ref: NDArray, hyp: NDArray, costs_above: NDArray, substitution: int, gap: int
+) -> tuple[NDArray, NDArray]:
     """Fill the rows of the tokens `ref`, given the costs in the row above them.
 
     Return the cheapest move into each of their cells, and the costs in their last row.
@@ -29,25 +31,26 @@ def _fill_block(ref: NDArray, hyp: NDArray, costs_above: NDArray) -> tuple[NDArr
     costs = costs_above[: hyp.size + 1].copy()
     for row in range(ref.size):
         corner = costs[0]
-        left = corner + 1
+        left = corner + gap
         costs[0] = left
         for column in range(1, hyp.size + 1):
             above = costs[column]
-            diagonal = corner + (ref[row] != hyp[column - 1])
-            from_above = min(diagonal, above + 1)
+            diagonal = corner + substitution * (ref[row] != hyp[column - 1])
+            from_above = min(diagonal, above + gap)
             move = _DELETION if from_above < diagonal else _DIAGONAL
-            moves[row, column] = _INSERTION if left + 1 < from_above else move
-            left = min(from_above, left + 1)
+            moves[row, column] = _INSERTION if left + gap < from_above else move
+            left = min(from_above, left + gap)
             costs[column] = left
             corner = above
     return moves, costs
 
 
-def align(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str, str]]:
+def align(ref: Sequence[str], hyp: Sequence[str], substitution: int = 1, gap: int = 1) -> list[tuple[str, str, str]]:
     """Align two token sequences, as a list of (reference token, hypothesis token, kind).
 
     The kind is C for correct, S for a substitution, I for an insertion or D for a deletion. The path is traced back
-    from the end, and on a tie prefers the diagonal, then a deletion, then an insertion.
+    from the end, and on a tie prefers the diagonal, then a deletion, then an insertion. `substitution` is the cost of
+    a substitution, and `gap` that of an insertion or a deletion.
     """
     numbers: dict[str, int] = {}
     ref_numbers = np.array(encode(ref, numbers), dtype=np.int32)
@@ -56,15 +59,16 @@ def align(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str, str]]:
     # A cost takes four bytes and a move one. Blocks of this size make the kept costs and one block's moves equal.
     block_rows = max(_FEWEST_ROWS_IN_A_BLOCK, 2 * math.isqrt(len(ref)))
     starts = range(0, len(ref), block_rows)
-    costs_above = [np.arange(len(hyp) + 1, dtype=np.int32)]
+    costs_above = [gap * np.arange(len(hyp) + 1, dtype=np.int32)]
     for start in starts[:-1]:
-        costs_above.append(_fill_block(ref_numbers[start : start + block_rows], hyp_numbers, costs_above[-1])[1])
+        block = ref_numbers[start : start + block_rows]
+        costs_above.append(_fill_block(block, hyp_numbers, costs_above[-1], substitution, gap)[1])
 
     backwards = []
     row = len(ref)
     column = len(hyp)
     for start in reversed(starts):
-        moves = _fill_block(ref_numbers[start:row], hyp_numbers[:column], costs_above.pop())[0]
+        moves = _fill_block(ref_numbers[start:row], hyp_numbers[:column], costs_above.pop(), substitution, gap)[0]
         while row > start:
             move = moves[row - 1 - start, column]
             if move == _DIAGONAL:

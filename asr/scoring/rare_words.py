@@ -1,0 +1,98 @@
+"""Splits the word errors into those on listed rare words (B-WER) and those on all other words (U-WER).
+
+The definition is that of Le et al., Interspeech 2021, whose published counts this reproduces.
+"""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from asr.errors import UserError, some
+from asr.files import read_lines
+from asr.scoring.alignment import align
+from asr.scoring.error_rate import Pair
+from asr.text.phrases import read_phrases
+
+_SUBSTITUTION_COST = 4
+_GAP_COST = 3
+
+
+class Errors(NamedTuple):
+    """The number of reference words of one class, and the errors that count for it."""
+
+    words: int
+    insertions: int
+    deletions: int
+    substitutions: int
+
+    @property
+    def total(self) -> int:
+        return self.insertions + self.deletions + self.substitutions
+
+    @property
+    def rate(self) -> float:
+        """This is the error rate in percent. It is infinite if there are errors but no reference words."""
+        if self.words:
+            return 100 * self.total / self.words
+        return math.inf if self.total else 0.0
+
+    def line(self, label: str) -> str:
+        """Return a line like compute-wer's first."""
+        kinds = f"{self.insertions} ins, {self.deletions} del, {self.substitutions} sub"
+        return f"%{label} {self.rate:.2f} [ {self.total} / {self.words}, {kinds} ]"
+
+
+def split_errors(pairs: Mapping[str, Pair], rare_words: Mapping[str, Collection[str]]) -> tuple[Errors, Errors]:
+    """Return the errors on each utterance's rare words, which must be case-folded, and those on its other words.
+
+    An insertion counts for the class of the inserted word, and any other error for that of the reference word.
+    """
+    rare: Counter[str] = Counter()
+    other: Counter[str] = Counter()
+    for name, (ref, hyp) in pairs.items():
+        for ref_word, hyp_word, kind in align(ref, hyp, _SUBSTITUTION_COST, _GAP_COST):
+            word = hyp_word if kind == "I" else ref_word
+            counts = rare if word.casefold() in rare_words[name] else other
+            counts[kind] += 1
+    return _errors(rare), _errors(other)
+
+
+def _errors(counts: Counter[str]) -> Errors:
+    return Errors(counts["C"] + counts["D"] + counts["S"], counts["I"], counts["D"], counts["S"])
+
+
+def read_rare_words(path: Path, utterances: Collection[str]) -> dict[str, set[str]]:
+    """Return the case-folded rare words of each utterance, from one list for them all or from a line for each."""
+    lines = list(read_lines(path))
+    is_table = any("\t[" in line for _, line in lines)
+    listed = {line.split()[0] for _, line in lines}.intersection(utterances)
+    if not is_table and 2 * len(listed) <= len(utterances):
+        return dict.fromkeys(utterances, _words(read_phrases(path)))
+    found: dict[str, set[str]] = {}
+    for number, line in lines:
+        name, *words = line.split()
+        if name in found:
+            raise UserError(f"{path}:{number}: the id '{name}' is on an earlier line too. Keep one of them.")
+        found[name] = _words(_json_column(line, f"{path}:{number}") if is_table else words)
+    missing = [name for name in utterances if name not in found]
+    if missing:
+        raise UserError(f"{path} has no line for {len(missing)} utterance(s): {some(missing)}. Add one for each.")
+    return found
+
+
+def _words(phrases: list[str]) -> set[str]:
+    return {word.casefold() for phrase in phrases for word in phrase.split()}
+
+
+def _json_column(line: str, place: str) -> list[str]:
+    """Return the list in a line's third column, or in its second if it has only two."""
+    try:
+        words = json.loads(line.split("\t")[:3][-1])
+    except (ValueError, RecursionError):
+        words = None
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise UserError(f'{place}: expected an id, a text and a list such as ["mated", "bhishma"], with tabs between')
+    return words
