@@ -18,7 +18,7 @@ _SPECIAL = ["<unk>", "<|nospeech|>", "<pad>"]
 TOKENS = [*_SPECIAL, *map("".join, _MERGES), *"▁abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ'.,?", "<blank>"]
 
 
-def make_parakeet(folder, kind="tdt", seed=0, layers=2, bias=False):
+def make_parakeet(folder, kind="tdt", seed=0, layers=2, bias=False, blank_bias=1.5):
     """Write a model of the kind "tdt", "rnnt" or "ctc" into `folder`, and return that. It needs no transformers."""
     safetensors = pytest.importorskip("safetensors.torch")
     folder.mkdir(parents=True)
@@ -27,7 +27,8 @@ def make_parakeet(folder, kind="tdt", seed=0, layers=2, bias=False):
     (folder / "processor_config.json").write_text(json.dumps({"feature_extractor": extractor}))
     (folder / "README.md").write_text("---\nlicense: cc-by-4.0\n---\n# A tiny model\n")
     _tokenizer().save(str(folder / "tokenizer.json"))
-    safetensors.save_file(_weights(kind, seed, layers, bias), folder / "model.safetensors", {"format": "pt"})
+    weights = _weights(kind, seed, layers, bias, blank_bias)
+    safetensors.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -67,7 +68,7 @@ def _tokenizer():
     return tokenizer
 
 
-def _weights(kind, seed, layers, bias):
+def _weights(kind, seed, layers, bias, blank_bias):
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, shape in (_encoder_shapes(layers, bias) | _head_shapes(kind)).items():
@@ -81,7 +82,7 @@ def _weights(kind, seed, layers, bias):
     # Like a trained model, it emits blank in many frames, no special token, and seldom stays in a frame.
     output_bias = weights["ctc_head.bias" if kind == "ctc" else "joint.head.bias"]
     output_bias[: len(_SPECIAL)] -= 10
-    output_bias[len(TOKENS) - 1] += 1.5
+    output_bias[len(TOKENS) - 1] += blank_bias
     if kind == "tdt":
         output_bias[len(TOKENS)] -= 0.5
     return weights

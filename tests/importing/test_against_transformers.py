@@ -41,7 +41,7 @@ def durations_of(theirs):
 @torch.no_grad()
 def test_the_encoder_and_the_words_are_those_of_transformers_in_any_batch(tmp_path, kind, bias):
     transformers = pytest.importorskip("transformers")
-    run = TrainedRun(imported_parakeet(tmp_path, kind, bias=bias), ["device=cpu"])
+    run = TrainedRun(imported_parakeet(tmp_path, kind, bias=bias, blank_bias=0.5), ["device=cpu"])
     lang, ours, _ = run.load()
     architecture = getattr(transformers, ARCHITECTURES[kind])
     theirs, report = architecture.from_pretrained(tmp_path / "tiny-parakeet", output_loading_info=True)
