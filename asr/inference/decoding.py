@@ -13,6 +13,7 @@ from asr.data.sampler import evaluation_batches
 from asr.devices import full_precision
 from asr.errors import TrainingDiverged, UserError
 from asr.inference.transcript import Word
+from asr.ops.wide_products import fast_wide_products
 from asr.search.lattice import Lattice
 
 Weights = tuple[int, float]  # an LM weight and a word insertion penalty
@@ -103,7 +104,8 @@ class Decoder(ABC, Generic[ModelT]):
         """Run the network and the search on one batch of features."""
         # Rounding to fewer bits would let a transcript depend on the batch that it is in.
         with full_precision():
-            outputs, frames = self.run_network(model, features)
+            with fast_wide_products(model):
+                outputs, frames = self.run_network(model, features)
             if check_finite and not outputs.isfinite().all():
                 raise TrainingDiverged(
                     "the model's outputs are not finite: training diverged. Train with a lower optim.lr."

@@ -187,7 +187,11 @@ def test_only_an_empty_folder_or_the_remains_of_a_killed_import_are_written_to(a
     assert asr_command("import", original, run.path)[0] == 0
     assert not (run.path / ".unfinished").exists()
     before = run.model.stat()
-    for taken, cause in (run.path, "already holds tiny"), (tmp_path, "no empty folder"), (run.config, "no empty folder"):
+    for taken, cause in (
+        (run.path, "already holds tiny"),
+        (tmp_path, "no empty folder"),
+        (run.config, "no empty folder"),
+    ):
         status, _, err = asr_command("import", original, taken)
         assert status == 2 and cause in err
     assert run.model.stat().st_mtime_ns == before.st_mtime_ns

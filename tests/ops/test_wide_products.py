@@ -1,0 +1,22 @@
+from unittest import mock
+
+import pytest
+import torch
+from support import assert_close
+from torch import nn
+
+from asr.ops.joint_rnnt import cpu_products
+from asr.ops.wide_products import fast_wide_products
+
+
+@pytest.mark.parametrize("shape", [(1024,), (2, 5, 1024), (2, 0, 1024)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_only_wide_layers_without_a_gradient_are_taken_over_and_give_the_same(shape, bias):
+    model = nn.Sequential(nn.Linear(1024, 1024, bias), nn.Linear(1024, 3))
+    x = torch.randn(*shape, 2)[..., 0]  # which is not contiguous
+    expected = model(x)
+    with mock.patch.object(cpu_products, "linear", wraps=cpu_products.linear) as linear, fast_wide_products(model):
+        assert model(x).requires_grad and not linear.called
+        with torch.no_grad():
+            assert_close(model(x), expected)
+    assert linear.call_count == (x.numel() > 0)
