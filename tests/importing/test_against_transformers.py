@@ -27,8 +27,8 @@ def their_words(theirs, inputs, kind):
     if kind == "ctc":
         tokens = theirs.generate(**inputs)[0].unique_consecutive()
     else:
-        tokens = theirs.generate(**inputs, decoder_start_token_id=blank, suppress_tokens=durations_of(theirs))
-        tokens = tokens.sequences[0]
+        options = dict(decoder_start_token_id=blank, suppress_tokens=durations_of(theirs), max_new_tokens=1000)
+        tokens = theirs.generate(**inputs, **options).sequences[0]
     return "".join(TOKENS[token] for token in tokens if token != blank).replace("▁", " ").split()
 
 
@@ -36,12 +36,11 @@ def durations_of(theirs):
     return list(range(len(TOKENS), theirs.joint.head.out_features)) or None
 
 
-@pytest.mark.parametrize(("kind", "bias"), [("tdt", False), ("rnnt", True), ("ctc", True)])
-@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+@pytest.mark.parametrize(("kind", "bias", "blank_bias"), [("tdt", False, 0.5), ("rnnt", True, 1.5), ("ctc", True, 0.5)])
 @torch.no_grad()
-def test_the_encoder_and_the_words_are_those_of_transformers_in_any_batch(tmp_path, kind, bias):
+def test_the_encoder_and_the_words_are_those_of_transformers_in_any_batch(tmp_path, kind, bias, blank_bias):
     transformers = pytest.importorskip("transformers")
-    run = TrainedRun(imported_parakeet(tmp_path, kind, bias=bias, blank_bias=0.5), ["device=cpu"])
+    run = TrainedRun(imported_parakeet(tmp_path, kind, bias=bias, blank_bias=blank_bias), ["device=cpu"])
     lang, ours, _ = run.load()
     architecture = getattr(transformers, ARCHITECTURES[kind])
     theirs, report = architecture.from_pretrained(tmp_path / "tiny-parakeet", output_loading_info=True)

@@ -70,6 +70,10 @@ def edit_json(name, change):
     return edit
 
 
+def edit_config(**values):
+    return edit_json("config.json", lambda config: config.update(values))
+
+
 def edit_weight(name, change):
     def edit(folder):
         weights = safetensors.load((folder / "model.safetensors").read_bytes())
@@ -120,16 +124,16 @@ def test_shards_in_bfloat16_give_the_rounded_weights(asr_command, original, sour
 
 
 FAULTS = {
-    "is a WhisperForConditionalGeneration": edit_json(
-        "config.json", lambda config: config.update(model_type="whisper", architectures=["WhisperForConditionalGeneration"])
+    "is a WhisperModel": edit_config(model_type="whisper", architectures=["WhisperModel"]),
+    "hidden_act is 'tanh'": edit_config(hidden_act="tanh"),
+    "vocab_size is '70'": edit_config(vocab_size="70"),
+    "the vocab_size in config.json is 900": edit_config(vocab_size=900),
+    "nothing for our predictor.stack": edit_config(num_decoder_layers=3),
+    "no place for decoder.lstm": edit_config(num_decoder_layers=1),
+    "joint.head.weight has the shape": edit_config(durations=[0, 1, 2]),
+    "hop_length is 80": edit_json(
+        "processor_config.json", lambda each: each["feature_extractor"].update(hop_length=80)
     ),
-    "hidden_act is 'tanh'": edit_json("config.json", lambda config: config.update(hidden_act="tanh")),
-    "vocab_size is '70'": edit_json("config.json", lambda config: config.update(vocab_size="70")),
-    "the vocab_size in config.json is 900": edit_json("config.json", lambda config: config.update(vocab_size=900)),
-    "nothing for our predictor.stack": edit_json("config.json", lambda config: config.update(num_decoder_layers=3)),
-    "no place for decoder.lstm": edit_json("config.json", lambda config: config.update(num_decoder_layers=1)),
-    "joint.head.weight has the shape": edit_json("config.json", lambda config: config.update(durations=[0, 1, 2])),
-    "hop_length is 80": edit_json("processor_config.json", lambda each: each["feature_extractor"].update(hop_length=80)),
     "is quantised to torch.int8": edit_weight("joint.head.weight", torch.Tensor.char),
     "not finite": edit_weight("joint.head.bias", lambda bias: bias / 0),
     "git lfs pull": lambda folder: (folder / "model.safetensors").write_text("version 1\noid sha256:00\nsize 5\n"),
@@ -138,7 +142,7 @@ FAULTS = {
     "is no tokenizer": lambda folder: (folder / "tokenizer.json").write_text("{}"),
     "is not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "NeMo's own format": keep_only_a_nemo_file,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cause", FAULTS)
