@@ -44,7 +44,7 @@ def checked_settings(merged: Merged) -> Settings:
     folder = RunFolder(Path(exp_dir).expanduser())
     if command.remembered:
         note(f"using the settings that {folder.path} has stored, which come from the recipe {command.recipe}")
-    settings = automatic.resolve(merged.tree, merged.decided, folder)
+    settings = automatic.resolve(merged.tree, merged.decided, folder, merged.lr_scale)
     if _may_keep_started_settings(command, folder):
         groups = [key for key in merged.typed if key in command.catalogue.groups]
         typed = TypedCommand(
@@ -112,7 +112,7 @@ def _rivals(command: Command, folder: RunFolder, group: str) -> Iterator[tuple[s
         try:
             with without_messages():
                 rival = merge(replace(command, choices=[*others, choice]))
-                settings = automatic.resolve(rival.tree, rival.decided, folder)
+                settings = automatic.resolve(rival.tree, rival.decided, folder, rival.lr_scale)
         except UserError:
             continue
         yield str(choice), settings

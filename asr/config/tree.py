@@ -18,7 +18,7 @@ from asr.progress import note
 from asr.settings import flatten, section_fields
 from asr.settings.key_names import check_key_names
 from asr.settings.keys import LR_SCALE
-from asr.settings.overrides import Override, key_of
+from asr.settings.overrides import Override, key_of, parse_overrides
 from asr.settings.sections import SECTIONS, family_name, takes_encoder
 from asr.text.lm_settings import displaced_keys
 
@@ -57,6 +57,14 @@ class Merged:
         return [*self.typed, *map(key_of, run.overrides if run else ())]
 
     @property
+    def lr_scale(self) -> float:
+        """The factor that this command, or else the first command of a remembered run, puts on the learning rates."""
+        run = self.command.remembered
+        changes = [*parse_overrides(run.overrides if run else ()), *self.command.changes]
+        factors = [change.value() for change in changes if change.key == LR_SCALE and change.text is not None]
+        return factors[-1] if factors and factors[-1] else 1.0
+
+    @property
     def missing(self) -> list[str]:
         """The keys that must be given a value before the settings can be checked."""
         values = flatten(self.tree)
@@ -90,8 +98,9 @@ def merge(command: Command) -> Merged:
     tree.pop("tuned", None)  # it is only there for the optimizers' files to read
     scale_learning_rates(tree)
     train = tree.get("train")
-    if isinstance(train, dict) and isinstance(train.get("freeze"), str):
-        train["freeze"] = [train["freeze"]]
+    for name in "freeze", "validate_on":  # a list of one needs no brackets
+        if isinstance(train, dict) and isinstance(train.get(name), str):
+            train[name] = [train[name]]
     return Merged(command, tree, config, added, head)
 
 

@@ -13,16 +13,17 @@ from asr.families.lang_checksums import verify_checksums
 from asr.families.profile import TOLERATED_TOO_FAST, Profile
 from asr.integrity import DamagedFile
 from asr.models.transducer import subsampling_of
-from asr.progress import bar, note
+from asr.progress import bar, note, warn
 from asr.runs.cache import Entry
 from asr.settings import ModelSettings
 from asr.text.lexicon import Lexicon
 from asr.text.transducer_lang import Lang
-from asr.text.units import UNKNOWN, Units, UnitSettings
+from asr.text.units import PRETRAINED, UNKNOWN, Units, UnitSettings
 
 VERSION = 1
 _USUAL_SUBSAMPLING = 4  # of a model that does not tell its own
 _MOST_LETTERS_FOR_PIECES = 500
+_TOLERATED_UNSPELT = 0.02  # the share of the different words that a pretrained tokenizer may fail to spell
 _WORD_HANDICAP = 0.1  # whole words cannot spell a new word, so they must fit this much more of the data to be chosen
 
 
@@ -43,6 +44,12 @@ def make_lang(settings: ModelSettings, corpus: PreparedCorpus, source: SourceRun
     phones = f", {lang.ctc_classes - 1} phones" if lang.lexicon else ""
     origin = "" if kept is None else "fine-tuning with "
     note(f"{origin}{len(lang.units)} units ({lang.units.kind}){phones}")
+    if lang.units.kind == PRETRAINED:
+        words = {word for utterance in corpus.train for word in utterance.text.split()}
+        if unspelt := sorted(word for word in words if UNKNOWN in lang.units.encode(word)):
+            warn(
+                f"the units cannot spell {some(unspelt)}, so training has <unk> there. Respell them, or set other units"
+            )
     tokens = [token for utterance in corpus.dev for token in lang.units.encode(utterance.text)]
     if UNKNOWN in tokens:
         note(f"{tokens.count(UNKNOWN)} of {len(tokens)} tokens of dev are not among them, and will count as errors")
@@ -94,7 +101,11 @@ def _units_of(source: SourceRun) -> Units:
 
 
 def _spells(units: Units, words: Iterable[str]) -> bool:
-    return UNKNOWN not in units.encode(" ".join(words))
+    if units.kind != PRETRAINED:
+        return UNKNOWN not in units.encode(" ".join(words))
+    # New units would cost the model all that its head has learnt, which a few stray characters are not worth.
+    unspelt = [UNKNOWN in units.encode(word) for word in set(words)]
+    return sum(unspelt) <= _TOLERATED_UNSPELT * len(unspelt)
 
 
 def _build(settings: UnitSettings, corpus: PreparedCorpus, with_phones: bool, folder: Path) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Puts a model into one of the layouts: DDP, FSDP2, tensor parallel, or the last two together."""
 
-import copy
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from asr.models.blocks import blocks_of
+from asr.models.frozen import copy_sharing_frozen
 from asr.parallel import plans, shards
 from asr.parallel.ranks import Ranks
 from asr.parallel.settings import ParallelSettings
@@ -45,7 +45,7 @@ class ParallelModel:
         data_parallel_rank: The replica that this rank belongs to.
         reports_for_replica: Whether this rank counts its replica's utterances and losses in sums over all ranks.
         whole_copy: An unsharded copy of the model. Validation runs on it, since FSDP would hang if the ranks decoded
-            unequal numbers of batches.
+            unequal numbers of batches. It shares the frozen parameters, unless they get sharded.
     """
 
     def __init__(self, model: nn.Module, settings: ParallelSettings, ranks: Ranks) -> None:
@@ -55,7 +55,7 @@ class ParallelModel:
         self.data_parallel_size, self._tensor_parallel_size = settings.grid(ranks.count) if ranks.joined else (1, 1)
         self.data_parallel_rank, tensor_parallel_rank = divmod(ranks.rank, self._tensor_parallel_size)
         self.reports_for_replica = tensor_parallel_rank == 0
-        self.whole_copy = copy.deepcopy(model)
+        self.whole_copy = copy_sharing_frozen(model)
         self._root: Any = None
         self._replicated: list[nn.Parameter] = []  # the parameters that tensor parallelism does not split
         if self.layout == "ddp":
@@ -133,9 +133,9 @@ class ParallelModel:
             dist.all_reduce(flat, group=self._tensor_group)
             unflatten(flat / self._tensor_parallel_size, copies)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Return whole tensors, in any layout. All ranks must call this together."""
-        return shards.gathered(self.model.state_dict())
+    def state_dict(self, left_out: Collection[str] = ()) -> dict[str, Tensor]:
+        """Return whole tensors in any layout, but for those named. All ranks must call this together."""
+        return shards.gathered({name: value for name, value in self.model.state_dict().items() if name not in left_out})
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Load whole tensors, of which each rank keeps its own shards."""

@@ -51,15 +51,17 @@ def average_checkpoints(folder: RunFolder, last: int) -> list[int]:
     """Write the mean of the run's `last` newest checkpoints to its average.pt, and return their steps."""
     paths = _newest(folder, last)
     means = {kind: _MeanOfWeights() for kind in _KINDS_OF_WEIGHTS}
+    frozen = {}
     for path in bar("average", len(paths), "checkpoint", iterable=paths):
         state = folder.read_checkpoint(path)
         for kind, mean in means.items():
             if kind not in state or not mean.fits(state[kind]):
                 raise UserError(f"{path} does not hold the same model as {paths[0].name}. Move the foreign one away.")
             mean.add(state[kind])
+        frozen = {"frozen": state["frozen"]} if "frozen" in state else {}
     steps = list(map(step_of, paths))
     _keep_another_average(folder, steps)
-    folder.write_averaged_model({kind: mean.mean() for kind, mean in means.items()} | {"steps": steps})
+    folder.write_averaged_model({kind: mean.mean() for kind, mean in means.items()} | {"steps": steps} | frozen)
     return steps
 
 

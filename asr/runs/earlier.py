@@ -41,7 +41,7 @@ def _copy_run(folder: RunFolder, wanted: Path) -> Path:
     shutil.rmtree(copy.path, ignore_errors=True)
     copy.checkpoints.mkdir(parents=True)
     older_steps = folder.step_checkpoints()[:-1]
-    for path in folder.stored_checkpoints().values():
+    for path in *folder.stored_checkpoints().values(), *folder.frozen_files():
         if path not in older_steps:
             _link_or_copy(path, copy.checkpoints / path.name)
     for path in folder.config, folder.info, folder.results, folder.data_report:

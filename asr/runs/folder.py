@@ -284,10 +284,29 @@ class RunFolder:
         """
         return upgrade("checkpoint", checkpoints.load(path, current_format("checkpoint"), mapped), path)
 
-    def read_weights(self, checkpoint: Path, averaged: bool = True) -> dict[str, Tensor]:
+    def read_weights(self, checkpoint: Path, averaged: bool = True, mapped: bool = False) -> dict[str, Tensor]:
         """Read a checkpoint's weights onto the CPU: their moving average, or those of the last step."""
-        state = self.read_checkpoint(checkpoint)
-        return state["average" if averaged else "model"]
+        state = self.read_checkpoint(checkpoint, mapped)
+        weights = state["average" if averaged else "model"]
+        return (
+            self.read_frozen(checkpoint.resolve().with_name(state["frozen"])) | weights
+            if "frozen" in state
+            else weights
+        )
+
+    def frozen_files(self) -> list[Path]:
+        """Return the files that hold the frozen weights which the run's checkpoints leave out. Most runs have none."""
+        return sorted(self.checkpoints.glob("frozen-*.weights"))
+
+    def read_frozen(self, path: Path) -> dict[str, Tensor]:
+        """Map the weights in one of the `frozen_files`."""
+        try:
+            return dict(self.read_checkpoint(path, mapped=True)["model"])
+        except (FileNotFoundError, checkpoints.DamagedCheckpoint):  # no other checkpoint could stand in
+            raise UserError(
+                f"{path} is missing or damaged. It holds the frozen weights of the checkpoints beside it, so copy it "
+                "with them. A run with the same train.init_from and frozen layers writes the same file."
+            ) from None
 
     def read_training_state(self) -> Record | None:
         """Read the newest undamaged checkpoint that training can go on from, if there is one."""

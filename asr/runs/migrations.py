@@ -33,6 +33,7 @@ ADDED_KEYS: dict[str, Record] = {
         "sigma": 0.02,
     },
     "lang": {"g2p": False, "drop_stress": False},
+    "train": {"tune_layers": None, "cache_frozen": False, "pretrained": None},
     "lm": {"max_ngrams": None},
     "asr.local.custom.Custom": {
         "language": None,

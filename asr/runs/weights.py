@@ -31,7 +31,15 @@ class SkippingInitialisation(TorchFunctionMode):
 def weights_in_parts(folder: RunFolder, checkpoint: Path, averaged: bool = True) -> Iterator[dict[str, Tensor]]:
     """Yield a checkpoint's weights in parts. A part takes memory only until its tensors are dropped."""
     kind = "average" if averaged else "model"
-    for names in _split(folder.read_checkpoint(checkpoint, mapped=True)[kind]):
+    state = folder.read_checkpoint(checkpoint, mapped=True)
+    if "frozen" in state:
+        frozen_file = checkpoint.resolve().with_name(state["frozen"])
+        yield from _parts_of(frozen_file, kind, _split(folder.read_frozen(frozen_file)))
+    yield from _parts_of(checkpoint, kind, _split(state[kind]))
+
+
+def _parts_of(checkpoint: Path, kind: str, parts: list[list[str]]) -> Iterator[dict[str, Tensor]]:
+    for names in parts:
         # Pages that were read count as the process's memory for as long as their mapping lives, so each has its own.
         state = upgrade("checkpoint", torch.load(checkpoint, "cpu", weights_only=True, mmap=True), checkpoint)
         yield {name: state[kind][name] for name in names}

@@ -21,6 +21,7 @@ _NOT_TRAINING = (
     "recipe", "device", "exp_dir", "cache_dir", "parallel", "decode", "lm", "log", "kernels",
     "train.compile", "train.activation_checkpointing", "train.deterministic",
     "train.workers", "train.validate_epochs", "train.checkpoint_steps", "train.keep_checkpoints",
+    "train.validate_on",
     "train.pass_utterances", "train.pass_seconds", "train.pass_cells", "train.max_skipped_steps", "loss.k2_max_arcs",
     "corpus.root", "corpus.url", "corpus.sha256", "corpus.content_sha256", "corpus.test", "corpus.check_all",
 )  # fmt: skip

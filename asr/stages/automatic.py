@@ -17,9 +17,9 @@ from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
 from asr.settings.keys import as_override, with_values
 from asr.settings.sections import family_name, section_values
-from asr.stages import sizing
-from asr.stages.fine_tuning import read_source
-from asr.stages.surveying import summary_of
+from asr.stages import listening, pretrained, sizing
+from asr.stages.fine_tuning import locate_source, read_source
+from asr.stages.surveying import Summary, summary_of
 
 AUTO = "auto"
 Tree = dict[str, Any]
@@ -66,13 +66,14 @@ def draft(tree: Tree) -> Settings:
     return Settings.parse(with_values(tree, {key: values[key] for key in _marked_auto(tree)}))
 
 
-def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder) -> Settings:
+def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale: float = 1.0) -> Settings:
     """Return the checked settings, with every `auto` replaced and the model of `train.init_from` taken over.
 
     Args:
         tree: The settings that the recipe and the overrides give.
         overridden: The keys and groups on the command line, which win over the source's.
         folder: The run's folder, which need not exist.
+        lr_scale: The command's `optim.lr_scale`. The learning rates in `tree` are already multiplied by it.
     """
     earlier = _earlier_config(tree, folder)
     source = None
@@ -83,21 +84,51 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder) -> Setti
             loss = section_values("loss", tree.get("loss", {}))
             source = read_source(init_from, family_name(loss["_target_"]))
         tree = _inherit(tree, source.settings.values if source else earlier or {}, overridden)
+        if pretrained.applies(tree, source, earlier):
+            if source:
+                return _for_pretrained(tree, source, overridden, lr_scale)
+            tree = pretrained.as_started(tree, earlier or {}, overridden)
     settings = draft(tree)
     family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
-    keys = _marked_auto(tree)
-    if not isinstance(settings.corpus, Custom):
-        keys = [key for key in keys if key != "lang.lexicon"]  # there, `auto` means the corpus's own lexicon
-        if keys:
-            raise UserError(f"{keys[0]}=auto needs corpus=custom. Give a value, or start from a recipe under custom/.")
+    keys = _keys_to_choose(tree, settings)
     if not keys:
         return settings
     values = flatten(earlier or {})
     if values.keys() >= set(keys):
         note(f"keeping the automatic settings of {folder.path}")
     else:
-        values = _choose(settings, keys, source) | values
+        survey = _survey(settings, keys)
+        chosen = _choose(settings, keys, survey, source)
+        _announce(settings, keys, survey, chosen)
+        values = chosen | values
     return Settings.parse(with_values(tree, {key: values[key] for key in keys}))
+
+
+def _for_pretrained(tree: Tree, source: SourceRun, overridden: Collection[str], lr_scale: float) -> Settings:
+    """Return the settings of a new run that fine-tunes a large pretrained model."""
+    checkable = pretrained.without_own_choices(tree, source)
+    settings = draft(checkable)
+    keys = _keys_to_choose(checkable, settings)
+    profile = None
+    if isinstance(settings.corpus, Custom):
+        survey = _survey(settings, keys)
+        profile = survey.profile
+        chosen = _choose(settings, keys, survey, source, is_pretrained=True)
+        _announce(settings, [key for key in keys if key not in pretrained.LENGTH or key in overridden], survey, chosen)
+        tree = with_values(tree, {key: chosen[key] for key in keys})
+    settings = Settings.parse(pretrained.choose(tree, source, overridden, profile, lr_scale))
+    family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
+    return settings
+
+
+def _keys_to_choose(tree: Tree, settings: Settings) -> list[str]:
+    """Return the keys that are `auto`, which only a custom corpus allows."""
+    keys = _marked_auto(tree)
+    if not isinstance(settings.corpus, Custom):
+        keys = [key for key in keys if key != "lang.lexicon"]  # there, `auto` means the corpus's own lexicon
+        if keys:
+            raise UserError(f"{keys[0]}=auto needs corpus=custom. Give a value, or start from a recipe under custom/.")
+    return keys
 
 
 def _earlier_config(tree: Tree, folder: RunFolder) -> Tree | None:
@@ -133,15 +164,25 @@ def _inherit(tree: Tree, source: Tree, overridden: Collection[str]) -> Tree:
     return tree
 
 
-def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> dict[str, Any]:
-    """Read the corpus, choose a value for each of `keys`, and print the choices."""
+def _corpus(settings: Settings, keys: list[str]) -> Custom:
     corpus = settings.corpus
     assert isinstance(corpus, Custom)
-    if "corpus.reserve_test" in keys:
-        corpus = replace(corpus, reserve_test=corpus.test == HELD_OUT)
-    survey = summary_of(corpus, settings.values["corpus"], settings.cache_path)
+    return replace(corpus, reserve_test=corpus.test == HELD_OUT) if "corpus.reserve_test" in keys else corpus
+
+
+def _survey(settings: Settings, keys: list[str]) -> Summary:
+    return summary_of(_corpus(settings, keys), settings.values["corpus"], settings.cache_path)
+
+
+def _choose(
+    settings: Settings, keys: list[str], survey: Summary, source: SourceRun | None, is_pretrained: bool = False
+) -> dict[str, Any]:
+    """Choose a value for each of `keys`."""
+    corpus = _corpus(settings, keys)
     if "corpus.case" in keys:
         source_case = _case_learnt_by(source) if source else None
+        if is_pretrained and not source_case:
+            source_case = "lower"  # a tokenizer with both cases spells words in capitals letter by letter
         corpus = replace(corpus, case=source_case or survey.text.case)
     if "corpus.language" in keys:
         corpus = replace(corpus, language=survey.text.language)
@@ -159,14 +200,27 @@ def _choose(settings: Settings, keys: list[str], source: SourceRun | None) -> di
         **sizing.training_settings(profile),
         **family.automatic_settings(profile, corpus.normalise, source),
     }
+    if source and is_pretrained and "units.kind" in keys and _is_of_other_language(settings, survey, source, chosen):
+        chosen |= family.automatic_settings(profile, corpus.normalise, None)
     chosen["encoder.input_bins"] = chosen.get("model.input_bins")
     for key in keys:
         if key not in chosen:
             raise UserError(f"{key}=auto is not for {family.description}. Give a value.")
+    return chosen
+
+
+def _is_of_other_language(settings: Settings, survey: Summary, source: SourceRun, chosen: dict[str, Any]) -> bool:
+    """Return whether a large source can spell the text, as it can any in Latin letters, but has not learnt it."""
+    if chosen["units.kind"] != source.settings.units.kind or not pretrained.is_large(source):
+        return False
+    _, checkpoint = locate_source(str(settings.train.init_from))
+    return not listening.knows_language(source, checkpoint, survey.examples, settings.cache_path)
+
+
+def _announce(settings: Settings, keys: list[str], survey: Summary, chosen: dict[str, Any]) -> None:
     idle = family_of(Settings.parse(with_values(settings.values, {key: chosen[key] for key in keys}))).idle_settings()
     listed = " ".join(as_override(key, chosen[key]) for key in keys if key not in idle)
-    note(f"from {profile.describe()}, these are chosen; an override replaces any of them:\n  {listed}")
-    return chosen
+    note(f"from {survey.profile.describe()}, these are chosen; an override replaces any of them:\n  {listed}")
 
 
 def _case_learnt_by(source: SourceRun) -> str | None:

@@ -4,6 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from asr.errors import UserError
 from asr.families import Lang
 from asr.inference.decoding import Decoder, Weights
@@ -12,10 +14,9 @@ from asr.integrity import file_sha256
 from asr.progress import note, warn
 from asr.runs.lattices import decode_keeping_lattices
 from asr.runs.used_checkpoint import UsedCheckpoint
-from asr.runs.weights import load_weights
 from asr.scoring import score
 from asr.stages import download, prepare
-from asr.stages.assembly import build_model, evaluation_set, scoring_rule
+from asr.stages.assembly import Reader, evaluation_set, scoring_rule, trained_model
 from asr.stages.context import Context, once
 from asr.stages.same_data import accept_data
 from asr.stages.train import keep_for_transcribing
@@ -82,6 +83,11 @@ def _model_digest(context: Context) -> str:
     return file_sha256(_checkpoint(context))
 
 
+@once
+def _model(context: Context) -> tuple[nn.Module, Reader]:
+    return trained_model(context, context.family.read_lang(context.folder.lang), _checkpoint(context))
+
+
 def _model_and_settings(context: Context, name: str) -> dict[str, Any]:
     """Return what a set's transcripts depend on, as far as that can be known without the corpus."""
     return {
@@ -106,10 +112,9 @@ def _data(context: Context, name: str, lang: Lang) -> dict[str, Any]:
 
 def _decode(context: Context, name: str, lang: Lang, decoder: Decoder, record: dict[str, Any]) -> None:
     settings = context.settings.decode
-    model = build_model(context, lang).eval()
-    load_weights(model, context.folder, _checkpoint(context), settings.averaged)
+    model, reader = _model(context)
     note(f"decoding {name} with {UsedCheckpoint.of(context.folder, _checkpoint(context), settings.averaged)}")
-    dataset = evaluation_set(context, name, lang)
+    dataset = evaluation_set(context, name, lang, reader)
     decoded = context.folder.decoded(name)
     found = decode_keeping_lattices(
         decoder, model, dataset, settings.batch_seconds, context.device, name, lambda key: [decoded.lattices]

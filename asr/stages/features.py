@@ -1,6 +1,6 @@
 """Stage 2: compute and cache the features of dev and test, and those of train unless training computes its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,12 +30,27 @@ _Read = TypeVar("_Read")
 
 
 def run(context: Context) -> None:
-    settings = context.settings.features
     for name in _cached_sets(context):
-        may_be_zero = partial(_has_nothing_to_normalise, prepare.utterances(context, name), settings)
-        adopt = partial(add_checksums, bins=settings.dimension, may_be_zero=may_be_zero)
-        entry(context, name).fill(partial(_build, context, name), adopt=adopt)
+        fill(context, name)
     sounds.run(context)
+
+
+def fill(context: Context, name: str) -> None:
+    """Compute the features of a set, unless they are cached."""
+    settings = context.settings.features
+    may_be_zero = partial(_has_nothing_to_normalise, prepare.utterances(context, name), settings)
+    adopt = partial(add_checksums, bins=settings.dimension, may_be_zero=may_be_zero)
+    entry(context, name).fill(partial(_build, context, name), adopt=adopt)
+
+
+def identity(context: Context, name: str) -> dict[str, Any]:
+    """Return all that a set's features depend on, for the key of what is computed from them."""
+    return _inputs(context, name) | {"cuts_silence": context.settings.features.cuts_silence}
+
+
+def _inputs(context: Context, name: str) -> dict[str, Any]:
+    features = context.settings.features.cache_identity()
+    return {"version": VERSION, "features": features, "set": prepare.contents(context)[name]}
 
 
 @once
@@ -44,10 +59,9 @@ def entry(context: Context, name: str) -> Entry:
 
     An entry in which digital silence was kept, as in all of the first release, also serves if the set has none.
     """
-    settings = context.settings.features
-    inputs = {"version": VERSION, "features": settings.cache_identity(), "set": prepare.contents(context)[name]}
+    inputs = _inputs(context, name)
     kept = Entry(context.cache_dir, "features", inputs, sampled=(FRAMES,))
-    if not settings.cuts_silence:
+    if not context.settings.features.cuts_silence:
         return kept
     cut = replace(kept, inputs=inputs | {"digital_silence": "cut"})
     if cut.folder.exists() or not kept.folder.exists() or _has_digital_silence(context, name):
@@ -77,7 +91,20 @@ def reader(context: Context, name: str, utterances: Sequence[Utterance]) -> Call
     cached.result()  # which says so if this stage has not run
     settings = context.settings.features
     store = FeatureStore(cached.folder, settings.dimension, partial(_has_nothing_to_normalise, utterances, settings))
+    return stored_reader(cached, store, utterances)
+
+
+def stored_reader(cached: Entry, store: FeatureStore, utterances: Sequence[Utterance]) -> Callable[[int], Tensor]:
+    """Return a function that reads from an entry's store, and has the entry made again if it is damaged."""
     return partial(_features_at, cached, store, utterances)
+
+
+def each_utterance(context: Context, name: str) -> Iterator[Tensor]:
+    """Yield the features of each utterance of a set, which are computed now unless they are cached."""
+    if name not in _cached_sets(context):
+        return _computed(context, name)
+    utterances = prepare.utterances(context, name)
+    return map(reader(context, name, utterances), range(len(utterances)))
 
 
 def _has_nothing_to_normalise(utterances: Sequence[Utterance], settings: FrontEndSettings, index: int) -> bool:
@@ -114,8 +141,12 @@ def _features_at(cached: Entry, store: FeatureStore, utterances: Sequence[Uttera
         ) from None
 
 
-def _build(context: Context, name: str, folder: Path) -> dict[str, Any]:
+def _computed(context: Context, name: str) -> Iterator[Tensor]:
     utterances = prepare.utterances(context, name)
     audio = _audio(context, name, utterances, compact=False)
-    write_features(folder, features_of(utterances, audio.__getitem__, context.settings.features, context.device, name))
+    return features_of(utterances, audio.__getitem__, context.settings.features, context.device, name)
+
+
+def _build(context: Context, name: str, folder: Path) -> dict[str, Any]:
+    write_features(folder, _computed(context, name))
     return {}

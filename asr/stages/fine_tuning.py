@@ -1,22 +1,28 @@
-"""Starts a model from another run's weights, and freezes some of them."""
+"""Gives a new model the weights that its run starts from, and freezes some of them."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from asr.errors import UserError, some, suggestion
+from asr.errors import UserError, some
 from asr.families import Lang, SourceRun, family_class, family_of
 from asr.families.transfer import copy_weights
-from asr.models.layers import MaskedBatchNorm
+from asr.models.encoders.base import Encoder, EncoderSettings
 from asr.progress import note
-from asr.runs import RunFolder
+from asr.runs import RunFolder, frozen_weights
+from asr.runs.weights import SkippingInitialisation
+from asr.seeds import derive_seed
+from asr.stages import freezing
 from asr.stages.context import Context, once
 
+_ENCODER = "encoder."
 
-def _locate_source(init_from: str) -> tuple[RunFolder, Path]:
+
+def locate_source(init_from: str) -> tuple[RunFolder, Path]:
     """Return the run and the checkpoint that `train.init_from` names. A run's folder stands for its final model."""
     path = Path(init_from).expanduser()
     if path.is_file():
@@ -47,7 +53,7 @@ def _locate_source(init_from: str) -> tuple[RunFolder, Path]:
 
 def read_source(init_from: str, family: str) -> SourceRun:
     """Open the run that `train.init_from` names, or whose checkpoint it names. It must be of the given family."""
-    folder, _ = _locate_source(init_from)
+    folder, _ = locate_source(init_from)
     try:
         settings = folder.read_model_settings()
     except UserError as error:
@@ -75,68 +81,112 @@ def source_of_lang(context: Context) -> SourceRun | None:
     return read_source(settings.train.init_from, settings.family)
 
 
-def prepare_model(context: Context, model: nn.Module, lang: Lang) -> None:
-    """Apply `train.init_from` and `train.freeze` to a new model."""
+def initial_model(context: Context, lang: Lang, state: Mapping[str, Any] | None) -> nn.Module:
+    """Return the run's model on its device, after `train.init_from`, `train.freeze` and `train.tune_layers`.
+
+    `state` is the checkpoint that the run goes on from, if any. The model then holds at least its frozen weights.
+    """
     train = context.settings.train
-    if train.freeze and not train.init_from:
-        raise UserError("train.freeze needs train.init_from: without it, the frozen weights would stay random")
+    asked = {"freeze": train.freeze, "tune_layers": train.tune_layers is not None, "cache_frozen": train.cache_frozen}
+    for key, is_set in asked.items():
+        if is_set and not train.init_from:
+            raise UserError(f"train.{key} needs train.init_from: without it, the frozen weights would stay random")
     source = source_of_lang(context)
-    still_random = _take_weights(context, source, model, lang) if source and not source.is_own else set()
-    if train.freeze:
-        freeze(model, train.freeze, still_random)
+    model = _new_model(context, lang)
+    frozen = freezing.tensors_to_freeze(model, train)
+    freezing.hold(model, frozen)
+    if state and "frozen" in state:
+        weights = context.folder.read_frozen(context.folder.checkpoints / state["frozen"])
+        frozen_weights.load_sharing_memory(model, weights | state["model"])
+    elif state and train.cache_frozen:
+        model.load_state_dict(state["model"])
+    elif source and not source.is_own:
+        _take_weights(context, source, model, lang, frozen)
+    if count := sum(param.numel() for param in model.parameters() if not param.requires_grad):
+        note(f"{count:,} of {sum(param.numel() for param in model.parameters()):,} parameters are frozen")
+    return model.to(context.device)
 
 
-def _take_weights(context: Context, source: SourceRun, model: nn.Module, lang: Lang) -> set[str]:
-    """Copy the source's averaged weights. Return the names of the tensors that stay random, in whole or in part."""
+class _UninitialisedEncoder(EncoderSettings):
+    """The settings of an encoder whose weights will all be replaced, so that drawing them would only take time."""
+
+    def __init__(self, settings: EncoderSettings) -> None:
+        vars(self).update(settings=settings, subsampling=settings.subsampling)
+
+    def build(self, input_dim: int) -> Encoder:
+        with SkippingInitialisation():
+            return vars(self)["settings"].build(input_dim)  # type: ignore[no-any-return]
+
+
+def _new_model(context: Context, lang: Lang) -> nn.Module:
+    """Return the run's model on the CPU, with the initial weights that its seed gives."""
+    settings = context.settings
+    family = context.family
+    if settings.train.init_from and settings.train.pretrained and settings.encoder:
+        head = replace(settings.model, encoder=_UninitialisedEncoder(settings.encoder))  # type: ignore[type-var]
+        family = family_of(replace(settings, model=head))
+    torch.manual_seed(derive_seed(settings.seed, "weights"))
+    return family.build_model(*family.output_sizes(lang))  # type: ignore[no-any-return]
+
+
+def _take_weights(context: Context, source: SourceRun, model: nn.Module, lang: Lang, frozen: set[str]) -> None:
+    """Give the model the source's averaged weights. None of the `frozen` tensors may stay random."""
     folder = source.folder
-    shared = context.family.shared_rows(lang, family_of(source.settings).read_lang(folder.lang))
-    _, checkpoint = _locate_source(str(context.settings.train.init_from))
+    source_lang = family_of(source.settings).read_lang(folder.lang)
+    shared = context.family.shared_rows(lang, source_lang)
+    _, checkpoint = locate_source(str(context.settings.train.init_from))
     try:
-        weights = folder.read_weights(checkpoint)
+        weights = folder.read_weights(checkpoint, mapped=True)
     except KeyError:
         raise UserError(f"train.init_from: {checkpoint} holds no averaged weights. Name another checkpoint.") from None
-    transfer = copy_weights(model, weights, shared, context.family.training_heads)
+    optional = list(context.family.training_heads)
+    summary = f"which has learnt {shared.summary}"
+    if context.settings.train.pretrained:
+        weights = _without_dropped_layers(weights, context, source)
+        if _has_new_head(context, source, lang, source_lang):
+            weights = {name: tensor for name, tensor in weights.items() if name.startswith(_ENCODER)}
+            optional = [name for name, _ in model.named_children() if f"{name}." != _ENCODER]
+            weights |= _output_norm_rescaled(weights, context)
+            summary = "of which only the encoder is taken"
+    frozen_weights.share_memory(model, {name: tensor for name, tensor in weights.items() if name.startswith(_ENCODER)})
+    transfer = copy_weights(model, weights, shared, optional)
     if transfer.misfits:
         raise UserError(
             f"train.init_from: the weights of {checkpoint} do not fit this model, at {some(transfer.misfits)}. "
             "Leave out the overrides of model, encoder and features, and the run takes the source's."
         )
-    note(f"starting from the averaged weights of {checkpoint}, which has learnt {shared.summary}")
-    return transfer.still_random
+    if random := sorted(frozen & transfer.still_random):
+        raise UserError(f"train.freeze: {some(random)} would stay random where the units are new. Leave them out.")
+    note(f"starting from the averaged weights of {checkpoint}, {summary}")
 
 
-def freeze(model: nn.Module, patterns: Sequence[str], still_random: set[str]) -> None:
-    """Keep the matching parameters, and the running statistics of the matching normalisation layers, as they are."""
-    parameters = dict(model.named_parameters())
-    frozen = {name for pattern in patterns for name in _matching_tensors(model, pattern)}
-    if frozen >= parameters.keys():
-        raise UserError("train.freeze fits every parameter, so nothing could be learnt. Leave some layers out.")
-    if frozen & still_random:
-        names = some(sorted(frozen & still_random))
-        raise UserError(f"train.freeze: {names} would stay random where the units are new. Leave them out.")
-    for name in frozen & parameters.keys():
-        parameters[name].requires_grad_(False)
-    for name, module in model.named_modules():
-        if f"{name}.running_mean" not in frozen:
-            continue
-        if isinstance(module, MaskedBatchNorm):
-            module.frozen = True
-        else:
-            module.register_forward_pre_hook(_use_running_statistics)
-    frozen_count = sum(param.numel() for param in parameters.values() if not param.requires_grad)
-    note(f"{frozen_count:,} of {sum(param.numel() for param in parameters.values()):,} parameters are frozen")
+def _has_new_head(context: Context, source: SourceRun, lang: Lang, source_lang: Lang) -> bool:
+    """Return whether the model has another class of head than its source, or other sizes together with other units."""
+    own = context.settings.values["model"]
+    theirs = source.settings.values["model"]
+    if not context.settings.encoder or own == theirs:
+        return False
+    has_same_units = context.family.spelling(lang).symbols == context.family.spelling(source_lang).symbols
+    return own["_target_"] != theirs["_target_"] or not has_same_units
 
 
-def _use_running_statistics(norm: nn.Module, inputs: Any) -> None:
-    """Put a normalisation layer into evaluation mode before each call, since `model.train()` would undo it."""
-    norm.training = False
+def _output_norm_rescaled(weights: dict[str, Tensor], context: Context) -> dict[str, Tensor]:
+    """Return the weights of a Conformer's last norm, scaled so that its output suits a new head, if it does not yet.
+
+    Parakeet's layers put out values of about 10, and its last one values of about 0.01.
+    """
+    norm = f"{_ENCODER}layers.{getattr(context.settings.encoder, 'layers', 0) - 1}.final_norm"
+    if f"{norm}.weight" not in weights:
+        return {}
+    size = weights[f"{norm}.weight"].abs().median()
+    return {} if 0.5 < size < 2 else {name: weights[name] / size for name in (f"{norm}.weight", f"{norm}.bias")}
 
 
-def _matching_tensors(model: nn.Module, pattern: str) -> list[str]:
-    """Return the names of the tensors that match a pattern, or that lie in a module that matches it."""
-    names = [name for name in model.state_dict() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-    if not names:
-        layers = list(dict.fromkeys(name.rpartition(".")[0] for name, _ in model.named_parameters()))
-        hint = suggestion(pattern, layers) or f" The layers are {some(layers, 12)}."
-        raise UserError(f"train.freeze: '{pattern}' fits no layer.{hint}")
-    return names
+def _without_dropped_layers(weights: dict[str, Tensor], context: Context, source: SourceRun) -> dict[str, Tensor]:
+    """Leave out the source's top layers, if `encoder.layers` is lower than the source's."""
+    own = getattr(context.settings.encoder, "layers", 0)
+    theirs = getattr(source.settings.encoder, "layers", 0)
+    dropped = tuple(f"{_ENCODER}layers.{number}." for number in range(own, theirs))
+    if dropped:
+        note(f"the top {len(dropped)} of the source's {theirs} layers are left out (encoder.layers={own})")
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(dropped)}

@@ -6,7 +6,7 @@ from asr.errors import UserError
 from asr.families import Lang, lang_checksums
 from asr.integrity import DamagedFile
 from asr.progress import warn
-from asr.stages import data_report, fine_tuning, prepare
+from asr.stages import data_report, fine_tuning, further_sets, prepare
 from asr.stages.context import Context
 
 
@@ -17,6 +17,7 @@ def run(context: Context) -> None:
         context.family.decoder(lang, corpus)  # a bad language model is better found before training than after it
     _repair_own_copy(context, lang)
     data_report.write(context, lang)
+    further_sets.run(context)
 
 
 def _repair_own_copy(context: Context, lang: Lang) -> None:

@@ -12,11 +12,11 @@ from asr.errors import TrainingDiverged, UserError, some
 from asr.families import Lang
 from asr.ops import use_kernels
 from asr.progress import note, warn
-from asr.runs import earlier
+from asr.runs import earlier, frozen_weights
 from asr.runs.kept import keep_lengths
 from asr.runs.provenance import provenance
 from asr.settings import flatten, training_values
-from asr.stages import extending, kernels, launch, prepare, sounds
+from asr.stages import extending, fine_tuning, kernels, launch, prepare, sounds
 from asr.stages import lang as lang_stage
 from asr.stages.assembly import build_trainer
 from asr.stages.context import Context
@@ -103,14 +103,15 @@ def _train(context: Context) -> None:
 
 def _start(context: Context, state: dict[str, Any] | None) -> Trainer:
     lang = lang_stage.load(context)
-    trainer = build_trainer(context, lang)
+    trainer = build_trainer(context, lang, state)
     peak_learning_rate = trainer.optimizer.param_groups[0]["lr"]  # a checkpoint replaces it by that of its step
     if state:
         trainer.load_state_dict(state)
     context.ranks.on_rank_zero(partial(extending.begin, context, trainer, peak_learning_rate), takes_long=True)
     if state:
         note(f"resuming after step {trainer.position.step}")
-    context.ranks.on_rank_zero(partial(_record_start, context, trainer, lang))
+    context.ranks.on_rank_zero(partial(_record_start, context, trainer, lang), takes_long=True)
+    trainer.frozen_file = context.ranks.gather(trainer.frozen_file)[0]
     _announce(context, trainer)
     return trainer
 
@@ -120,7 +121,7 @@ def _parameter_count(trainer: Trainer) -> int:
 
 
 def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
-    """Record in run.json how this call trains. A first start also stores the lang."""
+    """Record in run.json how this call trains. A first start also stores the lang, and many frozen weights."""
     folder = context.folder
     parallel = trainer.parallel
     # A micro-batch's limits may change between calls, and they affect the random draws and batch norm's statistics.
@@ -142,9 +143,13 @@ def _record_start(context: Context, trainer: Trainer, lang: Lang) -> None:
         warn(f"no checkpoint can be resumed from, so training starts anew. What the folder held is kept in {kept}")
     data = {"training_data": prepare.training_data(context), "dev_data": prepare.contents(context)["dev"]}
     data["sound_data"] = sounds.contents(context)
+    source = fine_tuning.source_of_lang(context)
+    if source and (origin := source.folder.origin()):
+        entries["derived_from"] = origin
     folder.update_info(parameters=_parameter_count(trainer), **data, **this_call | entries)
     context.family.write_lang(lang, folder.lang)
     keep_for_transcribing(context, lang)
+    trainer.frozen_file = frozen_weights.store_apart(folder, trainer.frozen_weights())
 
 
 def _announce(context: Context, trainer: Trainer) -> None:

@@ -1,12 +1,12 @@
 """An exponential moving average of a model."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from asr.models.frozen import copy_sharing_frozen, frozen_names
 from asr.parallel import shards
 
 
@@ -19,6 +19,8 @@ class _Sharded(NamedTuple):
 class MovingAverage:
     """Averages weights and normalisation statistics alike. Each rank averages its own shards of `source`.
 
+    Frozen parameters are their own average, so they cost neither memory nor time.
+
     Args:
         source: The model that is being trained.
         decay: The weight of the old average in each update.
@@ -29,11 +31,12 @@ class MovingAverage:
     def __init__(self, source: nn.Module, decay: float, warmup: bool = True, whole: nn.Module | None = None) -> None:
         self._decay = decay
         self._warmup = warmup
-        self._sources = _float_tensors(source)
-        self._whole = (copy.deepcopy(source) if whole is None else whole).requires_grad_(False).eval()
+        self._frozen = frozen_names(source)
+        self._sources = self._averaged(source)
+        self._whole = (copy_sharing_frozen(source) if whole is None else whole).requires_grad_(False).eval()
         self._averages = [
             shards.local(tensor).detach().clone() if shards.is_distributed(tensor) else unsharded
-            for tensor, unsharded in zip(self._sources, _float_tensors(self._whole), strict=True)
+            for tensor, unsharded in zip(self._sources, self._averaged(self._whole), strict=True)
         ]
 
     @property
@@ -61,10 +64,10 @@ class MovingAverage:
         torch._foreach_add_(self._averages, changes)
 
     def _sharded(self) -> list[_Sharded]:
-        every = map(_Sharded, self._sources, self._averages, _float_tensors(self._whole))
+        every = map(_Sharded, self._sources, self._averages, self._averaged(self._whole))
         return [each for each in every if shards.is_distributed(each.source)]
 
-
-def _float_tensors(model: nn.Module) -> list[Tensor]:
-    # The tensors themselves, not views of them, since cuDNN's recurrent layers move their weights in memory.
-    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+    def _averaged(self, model: nn.Module) -> list[Tensor]:
+        # The tensors themselves, not views of them, since cuDNN's recurrent layers move their weights in memory.
+        named = (*model.named_parameters(), *model.named_buffers())
+        return [tensor for name, tensor in named if tensor.is_floating_point() and name not in self._frozen]

@@ -28,7 +28,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def room_for_optimizer(model: nn.Module, device: torch.device, needed: bool) -> Iterator[None]:
     """Hold the memory that the optimizer's state will take. That is `needed` until its first step allocates it."""
-    weight_bytes = sum(shards.local(param).nbytes for param in model.parameters())
+    weight_bytes = sum(shards.local(param).nbytes for param in model.parameters() if param.requires_grad)
     room = torch.empty(_OPTIMIZER_COPIES * weight_bytes if needed else 0, dtype=torch.uint8, device=device)
     try:
         yield

@@ -7,6 +7,7 @@ import torch
 
 from asr.errors import SettingError, check_choice, check_fields, check_range
 
+ALL_LAYERS = "all"
 _MOST_WORKERS = 20
 
 
@@ -54,6 +55,14 @@ class TrainSettings:
         init_from: The folder of a trained run, or a checkpoint file in it, from which the initial weights are taken,
             for fine-tuning.
         freeze: Patterns of parameter names, such as `encoder.*`. These parameters keep their initial weights.
+        tune_layers: If set, only this many of the encoder's top layers learn, and the rest of it is frozen. 0 freezes
+            the whole encoder, and `all` none of it.
+        cache_frozen: Whether the output of the encoder's frozen layers is computed once, and read from the cache from
+            then on. Of the augmentation, only the masks then apply, and they mask that output.
+        pretrained: Whether the optimizer, the length and the frozen layers are chosen to suit a large pretrained model,
+            in place of the recipe's. If unset, they are for an `init_from` that was imported or has 100 million
+            parameters.
+        validate_on: Manifests or folders of further sets, whose error rates each validation logs. They decide nothing.
     """
 
     epochs: int = 30
@@ -82,6 +91,10 @@ class TrainSettings:
     rank_invariant: bool = False
     init_from: str | None = None
     freeze: tuple[str, ...] = ()
+    tune_layers: int | str | None = None
+    cache_frozen: bool = False
+    pretrained: bool | None = None
+    validate_on: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_fields(self, "epochs max_steps global_batch pass_utterances buckets", 1)
@@ -93,6 +106,12 @@ class TrainSettings:
         check_range("ema_decay", self.ema_decay, 0, 1, below=True)
         check_fields(self, "workers stop_wer", 0)
         check_choice("precision", self.precision, "auto", "bf16", "float32")
+        if self.tune_layers != ALL_LAYERS:
+            if isinstance(self.tune_layers, str):
+                raise SettingError("tune_layers", self.tune_layers, f"a number of layers, or {ALL_LAYERS}")
+            check_range("tune_layers", self.tune_layers, 0)
+        if "" in self.validate_on:  # as an unset shell variable leaves it
+            raise SettingError("validate_on", list(self.validate_on), "a list of manifests or folders")
 
     def worker_count(self, device: torch.device, ranks_on_machine: int = 1) -> int:
         """Return the number of data loader workers that one rank starts."""

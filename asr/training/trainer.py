@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asr.board import dashboard
 from asr.board.events import EventFile
@@ -22,6 +22,7 @@ from asr.data.utterance_table import durations_of
 from asr.devices import deterministic_algorithms
 from asr.errors import TrainingDiverged, UserError, some
 from asr.features.front_end import TrainingFrontEnd
+from asr.models.frozen import frozen_names
 from asr.ops.kernels import Call, recording_calls, use_kernels
 from asr.optim import Pipeline
 from asr.optim.logs.overview import Overview
@@ -65,6 +66,9 @@ class Trainer:
 
     Everything random follows from the seed and the step, so a resumed run needs no generator's state. Every rank runs
     the same code and decides on the same figures, so that all meet in the same collectives. That includes building it.
+
+    `further_validations` are those of the sets that are only watched, by name. `frozen_file` names the file beside the
+    checkpoints that holds the frozen parameters, if the checkpoints leave them out.
     """
 
     parallel: ParallelModel
@@ -80,6 +84,8 @@ class Trainer:
     loss_per: str
     seed: int
     device: torch.device
+    further_validations: Mapping[str, Callable[[nn.Module], Validation]] = field(default_factory=dict)
+    frozen_file: str | None = None
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -245,6 +251,8 @@ class Trainer:
         horizon = self.horizon
         position = self.position
         remaining = range(position.step + 1, horizon.total_steps + 1)
+        if position.step == 0 and self.settings.init_from:
+            self._validate_further(events)  # what the source knew, against which forgetting shows
         if position.owes_validation:
             self._validate(events, checkpoints, callbacks)
             self._end_step(events, checkpoints, callbacks, saving=True)
@@ -317,6 +325,7 @@ class Trainer:
         self.position.owes_validation = True
         try:
             result = self.validate(self.average.model)
+            self._validate_further(events)
         except (UserError, OSError):
             self._save_before_error(events, checkpoints)
             raise
@@ -324,16 +333,28 @@ class Trainer:
         self._record_validation(result, events, checkpoints)
         callbacks.validation_ended(epoch, result.figures["dev/wer"])
 
+    def _validate_further(self, events: EventFile) -> None:
+        """Decode each further set with the averaged weights, and log its figures under its name."""
+        step = self.position.step
+        for name, validate in self.further_validations.items():
+            result = validate(self.average.model)
+            figures = {tag.replace("dev/", f"further/{name}/"): value for tag, value in result.figures.items()}
+            self._log_validation(events, figures, f"further/{name}/transcripts", result)
+            note(f"step {step}: {_listed(figures)}")
+
+    def _log_validation(self, events: EventFile, figures: dict[str, float], text_tag: str, result: Validation) -> None:
+        step = self.position.step
+        events.add_summary(step, dashboard.scalars(figures))
+        samples = result.transcripts[: self.log_settings.transcripts]
+        if samples:
+            events.add_summary(step, dashboard.transcripts(text_tag, samples))
+        events.flush()
+
     def _record_validation(self, result: Validation, events: EventFile, checkpoints: CheckpointFolder) -> None:
         """Log the result, and keep the weights if they are the best so far."""
         step = self.position.step
-        events.add_summary(step, dashboard.scalars(result.figures))
-        samples = result.transcripts[: self.log_settings.transcripts]
-        if samples:
-            events.add_summary(step, dashboard.transcripts("dev/transcripts", samples))
-        events.flush()
-        figures = ", ".join(f"{tag} {value:.2f}" for tag, value in result.figures.items())
-        note(f"epoch {self.horizon.epoch(step)}, step {step}: {figures}")
+        self._log_validation(events, result.figures, "dev/transcripts", result)
+        note(f"epoch {self.horizon.epoch(step)}, step {step}: {_listed(result.figures)}")
         if step == self.horizon.total_steps:
             health.check_end(self.position, result.figures["dev/loss"] if result.has_loss else None)
         self._warn_of_new_troubles(result)
@@ -391,7 +412,16 @@ class Trainer:
 
     def weights(self) -> dict[str, Any]:
         """Return the last and the averaged weights, as whole tensors. All ranks must call this together."""
-        return {"model": self.parallel.state_dict(), "average": self.average.model.state_dict()}
+        left_out = frozen_names(self.model) if self.frozen_file else set()
+        both = {"model": self.parallel.state_dict(left_out), "average": self.average.model.state_dict()}
+        for name in left_out:
+            del both["average"][name]
+        return both | {"frozen": self.frozen_file} if self.frozen_file else both
+
+    def frozen_weights(self) -> dict[str, Tensor]:
+        """Return the frozen parameters themselves, whole."""
+        whole = self.parallel.whole_copy.state_dict()
+        return {name: whole[name] for name in sorted(frozen_names(self.model))}
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a run resumes from, as whole tensors. All ranks must call this together."""
@@ -405,14 +435,22 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a checkpoint, which any layout may have written. All ranks must call this together."""
+        """Go on from a checkpoint, which any layout may have written. All ranks must call this together.
+
+        If the checkpoint leaves out the frozen parameters, the model must hold them already.
+        """
         self.position = Position(**state["position"])
         self.best_wer = state["best_wer"]
         precision = precision_for_resumed_run(state["precision"], self.settings, self.device, self.ranks)
         self._accumulator.precision = precision
-        self.parallel.load_state_dict(state["model"])
-        self.average.load_state_dict(state["average"])
+        self.frozen_file = state.get("frozen")
+        for load, kind in (self.parallel.load_state_dict, "model"), (self.average.load_state_dict, "average"):
+            load(self.frozen_weights() | state[kind] if self.frozen_file else state[kind])
         self.optimizer.load_state_dict(state["optimizer"])
         self.tally.load_state_dict(state["bounds"])
         if "overview" in state:  # without it, the heat maps and the largest steps begin at this step
             self.overview.load_state_dict(state["overview"])
+
+
+def _listed(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{tag} {value:.2f}" for tag, value in figures.items())

@@ -9,8 +9,7 @@ from asr.cli import main
 from asr.compose import compose
 from asr.graphs.chain_lang import ChainLang
 from asr.runs import RunFolder
-from asr.stages import prepared_trainer
-from asr.stages.fine_tuning import freeze
+from asr.stages import freezing, prepared_trainer
 from asr.text.units import Units
 from asr.training import checkpoints
 
@@ -111,7 +110,7 @@ def test_the_source_needs_no_class_of_its_corpus_or_its_optimizer(sources, tmp_p
 
 def test_freezing_holds_the_statistics_of_torchs_own_batch_norm():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3))
-    freeze(model, ["0"], still_random=set())
+    freezing.hold(model, freezing.matching(model, ["0"]))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.train()(torch.randn(8, 3) + 5)
     moved = {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}

@@ -123,11 +123,32 @@ class ConformerEncoder(Encoder):
         output, _, frames = self.forward_with_middle(features, lengths)
         return output, frames
 
-    def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward_to(self, features: Tensor, lengths: Tensor, block: int) -> tuple[Tensor, Tensor]:
+        """Return the input of the block of this number, and its lengths. `forward_from` goes on from there."""
+        frames = self.output_lengths(lengths)
+        return self._through(self.layers[:block], self._subsampled(features, lengths), frames), frames
+
+    def forward_from(self, x: Tensor, frames: Tensor, block: int) -> Tensor:
+        """Return the encoder's output, given the input of the block of this number."""
+        return self._through(self.layers[block:], x, frames)
+
+    def _through(self, layers: nn.ModuleList, x: Tensor, frames: Tensor) -> Tensor:
+        mask = frame_mask(frames, x)
+        positions = self._positions(x)
+        chunk = self._next_chunk()
+        for layer in layers:
+            x = layer(x, mask, positions, chunk)
+        return x
+
+    def _subsampled(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Return the first block's input."""
         x = self._normalised(features[..., : self.bins], lengths)
         # What passes from block to block is never bf16, in which a CPU's layer norm sums its gradients badly.
         x = self.subsampler(x, lengths).to(features.dtype)
-        x = self.dropout(x * self.input_scale)
+        return self.dropout(x * self.input_scale)
+
+    def forward_with_middle(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x = self._subsampled(features, lengths)
         frames = self.output_lengths(lengths)
         mask = frame_mask(frames, x)
         positions = self._positions(x)
