@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import cast
@@ -14,6 +15,7 @@ from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
 from asr.families import chain_lang
 from asr.families.base import PreparedCorpus, SourceRun, Spelling
+from asr.families.chain_graph import CachedGraph
 from asr.families.graph_family import GraphFamily
 from asr.families.lang_checksums import verify_checksums, write_checksums
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, TOLERATED_TOO_FAST, Profile
@@ -21,6 +23,7 @@ from asr.families.transfer import Rows, SharedRows, rows_by_name
 from asr.graphs.chain_lang import ChainLang
 from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.hclg import DecodingGraph
+from asr.graphs.letter_graph import LetterGraphLang
 from asr.graphs.pronouncer import NO_PHONE
 from asr.graphs.tree import UNSEEN
 from asr.inference.chain_decoder import ChainDecoder
@@ -54,7 +57,22 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
         idle = dict.fromkeys(_UNUSED_KEYS, "on a chain model") | self.idle_lm_settings()
         if self.settings.backend != "k2":
             idle |= dict.fromkeys(("loss.k2_beam", "loss.k2_max_arcs"), "without backend=k2")
+        if not self.loss.has_second_head:
+            idle["decode.xent_share"] = "with loss.xent_weight=0, which leaves no cross-entropy head"
+        if self.settings.decode.copies == 1:
+            idle["decode.copy_warp"] = "with decode.copies=1"
+        if self._letter_order():
+            idle["lm.order"] = "with lm.letter_order, unless that is null"
+        elif self.settings.lm.letter_order:
+            idle["lm.letter_order"] = "unless lang.lexicon=letters, words are not split and no language model is named"
         return idle
+
+    def _letter_order(self) -> int | None:
+        """Return the order of the graph's n-gram if that is over letters, and None if it is over words."""
+        lang = self.settings.lang
+        lm = self.settings.lm
+        can_spell = lang.lexicon == "letters" and not lang.split_words
+        return lm.letter_order if can_spell and not lm.names_a_model else None
 
     def training_data(self, corpus: PreparedCorpus) -> dict[str, str]:
         return chain_lang.training_data(self.settings, corpus)
@@ -118,10 +136,16 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
         return losses, has_path
 
     def graph_lang(self, lang: ChainLang) -> ChainGraphLang:
-        return ChainGraphLang(lang, self.settings.lang)
+        lang_class = LetterGraphLang if self._letter_order() else ChainGraphLang
+        return lang_class(lang, self.settings.lang)
+
+    def cached_graph(self, lang: ChainLang, corpus: PreparedCorpus) -> CachedGraph:
+        return CachedGraph(self.settings, corpus, self.graph_lang(lang), self._letter_order())
 
     def graph_decoder(self, lang: ChainLang, graph: DecodingGraph, settings: DecodeSettings) -> ChainDecoder:
         frame_seconds = self.settings.features.frame_shift * self.settings.model.subsampling
+        if not self.loss.has_second_head:
+            settings = replace(settings, xent_share=0.0)
         return ChainDecoder(graph, settings, ChainWordTimer(lang, frame_seconds))
 
     def shared_rows(self, lang: ChainLang, source_lang: ChainLang) -> SharedRows:

@@ -33,9 +33,19 @@ _SYMBOLS_THAT_ARE_NO_WORDS = 4  # in the graph's words.txt
 
 
 class CachedGraph:
-    """The graph that the section `lm` asks for. Making this object reads and writes nothing."""
+    """The graph that the section `lm` asks for. Making this object reads and writes nothing.
 
-    def __init__(self, settings: ModelSettings, corpus: PreparedCorpus, lang: GraphLang) -> None:
+    Args:
+        settings: The run's settings.
+        corpus: The prepared corpus.
+        lang: How the model's outputs spell the graph's words.
+        order: The order of an n-gram that is estimated from transcripts, in place of `lm.order`.
+    """
+
+    def __init__(
+        self, settings: ModelSettings, corpus: PreparedCorpus, lang: GraphLang, order: int | None = None
+    ) -> None:
+        self._order = order or settings.lm.order
         self._settings = settings
         self._lm = settings.lm
         self._corpus = corpus
@@ -92,7 +102,7 @@ class CachedGraph:
         text = self._corpus.fingerprints["train"]
         if lm.text:
             text = content_digest(cache_dir, lm_file(self._settings, "text"))
-        return {"text": text, "order": lm.order, **self._corpus.normalisation}
+        return {"text": text, "order": self._order, **self._corpus.normalisation}
 
     @cached_property
     def _whole(self) -> CachedLm:
@@ -173,7 +183,7 @@ class CachedGraph:
                 f"{some([word for word, _ in lost.most_common(3)])}. Match its case and spelling to the transcripts."
             )
         known = ([vocabulary.get(word, UNKNOWN_WORD) for word in sentence] for sentence in sentences)
-        return kneser_ney.estimate(known, lm.order, vocabulary), lost
+        return kneser_ney.estimate(known, self._order, vocabulary), lost
 
     def _training_counts(self) -> Counter[str]:
         return Counter(word for text in self._corpus.training_texts() for word in self._lang.split(text))

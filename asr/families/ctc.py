@@ -25,6 +25,7 @@ from asr.settings import ModelSettings
 from asr.text.transducer_lang import Lang
 
 _UNUSED_KEYS = (
+    "decode.copies", "decode.copy_warp", "decode.phone_penalty", "decode.xent_share", "lm.letter_order",
     "lang", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.fusion_weight", "decode.fusion_bonus",
     "decode.hotwords", "decode.hotword_bonus",
 )  # fmt: skip

@@ -14,6 +14,7 @@ from asr.families.word_lm import lm_file
 from asr.graphs import hclg
 from asr.graphs.graph_lang import GraphLang
 from asr.graphs.hclg import ARPA_FILE, DecodingGraph
+from asr.graphs.letter_graph import CONTINUES
 from asr.inference.decoding import Decoder, ModelT
 from asr.inference.graph_decoder import EVEN_WEIGHT, GraphDecoder
 from asr.integrity import DamagedFile
@@ -73,6 +74,7 @@ class GraphFamily(Family[LangT, ModelT]):
         quick = replace(
             self.settings.decode, max_active=max_active, lattice_beam=0.0, lm_weights=(EVEN_WEIGHT,), penalties=(0.0,)
         )
+        quick = replace(quick, copies=1, xent_share=0.0)  # dev/loss is computed from the same outputs
         return self.graph_decoder(lang, DecodingGraph.load(self.cached_graph(lang, corpus).folder()), quick)
 
     def decoding_data(self, lang: LangT, corpus: PreparedCorpus) -> dict[str, str | None]:
@@ -101,6 +103,8 @@ class GraphFamily(Family[LangT, ModelT]):
 
     def with_other_rescoring(self, decoder: Decoder[ModelT], folder: RunFolder) -> Decoder[ModelT]:
         assert isinstance(decoder, GraphDecoder)
+        if self.settings.lm.rescore_arpa and any(word.endswith(CONTINUES) for word in decoder.graph.words):
+            raise UserError("lm.rescore_arpa: the run's graph is over letters (lm.letter_order). Use lm.arpa instead.")
         if not self.settings.lm.rescore_arpa:
             chosen = folder.decoded("dev").first_pass().chosen_weights() if decoder.rescorer else None
             return replace(decoder, rescorer=None, settings=self._with_one_pair(chosen) if chosen else decoder.settings)

@@ -89,12 +89,16 @@ class ChainGraphLang(GraphLang):
         lexicon, disambiguation_symbols = lexicon_fst(entries, len(self.lang.tree), self.settings)
         return lexicon, _context_fst(self.lang.tree, disambiguation_symbols)
 
+    def variants(self, word: str) -> dict[Phones, Weights]:
+        """Return the pronunciations of one of the graph's words, each with its weights."""
+        return self.lang.pronouncer.weighted_variants(word)
+
     def _pronunciations(self, words: Iterable[str]) -> dict[str, dict[Phones, Weights]]:
         """Return the pronunciations that hold speech and use only phones that occurred in training, by word."""
         seen = set(np.flatnonzero(self.lang.tree[0] != UNSEEN).tolist())
         entries = {}
         for word in words:
-            variants = self.lang.pronouncer.weighted_variants(word).items()
+            variants = self.variants(word).items()
             usable = {phones: weights for phones, weights in variants if max(phones) > NOISE and seen >= set(phones)}
             if usable:
                 entries[word] = usable

@@ -64,8 +64,8 @@ class Pronouncer:
             if len(line) > 1 or not splits:
                 words.update(line)
             if splits:
-                words.update(letter for word in line for letter in _letters(word))
-        return cls.of_lexicon(Lexicon({word: [_letters(word)] for word in sorted(words)}), splits, spells=True)
+                words.update(letter for word in line for letter in letters_of(word))
+        return cls.of_lexicon(Lexicon({word: [letters_of(word)] for word in sorted(words)}), splits, spells=True)
 
     @classmethod
     def of_words(cls, texts: Sequence[str], frames: Sequence[int]) -> "Pronouncer":
@@ -82,7 +82,7 @@ class Pronouncer:
         }
 
         def pronounce(word: str) -> list[str]:
-            letters = _letters(word)
+            letters = letters_of(word)
             if word not in own_phones:
                 return letters
             return [f"{word}_{position}" for position in range(min(own_phones[word], len(letters) + 1))]
@@ -119,7 +119,7 @@ class Pronouncer:
         if word in self.words:
             return self.words[word]
         if self.spells:
-            letters = tuple(self._ids.get(letter, NO_PHONE) for letter in _letters(word))
+            letters = tuple(self._ids.get(letter, NO_PHONE) for letter in letters_of(word))
             return [] if NO_PHONE in letters else [letters]
         if self.g2p is None or _HOLDS_A_TAG.search(word):
             return []
@@ -141,7 +141,7 @@ class Pronouncer:
         """Cut a word into the longest known words, from the left. Where none fits, cut off one character."""
         while word:
             sizes = range(min(len(word), self._longest), 0, -1)
-            size = next((size for size in sizes if word[:size] in self.words), len(_letters(word)[0]))
+            size = next((size for size in sizes if word[:size] in self.words), len(letters_of(word)[0]))
             yield word[:size]
             word = word[size:]
 
@@ -167,5 +167,6 @@ class Pronouncer:
         )
 
 
-def _letters(word: str) -> list[str]:
+def letters_of(word: str) -> list[str]:
+    """Return the phones of a word that is spelled: its letters, or the whole word if it holds a tag."""
     return [word] if _HOLDS_A_TAG.search(word) else list(word)

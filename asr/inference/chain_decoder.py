@@ -1,16 +1,32 @@
 """The decoder of a chain model."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from asr.data.batch import Padded
-from asr.inference.chain_words import ChainWordTimer
+from asr.graphs.chain_lang import ChainLang
+from asr.graphs.letter_graph import join_letters
+from asr.graphs.pronouncer import SILENCE
+from asr.graphs.tree import UNSEEN
+from asr.inference.chain_words import ChainWordTimer, join_timed_letters
+from asr.inference.copies import perturbed_copies
+from asr.inference.decoding import Recognition
 from asr.inference.graph_decoder import GraphDecoder
 from asr.inference.transcript import Word
 from asr.models.chain import ChainModel
+from asr.ops.transfer import to_device
+from asr.search import DecodeSettings
 from asr.search.lattice import Lattice
+
+CHAIN_DECODE_KEYS = ("copies", "copy_warp", "phone_penalty", "xent_share")
+_LEAST_PRIOR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -20,8 +36,54 @@ class ChainDecoder(GraphDecoder[ChainModel]):
     timer: ChainWordTimer
 
     def run_network(self, model: ChainModel, features: Padded) -> tuple[Tensor, Tensor]:
-        outputs, frames, _ = model(features.values, features.lengths)
-        return outputs, frames
+        copies = perturbed_copies(features, self.settings.copies, self.settings.copy_warp)
+        total, frames = self._score_pdfs(model, next(copies))
+        for copy in copies:
+            total = total + self._score_pdfs(model, copy)[0]
+        return total / self.settings.copies, frames
+
+    def _score_pdfs(self, model: ChainModel, features: Padded) -> tuple[Tensor, Tensor]:
+        if not self.settings.xent_share:
+            outputs, frames, _ = model(features.values, features.lengths)
+            return outputs, frames
+        outputs, frames, xent_logits = model.forward_with_xent(features.values, features.lengths)
+        # Dividing a posterior by its prior makes it a likelihood, as the chain head's output is.
+        xent_outputs = xent_logits.log_softmax(2) - to_device(self._log_priors, outputs.device)
+        return outputs.lerp(xent_outputs, self.settings.xent_share), frames
+
+    def search(
+        self, model: ChainModel, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
+    ) -> Iterator[Recognition]:
+        if self.settings.phone_penalty:
+            outputs = outputs - self.settings.phone_penalty * to_device(self._begins_phone, outputs.device)
+        return super().search(model, outputs, frames, loudness)
+
+    @cached_property
+    def _log_priors(self) -> Tensor:
+        return torch.from_numpy(np.log(pdf_priors(self.timer.lang).clip(min=_LEAST_PRIOR))).float()
+
+    @cached_property
+    def _begins_phone(self) -> Tensor:
+        """This is 1 for each pdf with which a phone other than silence begins, and 0 for the others."""
+        lang = self.timer.lang
+        first_pdfs = lang.tree[:, SILENCE + 1 :]
+        begins = np.isin(np.arange(lang.pdfs), first_pdfs[first_pdfs != UNSEEN])
+        return torch.from_numpy(begins).float()
+
+    def lattice_inputs(self) -> dict[str, Any]:
+        usual = DecodeSettings()
+        changed = [key for key in CHAIN_DECODE_KEYS if getattr(self.settings, key) != getattr(usual, key)]
+        return super().lattice_inputs() | {key: getattr(self.settings, key) for key in changed}
+
+    def words_of(self, labels: Sequence[int]) -> list[str]:
+        return join_letters(super().words_of(labels))
 
     def timed_words(self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray) -> list[Word]:
-        return self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness)
+        return join_timed_letters(self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness))
+
+
+def pdf_priors(lang: ChainLang) -> NDArray:
+    """Return the share of the frames that each pdf has on the denominator's paths."""
+    graph = lang.denominator
+    arc_probabilities = graph.occupancy()[graph.source] * np.exp(graph.weight)
+    return np.bincount(graph.pdf, arc_probabilities, lang.pdfs) / arc_probabilities.sum()

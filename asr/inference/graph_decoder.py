@@ -82,5 +82,9 @@ class GraphDecoder(Decoder[ModelT]):
         hypotheses: Hypotheses = {}
         for lm_weight, penalty in self.swept_weights:
             labels = lattice.best_words(EVEN_WEIGHT / lm_weight, penalty)
-            hypotheses[lm_weight, penalty] = [self.graph.words[label] for label in labels]
+            hypotheses[lm_weight, penalty] = self.words_of(labels)
         return hypotheses
+
+    def words_of(self, labels: Sequence[int]) -> list[str]:
+        """Return the words that a path with these output labels spells."""
+        return [self.graph.words[label] for label in labels]

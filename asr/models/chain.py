@@ -73,6 +73,13 @@ class ChainModel(nn.Module, ABC):
         xent_logits = self.xent(x, mask) if self.xent is not None and self.training else None
         return log_likelihoods, frames, xent_logits
 
+    def forward_with_xent(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what `forward` does, but with the cross-entropy head's logits outside training too."""
+        assert self.xent is not None
+        x, frames, mask = self._encode(features, lengths, 0.0)
+        x = self.linear(x)
+        return self.chain(x, mask), frames, self.xent(x, mask)
+
     @abstractmethod
     def output_lengths(self, lengths: Tensor) -> Tensor:
         """Return the number of output frames for each number of feature frames."""

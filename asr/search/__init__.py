@@ -45,6 +45,11 @@ class DecodeSettings:
         choose_by: The error rate on dev, "wer" or "cer", that chooses among those weights and penalties.
         graph_blank_penalty: A CTC model's graph search subtracts this from blank's log-probability, in place of
             `blank_penalty`. It needs a larger value than greedy search, since the n-gram charges for each word.
+        copies: A chain model reads this many copies of the features, each shifted by up to a frame and warped, and its
+            outputs are averaged. The network then takes this many times as long, and the search no longer.
+        copy_warp: The mel axes of those copies are scaled by evenly spaced factors within 1 ± this.
+        phone_penalty: A chain model's graph search subtracts this from a path's score for each phone but silence.
+        xent_share: This share of a chain model's scores comes from its cross-entropy head, which overfits less.
     """
 
     method: str = "greedy"
@@ -67,6 +72,10 @@ class DecodeSettings:
     graph_blank_penalty: float = 0.0
     hotwords: str | None = None
     hotword_bonus: float = 0.7
+    copies: int = 1
+    copy_warp: float = 0.06
+    phone_penalty: float = 0.0
+    xent_share: float = 0.0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam", "graph")
@@ -85,7 +94,10 @@ class DecodeSettings:
                 check_range(name, value, low, 100)
         check_fields(self, "beam max_symbols", 1, 1024)
         check_range("max_tokens", self.max_tokens, 1)
-        check_fields(self, "blank_penalty graph_blank_penalty", -100, 100)
+        check_fields(self, "blank_penalty graph_blank_penalty phone_penalty", -100, 100)
+        check_range("copies", self.copies, 1, 99)
+        check_range("copy_warp", self.copy_warp, 0, 0.5)
+        check_range("xent_share", self.xent_share, 0, 1)
         check_range("fusion_weight", self.fusion_weight, 0, 100)
         check_range("fusion_bonus", self.fusion_bonus, -100, 100)
         check_range("hotword_bonus", self.hotword_bonus, 0, 100)

@@ -24,6 +24,8 @@ class LmSettings:
         text: The path of a Kaldi text file from which a chain model's n-gram is estimated, in place of the training
             transcripts.
         order: The order of the estimated n-gram, from 1 to 6.
+        letter_order: If no other model is named, a chain model with `lang.lexicon=letters` gets an n-gram of this order
+            over letters, and can then spell words that the transcripts lack. With null, the n-gram is over words.
         min_count: A word of `corpus` that the lexicon lacks enters the graph only if it occurs this often.
         graph_ngrams: The model is pruned for the graph to this many n-grams, besides its words, and lattices are then
             rescored with the whole model. With null, that of `corpus` and any of over 20 million are pruned to 500,000.
@@ -39,14 +41,21 @@ class LmSettings:
     graph_ngrams: int | None = None
     rescore_arpa: str | None = None
     max_ngrams: int | None = MAX_NGRAMS
+    letter_order: int | None = None
 
     def __post_init__(self) -> None:
         check_range("order", self.order, 1, 6)
+        check_range("letter_order", self.letter_order, 1, 6)
         check_fields(self, "min_count max_ngrams", 1)
         check_range("graph_ngrams", self.graph_ngrams, 0)
         given = [name for name in _SOURCES if getattr(self, name)]
         if len(given) > 1:
             raise SettingError(given[1], getattr(self, given[1]), f"null when lm.{given[0]} is set")
+
+    @property
+    def names_a_model(self) -> bool:
+        """Whether a file is named, so that the training transcripts are not the only source of the n-grams."""
+        return any(getattr(self, name) for name in (*_SOURCES, "rescore_arpa"))
 
     def pruned_size(self, ngrams: int) -> int | None:
         """Return the size to prune to for the graph, or None if a model with `ngrams` beyond its words stays whole."""
