@@ -102,6 +102,8 @@ class Family(ABC, Generic[LangT, ModelT]):
         training_heads: The modules that serve training only. A fine-tuned model or its source may lack them.
         export_obstacle: The reason why sherpa-onnx can run no model of this family, or None if it can.
         even_lm_weight: The LM weight at which acoustic and LM scores count equally. Ties in a sweep go to the nearest.
+        least_hours: The hours of speech with an open vocabulary below which a model from scratch is of little use.
+        cure_for_little_data: What to do about that, besides fine-tuning.
     """
 
     description: ClassVar[str]
@@ -111,6 +113,8 @@ class Family(ABC, Generic[LangT, ModelT]):
     training_heads: ClassVar[tuple[str, ...]] = ()
     export_obstacle: ClassVar[str | None] = "there is no export for its family"
     even_lm_weight: ClassVar[float] = 1
+    least_hours: ClassVar[float] = 10.0
+    cure_for_little_data: ClassVar[str] = "use custom/tdnn, which needs less speech"
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings

@@ -47,6 +47,8 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
     decode_methods = ("graph",)
     head_choice = "chain"
     training_heads = ("xent",)
+    least_hours = 2.0
+    cure_for_little_data = "name a lexicon in lang.lexicon and more text in lm.corpus"
     export_obstacle = "it is a chain model, whose outputs are pdfs for an HMM's graph and not tokens"
 
     def __init__(self, settings: ModelSettings) -> None:
@@ -162,14 +164,26 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
         frame_shift = self.settings.features.frame_shift
         too_fast = profile.share_too_fast(letter_counts, frame_shift, self.settings.model.subsampling)
         whole_words = profile.has_closed_vocabulary or too_fast > 4 * TOLERATED_TOO_FAST
-        return {
+        chosen: dict[str, object] = {
             "features.sample_rate": TELEPHONE_SAMPLE_RATE if profile.is_narrowband else 16000,
             "lang.lexicon": "words" if whole_words else "letters",
             "lang.split_words": profile.is_unspaced,
             "lang.min_count": 50.0 if profile.hours < 2 else 100.0,
             "lang.phone_order": _phone_order(profile.hours),
             "decode.choose_by": "cer" if profile.is_unspaced else "wer",
+            "decode.copies": 1,
+            "decode.phone_penalty": 0.0,
+            "decode.xent_share": 0.0,
+            "lm.letter_order": None,
         }
+        if not profile.has_open_vocabulary:
+            return chosen
+        chosen |= {"decode.copies": 3, "decode.phone_penalty": 0.3}
+        spells = self.settings.lang.lexicon in ("auto", "letters") and not (whole_words or profile.is_unspaced)
+        if spells and profile.hours < self.least_hours and not self.settings.lm.names_a_model:
+            # Most words come out wrong at this size, so the WER hardly tells a near miss from a far one.
+            chosen |= {"lm.letter_order": 5, "decode.xent_share": 0.4, "decode.choose_by": "cer"}
+        return chosen
 
 
 def _no_tokens(text: str) -> list[int]:

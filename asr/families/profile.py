@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 TELEPHONE_SAMPLE_RATE = 8000
 TOLERATED_TOO_FAST = 0.005  # the share of utterances that may have more labels than frames
 _SAMPLE_SIZE = 5000  # units are tried on at most this many utterances
+_OPEN_VOCABULARY = 0.05  # the least share of new words
 _HIGHEST_SPEED = 1.15  # that of the standard speed perturbation
 
 
@@ -69,9 +70,18 @@ class Profile:
     @cached_property
     def has_closed_vocabulary(self) -> bool:
         """Whether there are few words, and new text is unlikely to hold another."""
-        # The share of words that were seen once estimates the chance that the next word is new (Good, 1953).
+        return len(self.words) <= 500 and self.share_of_new_words <= 0.02
+
+    @cached_property
+    def share_of_new_words(self) -> float:
+        """The chance that the next word is new, estimated by the share of words that were seen once (Good, 1953)."""
         seen_once = [word for word, count in self.words.items() if count == 1]
-        return len(self.words) <= 500 and len(seen_once) <= 0.02 * self.words.total()
+        return len(seen_once) / max(self.words.total(), 1)
+
+    @property
+    def has_open_vocabulary(self) -> bool:
+        """Whether so many words of new text will be new that a model must be able to spell."""
+        return self.share_of_new_words >= _OPEN_VOCABULARY
 
     @cached_property
     def is_narrowband(self) -> bool:

@@ -4,7 +4,9 @@ import math
 from functools import cache
 from typing import Any
 
+from asr.families.base import Family
 from asr.families.profile import Profile
+from asr.progress import warn
 from asr.settings.catalogue import Catalogue
 from asr.settings.sections import section_values
 
@@ -52,6 +54,17 @@ def training_settings(profile: Profile) -> dict[str, Any]:
         "train.workers": None,  # the trainer then goes by the device
         "train.max_seconds": _max_seconds(profile),
     }
+
+
+def warn_if_too_little(family: Family, profile: Profile) -> None:
+    """Warn that a model of this family will be poor if it is trained from scratch on this data."""
+    if profile.has_open_vocabulary and profile.hours < family.least_hours:
+        warn(
+            f"{profile.describe()} are too little to train {family.description} from scratch, which takes about "
+            f"{family.least_hours:g} hours or more where new words keep coming. Expect most words to be wrong. "
+            "It is better to fine-tune a pretrained model: `asr import nvidia/parakeet-tdt-0.6b-v3 exp/parakeet`, and "
+            f"then custom/rnnt with train.init_from=exp/parakeet. Or {family.cure_for_little_data}."
+        )
 
 
 def _batch_seconds(profile: Profile) -> int:

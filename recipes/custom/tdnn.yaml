@@ -28,6 +28,12 @@ lang:
 
 decode:
   choose_by: auto
+  copies: auto
+  phone_penalty: auto
+  xent_share: auto
+
+lm:
+  letter_order: auto
 
 train:
   epochs: auto

@@ -45,6 +45,10 @@ train:
   validate_epochs: 6
   ema_decay: 0.998
 
+decode:
+  copies: 3
+  phone_penalty: 0.4
+
 optim:
   weight_decay: 0.1
 
