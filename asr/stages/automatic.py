@@ -104,6 +104,8 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
         survey = _survey(settings, keys)
         chosen = _choose(settings, keys, survey, source)
         _announce(settings, keys, survey, chosen)
+        if source is None and earlier is None:
+            sizing.warn_if_too_little(family_of(settings), survey.profile)
         values = chosen | values
     return Settings.parse(with_values(tree, {key: values[key] for key in keys}))
 

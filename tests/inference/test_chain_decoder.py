@@ -13,8 +13,9 @@ from asr.graphs.chain_lang import ChainLang, LangSettings
 from asr.graphs.letter_graph import LetterGraphLang, join_letters
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.inference.chain_decoder import ChainDecoder, pdf_priors
-from asr.inference.chain_words import ChainWordTimer
+from asr.inference.chain_words import ChainWordTimer, join_timed_letters
 from asr.inference.copies import perturbed_copies
+from asr.inference.transcript import Word
 from asr.models.chain import TdnnfChain
 from asr.search import DecodeSettings
 from asr.text.kneser_ney import estimate
@@ -70,7 +71,8 @@ def test_a_spelled_word_is_timed_from_its_first_letter_to_its_last(letters):
     assert [word.text for word in found.timed_words] == found.words == ["NICE", "AN"]
     times = [(word.start, word.end) for word in found.timed_words]
     assert np.allclose(times, [(0.06, 0.30), (0.36, 0.48)])
-    assert all(0.9 < word.confidence <= 1 for word in found.timed_words)
+    marked = [Word("A<+>", 0, 1, 0.9), Word("N<+>", 1, 2, 0.4), Word("E", 2, 3, 0.8), Word("I<+>", 4, 5, 0.7)]
+    assert join_timed_letters(marked) == [Word("ANE", 0, 3, 0.4), Word("I", 4, 5, 0.7)]
 
 
 def test_the_phone_penalty_charges_each_letter_and_no_pause(letters):
