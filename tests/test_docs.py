@@ -16,7 +16,21 @@ from asr.settings.sections import SECTIONS
 EXTENDING = (ROOT / "docs/extending.md").read_text()
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = runpy.run_path(ROOT / "docs/write_settings.py")
-FILE_SUFFIXES = (".md", ".py", ".json", ".jsonl", ".txt", ".yaml", ".onnx", ".pt", ".csv", ".tsv", ".log")
+FILE_SUFFIXES = (
+    ".md",
+    ".py",
+    ".json",
+    ".jsonl",
+    ".txt",
+    ".yaml",
+    ".onnx",
+    ".int8",
+    ".weights",
+    ".pt",
+    ".csv",
+    ".tsv",
+    ".log",
+)
 NOT_SETTINGS = {"encoder.input_norm", "encoder.norm", "encoder.subsampler"}  # names of parameters
 
 

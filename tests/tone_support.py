@@ -7,6 +7,11 @@ LEARN = [
     "augment=none", "optim.lr=0.01", "train.global_batch=8", "train.epochs=16", "train.validate_epochs=16",
 ]  # fmt: skip
 TRANSDUCER = ["model.joint_width=16", "loss.ctc_units=tokens", "loss.ramp=0.4"]
+LEARN_STREAMING = [
+    "encoder.width=32", "encoder.bottleneck=16", "encoder.channels=4", "encoder.dilations=[1,2]", "encoder.dropout=0",
+    "encoder.look_ahead=3", "model.joint_width=16", "augment=none", "optim=adam", "optim.lr=0.01",
+    "loss.ctc_units=tokens", "loss.ramp=0.4", "train.epochs=16", "train.validate_epochs=16",
+]  # fmt: skip
 
 
 def tones(words, pauses=(0.05, 0.1, 0.1, 0.05), seed=0):

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from asr.audio.room_tone import ENOUGH_SECONDS, MENDED_SECONDS, RISE_DB, SOUND_SECONDS, SOUND_SHARE
 
+EDGE_FRAMES = 2
+_EDGE_FALL = 6.2  # the fall in log energy to a window that holds only 2.5 ms of sound, from the one before it
+_EDGE_SHARE = 0.85  # in quiet audio, such a window has this share of its bins at the floor instead
 _SILENT = -15.9  # Kaldi's filter bank gives a window of equal samples -15.94 in every bin
 _FRAMES_PER_SECOND = 100
 _RISE = RISE_DB * math.log(10) / 10
@@ -43,6 +46,21 @@ def without_silent_frames(features: Tensor, lengths: Tensor) -> tuple[Tensor, Te
     is_kept = is_kept | is_tone | (is_real & (_count(is_untouched) == 0))
     order = (times + (~is_kept).long() * features.shape[1]).float().argsort(1)
     return features.gather(1, order[:, :, None].expand_as(features)), _count(is_kept)[:, 0].to(lengths.dtype)
+
+
+def frames_before_zeros(features: Tensor) -> Tensor:
+    """Return the frames that each row of log-mel features (N, T, bins) would have without the zeros at its audio's end.
+
+    A frame belongs to the audio if its centre does. So one or two more frames hear the audio, and the second of them
+    only with the faint edge of its window. The result is exact only up to T - `EDGE_FRAMES`.
+    """
+    is_sound = features.max(2).values >= _SILENT
+    hearing = _count(is_sound.flip(1).long().cumsum(1) > 0)
+    times = torch.arange(features.shape[1], device=features.device)
+    levels = features.mean(2)
+    falls = F.pad(levels[:, :-1] - levels[:, 1:], (1, 0))
+    is_faint = (falls > _EDGE_FALL) | ((features < _SILENT).float().mean(2) > _EDGE_SHARE)
+    return (hearing - 1 - _count(is_faint & (times == hearing - 1))).clamp(min=0)[:, 0]
 
 
 def _count(mask: Tensor) -> Tensor:

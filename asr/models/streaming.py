@@ -31,10 +31,10 @@ class RunningMean(nn.Module):
 
     def __init__(self, frames: int) -> None:
         super().__init__()
+        self.frames = frames
         frame = torch.arange(_FRAMES_AT_ONCE, dtype=torch.float64)
-        ages = (frame[:, None] - frame).clamp(min=0)
-        self.register_buffer("weights", (-ages / frames).exp().tril().float(), persistent=False)
-        self.register_buffer("carried", (-(frame[:, None] + 1) / frames).exp().float(), persistent=False)
+        self.register_buffer("weights", self._weights(frame).float(), persistent=False)
+        self.register_buffer("carried", self._carried(frame).float(), persistent=False)
 
     def forward(self, features: Tensor, mask: Tensor, before: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the centred features (B, T, bins), and the sums (B, T, bins + 1) up to each frame.
@@ -47,7 +47,20 @@ class RunningMean(nn.Module):
         mean = sums[..., :-1] / sums[..., -1:].clamp(min=_LEAST_WEIGHT)
         return (features - mean) * counts, sums
 
+    def _weights(self, frame: Tensor) -> Tensor:
+        """Return the weight that each of these frames gives to each of them."""
+        ages = (frame[:, None] - frame).clamp(min=0)
+        return (-ages / self.frames).exp().tril()
+
+    def _carried(self, frame: Tensor) -> Tensor:
+        """Return the weight that each of these frames gives to the sums that precede the first."""
+        return (-(frame[:, None] + 1) / self.frames).exp()
+
     def _sums(self, x: Tensor, before: Tensor | None) -> Tensor:
+        if torch.jit.is_tracing():  # an exported graph cannot loop over blocks
+            frame = torch.arange(x.shape[1]).to(x.dtype)
+            sums = self._weights(frame) @ x
+            return sums if before is None else sums + self._carried(frame) * before
         parts = []
         with torch.autocast(x.device.type, enabled=False):
             for block in x.split(_FRAMES_AT_ONCE, 1):

@@ -86,8 +86,8 @@ def test_sigterm_in_an_export_leaves_all_as_it_was(stored, asr_command, tmp_path
         assert asr_command("export", run, out, "decode.averaged=false")[0] == 0
     before = listing(tmp_path)
 
-    def stop_instead_of_checking(model, bins, scratch):
-        assert (scratch / "encoder.onnx").exists()
+    def stop_instead_of_checking(model, bins, graphs):
+        assert list(out.glob(".export-*/encoder.onnx"))
         os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr(layouts, "check_graphs", stop_instead_of_checking)

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,72 +6,18 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-import yaml
 from asr.local.demo import Demo
 from support import TINY, TINY_CONFORMER
 from torch import nn
 
 from asr import Recognizer
-from asr.compose import compose
 from asr.families.trained import TrainedRun
 from asr.models.transducer import TransducerSettings
 from asr.runs import RunFolder
 from asr.scoring import read_transcripts, score
 from asr.search import greedy_search
-from asr.text.units import Units, UnitSettings
 
 TINY_CTC = [word.replace("model.", "encoder.") for word in TINY if "joint" not in word]
-# In a process of its own, since sherpa-onnx ends the process over a model that it dislikes.
-DECODE = """
-import json, sys, numpy
-streams = []
-for samples in numpy.load(sys.argv[1]).values():
-    streams.append(recognizer.create_stream())
-    streams[-1].accept_waveform(int(sys.argv[2]), samples)
-for batch in [*([each] for each in streams[:-8]), streams[-8:]]:
-    recognizer.decode_streams(batch)
-# Its `text` lacks the spaces before punctuation.
-print(json.dumps(["".join(stream.result.tokens).split() for stream in streams]))
-"""
-
-
-@pytest.fixture
-def sherpa(asr_command, tmp_path):
-    """Exports, and transcribes with the code that the export prints. The last 8 clips are one batch."""
-
-    def transcribe(run, clips, rate=16000):
-        status, code, err = asr_command("export", run, tmp_path / "l'export (é)")
-        assert status == 0, err
-        np.savez(tmp_path / "clips.npz", *(clip.astype(np.float32) for clip in clips))
-        done = subprocess.run(
-            [sys.executable, "-c", code + DECODE, tmp_path / "clips.npz", str(rate)], capture_output=True
-        )
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    return transcribe
-
-
-@pytest.fixture
-def untrained(tmp_path):
-    """A run's folder with random weights, which say varied things."""
-
-    def make(*overrides, recipe="demo", text="a b c d e f", enlarged=()):
-        settings, folder = compose(recipe, overrides), tmp_path / "run"
-        units = Units.fit([text], UnitSettings(settings.units.kind))
-        units.save(folder / "lang")
-        (folder / "config.yaml").write_text(yaml.safe_dump(settings.values))
-        classes = len(units), len(units) * getattr(settings.loss, "has_second_head", False)
-        weights = settings.model.build(settings.features.num_mel_bins, *classes).state_dict()
-        for name in sorted(weights.keys() & {"joint.output.weight", "to_joint.weight", "ctc_output.weight"}):
-            nn.init.normal_(weights[name])
-        for name, weight in weights.items():
-            if name.endswith(enlarged):
-                nn.init.normal_(weight, std=0.5)
-        RunFolder(folder).write_final_model({"model": weights, "average": weights})
-        return folder
-
-    return make
 
 
 @pytest.fixture(scope="module")
@@ -235,19 +179,10 @@ def test_an_own_encoder_is_exported_only_if_the_check_passes(
     assert (cause or "agrees with torch") in err
 
 
-@pytest.mark.parametrize(
-    ("overrides", "reason"),
-    [
-        ("model=chain_small loss=lfmmi decode=graph", "chain model"),
-        ("model=mlperf model.width=8 model.predictor_width=8", "LSTM"),
-        ("model.monotonic=false", "several tokens in a frame"),
-        ("features=mlperf", "features.kind=mlperf"),
-        ("features.high_freq=4000", "not 20 and 4000"),
-    ],
-)
-def test_what_sherpa_onnx_cannot_run_is_refused_with_the_reason(untrained, asr_command, tmp_path, overrides, reason):
-    status, out, err = asr_command("export", untrained(*overrides.split()), tmp_path / "out")
-    assert (status, out) == (2, "") and reason in err and not (tmp_path / "out").exists()
+def test_a_chain_model_is_refused_with_the_reason(untrained, asr_command, tmp_path):
+    run = untrained("model=chain_small", "loss=lfmmi", "decode=graph")
+    status, out, err = asr_command("export", run, tmp_path / "out")
+    assert (status, out) == (2, "") and "chain model" in err and not (tmp_path / "out").exists()
 
 
 def test_only_an_earlier_export_is_replaced(untrained, asr_command, tmp_path):
@@ -265,3 +200,28 @@ def test_only_an_earlier_export_is_replaced(untrained, asr_command, tmp_path):
     assert "did not write" in asr_command("export", run, run / "lang")[2]
     assert "cannot make the folder" in asr_command("export", run, out / "notes")[2]
     assert "does not change an export" in asr_command("export", run, out, "decode=beam")[2]
+
+
+def test_int8_files_go_with_their_export_and_a_users_own_stay(untrained, asr_command, tmp_path):
+    run, out = untrained(*TINY, "model.width=512"), tmp_path / "out"
+    status, code, err = asr_command("export", run, out, "--int8")
+    assert status == 0 and code.count(".int8.onnx") == 3 and "in int8 within" in err and "WARNING" not in err
+    assert (out / "encoder.int8.onnx").stat().st_size < 0.7 * (out / "encoder.onnx").stat().st_size
+    assert asr_command("export", run, out)[0] == 0
+    assert not list(out.glob("*.int8.onnx"))
+    (out / "joiner.int8.onnx").write_text("mine")
+    assert "holds joiner.int8.onnx" in asr_command("export", run, out, "--int8")[2]
+    assert asr_command("export", run, out)[0] == 0
+    assert (out / "joiner.int8.onnx").read_text() == "mine"
+
+
+def test_a_model_that_does_not_bear_int8_is_refused(untrained, asr_command, tmp_path):
+    folder = RunFolder(untrained(*TINY))
+    weights = folder.read_weights(folder.model)
+    # One huge input of the joint's output layer, which it ignores, leaves the others no levels.
+    weights["to_joint.bias"][0] = 1e6
+    weights["joint.output.weight"][:, 0] = 0
+    folder.write_final_model({"model": weights, "average": weights})
+    status, _, err = asr_command("export", folder.path, tmp_path / "out", "--int8")
+    assert status == 2 and "joiner.int8.onnx differs" in err and "without --int8" in err
+    assert not (tmp_path / "out").exists()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from asr.data.batch import Padded
-from asr.export.silent_frames import without_silent_frames
+from asr.export.silent_frames import frames_before_zeros, without_silent_frames
 from asr.features.fbank import FeatureSettings
 
 SHERPA_PADDING = -23.025851
@@ -43,3 +43,12 @@ def test_zeros_inside_go_and_gated_ends_become_room_tone():
     room = features_of(spoken(0.2))[0][0, :15].mean().item()
     assert lengths[0] == pytest.approx(15 + 50 + 15, abs=2)
     assert torch.cat([levels[:8], levels[-8:]]).tolist() == pytest.approx([room] * 16, abs=0.5)
+
+
+@pytest.mark.parametrize("loudness", [0.001, 0.1])
+def test_the_frames_before_appended_zeros_are_mostly_the_audios_own(loudness):
+    front_end, samples = FeatureSettings().build(), torch.arange(1600, 1760)
+    audio = loudness * torch.randn(len(samples), 2400) * (torch.arange(2400) < samples[:, None])
+    features, _ = front_end(audio, torch.full_like(samples, 2400))
+    errors = frames_before_zeros(features) - front_end.output_lengths(samples)
+    assert errors.abs().max() <= 1 and (errors == 0).float().mean() > 0.85  # a fixed margin gets 0.76

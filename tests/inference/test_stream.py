@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.signal import resample_poly
-from support import TINY_CONFORMER, tone_recipe, write_tone_corpus
+from support import TINY_CONFORMER, tone_recipe
 from tone_support import tone_sentences, tones
 
 from asr import Recognizer
@@ -21,11 +21,6 @@ from asr.scoring import read_transcripts
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stream")]
 
-LEARN = [
-    "encoder.width=32", "encoder.bottleneck=16", "encoder.channels=4", "encoder.dilations=[1,2]", "encoder.dropout=0",
-    "encoder.look_ahead=3", "model.joint_width=16", "augment=none", "optim=adam", "optim.lr=0.01",
-    "loss.ctc_units=tokens", "loss.ramp=0.4", "train.epochs=16", "train.validate_epochs=16",
-]  # fmt: skip
 SAID = ["ONE", "GO", "TWO"]
 PAUSES = (0.15, 0.1, 0.1, 0.15)
 # Two utterances, with a pause of 1.5 s between them.
@@ -37,14 +32,8 @@ def places(home, name):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stream")
-    write_tone_corpus(folder / "corpus", short_test_clips=[0, 640])
-    with (folder / "corpus/etc/an4_train.transcription").open("a") as transcripts:
-        for number, (words, samples) in enumerate(tone_sentences(100)):
-            soundfile.write(folder / f"corpus/wav/train/more{number}-a-b.wav", samples, 16000)
-            transcripts.write(f"{' '.join(words)} (more{number}-a-b)\n")
-    assert main(["run", "an4/streaming", *places(folder, "run"), *LEARN]) == 0
+def home(streaming_run):
+    folder = streaming_run.parent
     conformer = ["encoder=conformer_streaming", *TINY_CONFORMER, "model.blank_prior=null", "train.max_steps=2"]
     assert main(["run", "an4/streaming", *places(folder, "conformer"), *conformer]) == 0
     return folder

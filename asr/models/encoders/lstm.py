@@ -102,7 +102,7 @@ def join_frames(x: Tensor, lengths: Tensor, count: int) -> tuple[Tensor, Tensor]
     """
     batch, frames, width = x.shape
     joined = max(1, (frames + count - 1) // count)
-    if joined * count > frames:
+    if joined * count > frames or torch.jit.is_tracing():  # a traced graph must take every length
         x = F.pad(x, (0, 0, 0, joined * count - frames))
     return x.reshape(batch, joined, count * width), (lengths + count - 1) // count
 

@@ -24,7 +24,7 @@ def run(x: Tensor, lengths: Tensor, layers: Sequence[LayerWeights], dropout: flo
     frame = torch.arange(x.shape[1], device=x.device)
     padding = (frame >= to_device(lengths, x.device)[:, None])[..., None]
     x = x.masked_fill(padding, 0).to(dtype)
-    start = x.new_zeros(1, len(x), layers[0].weight_hh.shape[1])
+    start = x.new_zeros(1, x.shape[0], layers[0].weight_hh.shape[1])  # an export would keep len(x) as a constant
     # The casts are made here because autocast would give cuDNN float16, whichever type it was asked for.
     with torch.autocast(x.device.type, enabled=False):
         for layer in layers:
