@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.errors import UserError
-from asr.families import Lang
+from asr.families import Lang, hotword_list
 from asr.families.trained import TrainedRun
 from asr.families.word_lm import lm_file
 from asr.inference.decoding import Decoder, Weights
@@ -95,6 +95,9 @@ class Search:
         }
         identity = decode | {"checkpoint": checkpoint.sha256[:16], "lm": self._lm_fingerprint()}
         identity["rescoring"] = self._rescoring_fingerprint()
+        if identity.get("decode.hotwords"):
+            hotwords = hotword_list.find(self.run.settings.decode, self.run.folder)
+            identity["decode.hotwords"] = file_sha256(hotwords)[:16]
         if _SILENCE in self._keys:
             identity[_SILENCE] = self.run.settings.features.digital_silence
         if self.chunk is not None:
@@ -158,8 +161,8 @@ class Search:
 def plan_searches(exp_dir: Path, overrides: Sequence[Override], multirun: bool) -> list[Search]:
     """Return a search for each combination of the overrides' values. The last override changes fastest."""
     axes = [_alternatives(override, multirun) for override in overrides]
-    if _asks_for_beam_search(exp_dir, overrides):
-        note("the run decodes greedily, so decode.beam brings decode=beam with it")
+    if key := _key_that_needs_beam_search(exp_dir, overrides):
+        note(f"the run decodes greedily, so {key} brings decode=beam with it")
         axes.append([Override("decode", "beam")])
     combinations = list(itertools.islice(itertools.product(*axes), MOST_SWEPT_VALUES + 1))
     if len(combinations) > MOST_SWEPT_VALUES:
@@ -203,12 +206,13 @@ def _alternatives(override: Override, multirun: bool) -> list[Override]:
     return values
 
 
-def _asks_for_beam_search(exp_dir: Path, overrides: Sequence[Override]) -> bool:
-    """Return whether a beam is given for a run that decodes greedily, and no override names the search."""
+def _key_that_needs_beam_search(exp_dir: Path, overrides: Sequence[Override]) -> str | None:
+    """Return a key of beam search that is given for a run that decodes greedily, if no override names the search."""
     keys = {override.key for override in overrides if override.text is not None}
-    if "decode.beam" not in keys or keys & {"decode", "decode.method"}:
-        return False
-    return TrainedRun(exp_dir, ["device=cpu"]).settings.decode.method == "greedy"
+    needing = sorted(keys & {"decode.beam", "decode.hotwords"})
+    if not needing or keys & {"decode", "decode.method"}:
+        return None
+    return needing[0] if TrainedRun(exp_dir, ["device=cpu"]).settings.decode.method == "greedy" else None
 
 
 def _warn_of_idle_overrides(searches: Sequence[Search], overrides: Sequence[Override]) -> None:

@@ -13,6 +13,7 @@ from asr.errors import UserError, some
 from asr.inference.decoding import Decoder, Recognition
 from asr.inference.transducer_words import timed_words
 from asr.models.transducer import Transducer
+from asr.ops.wide_products import fast_wide_products
 from asr.progress import warn
 from asr.search import DecodeSettings, search, start_search
 from asr.search.fusion import Fusion
@@ -67,6 +68,12 @@ class TransducerDecoder(Decoder[Transducer]):
         return encoded, frames
 
     def search(
+        self, model: Transducer, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
+    ) -> list[Recognition]:
+        with fast_wide_products(model.joint):
+            return self._recognise(model, outputs, frames, loudness)
+
+    def _recognise(
         self, model: Transducer, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
     ) -> list[Recognition]:
         recognitions = []

@@ -1,4 +1,4 @@
-"""Speeds up the large affine layers of a model that is only run forward on a CPU."""
+"""Speeds up the large affine layers and LSTM cells of a model that is only run forward on a CPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -31,4 +31,16 @@ class _UsingOneDnn(TorchFunctionMode):
         if func is F.linear and is_plain and _is_wide(args[1]) and args[0].numel():
             x, weight, *bias = args
             return cpu_products.linear(x.reshape(-1, x.shape[-1]), weight, *bias).view(*x.shape[:-1], len(weight))
+        if func is torch.lstm_cell and is_plain and _is_wide(args[2]) and args[0].numel():
+            return _lstm_cell(*args)
         return func(*args, **(kwargs or {}))
+
+
+def _lstm_cell(
+    x: Tensor, state: Sequence[Tensor], weight_ih: Tensor, weight_hh: Tensor, bias_ih: Tensor, bias_hh: Tensor
+) -> tuple[Tensor, Tensor]:
+    output, memory = state
+    gates = cpu_products.linear(x, weight_ih, bias_ih) + cpu_products.linear(output, weight_hh, bias_hh)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    memory = forget_gate.sigmoid() * memory + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * memory.tanh(), memory

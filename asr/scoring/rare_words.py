@@ -3,8 +3,10 @@
 The definition is that of Le et al., Interspeech 2021, whose published counts this reproduces.
 """
 
+import csv
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -18,6 +20,7 @@ from asr.text.phrases import read_phrases
 
 _SUBSTITUTION_COST = 4
 _GAP_COST = 3
+_LIST_OF_WORDS = re.compile(r"""\[["'\]]""")  # how one begins, unlike a tag such as [noise]
 
 
 class Errors(NamedTuple):
@@ -67,7 +70,7 @@ def _errors(counts: Counter[str]) -> Errors:
 def read_rare_words(path: Path, utterances: Collection[str]) -> dict[str, set[str]]:
     """Return the case-folded rare words of each utterance, from one list for them all or from a line for each."""
     lines = list(read_lines(path))
-    is_table = any("\t[" in line for _, line in lines)
+    is_table = any(_LIST_OF_WORDS.search(line) for _, line in lines)
     listed = {line.split()[0] for _, line in lines}.intersection(utterances)
     if not is_table and 2 * len(listed) <= len(utterances):
         return dict.fromkeys(utterances, _words(read_phrases(path)))
@@ -90,8 +93,9 @@ def _words(phrases: list[str]) -> set[str]:
 def _json_column(line: str, place: str) -> list[str]:
     """Return the list in a line's third column, or in its second if it has only two."""
     try:
-        words = json.loads(line.split("\t")[:3][-1])
-    except (ValueError, RecursionError):
+        [cells] = csv.reader([line], delimiter="\t")  # a spreadsheet puts the list in quotes
+        words = json.loads(cells[:3][-1])
+    except (csv.Error, ValueError, RecursionError):
         words = None
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         raise UserError(f'{place}: expected an id, a text and a list such as ["mated", "bhishma"], with tabs between')

@@ -71,7 +71,7 @@ class DecodeSettings:
     choose_by: str = "wer"
     graph_blank_penalty: float = 0.0
     hotwords: str | None = None
-    hotword_bonus: float = 0.7
+    hotword_bonus: float = 0.8
     copies: int = 1
     copy_warp: float = 0.06
     phone_penalty: float = 0.0

@@ -20,3 +20,12 @@ def test_only_wide_layers_without_a_gradient_are_taken_over_and_give_the_same(sh
         with torch.no_grad():
             assert_close(model(x), expected)
     assert linear.call_count == (x.numel() > 0)
+
+
+def test_a_wide_lstm_cell_gives_the_same():
+    cell, x, state = nn.LSTMCell(512, 512), torch.randn(3, 512), torch.randn(3, 2, 512).unbind(1)
+    with torch.no_grad(), mock.patch.object(cpu_products, "linear", wraps=cpu_products.linear) as linear:
+        expected = cell(x, state)
+        with fast_wide_products(cell):
+            assert_close(torch.stack(cell(x, state)), torch.stack(expected))
+    assert linear.call_count == 2

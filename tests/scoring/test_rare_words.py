@@ -20,6 +20,7 @@ def run_score(asr_command, tmp_path):
     [
         ('u1\t[noise] text\t["bhishma"]\t["bhishma", "mated"]\nu2\ttext\t["mated"]\t[]\nu3\ttext\t[]\t[]\n', 1),
         ('u1\t["bhishma"]\nu2\t["mated"]\n', 1),
+        ('u1\ttext\t"[""bhishma""]"\nu2\ttext\t"[""mated""]"\n', 1),
         ("u2 MATED\nu1 BHISHMA\n", 1),
         ("Bhishma mated\nother\n", 2),
     ],
@@ -37,6 +38,7 @@ def test_errors_count_for_the_class_of_the_reference_word_or_of_the_inserted_one
     [
         ("u1\ttext\t[]\n", [], "no line for 1 utterance(s): u2"),
         ("u1\ttext\t[]\nu2\ttext\t['mated']\n", [], "rare:2: expected an id"),
+        ('u1,text,"[""mated""]"\n', [], "with tabs between"),
         ("u1 a\nu2 b\nu1 c\n", [], "rare:3: the id 'u1'"),
         ("mated\n", ["--cer"], "counts whole words"),
     ],
