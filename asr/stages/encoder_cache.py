@@ -20,6 +20,7 @@ from asr.features.augment import AugmentSettings
 from asr.features.front_end import TrainingFrontEnd
 from asr.features.store import FRAMES, FeatureStore, write_features
 from asr.models.frozen import FrozenBottom, obstacle_to_storing
+from asr.ops.wide_products import fast_wide_products
 from asr.progress import bar, note, warn
 from asr.runs.cache import Entry
 from asr.runs.frozen_weights import weights_digest
@@ -129,6 +130,10 @@ class EncoderCache:
     @torch.no_grad()
     def _encode(self, batch: Padded, bf16: bool) -> list[Tensor]:
         device = self._context.device
-        with full_precision(), torch.autocast(device.type, torch.bfloat16, bf16):
+        with (
+            full_precision(),
+            torch.autocast(device.type, torch.bfloat16, bf16),
+            fast_wide_products(self._bottom.encoder),
+        ):
             output, frames = self._bottom(batch.to(device).values, batch.lengths)
         return [rows[:count] for rows, count in zip(output.float().cpu(), frames.tolist(), strict=True)]

@@ -1,6 +1,7 @@
 """Stage 4: train the model, or go on from the newest checkpoint. This is the only stage that all ranks run."""
 
 import contextlib
+import gc
 import shlex
 from functools import partial
 from typing import Any, NoReturn
@@ -36,6 +37,8 @@ def run(context: Context) -> None:
     context.ranks.on_rank_zero(partial(extending.point_out_shorter_run, context))
     if context.settings.parallel.layout == "single" or context.ranks.joined:
         _train(context)
+        if context.settings.train.cache_frozen:
+            gc.collect()  # such a model refers to itself, and would stay in memory while decoding loads another
     else:
         launch.train_on_ranks(context)
 
