@@ -57,6 +57,11 @@ def commands_compiling_quickly(*calls):
         return commands(*calls)
 
 
+def commands_storing_frozen_weights_apart(*calls):
+    with mock.patch("asr.runs.frozen_weights.FEWEST_BYTES", 1):
+        return commands(*calls)
+
+
 def precision_where_only_rank_zero_gains():
     ranks = join(ParallelSettings("ddp"), "cpu")
     speedup = mock.Mock(return_value=3.0 if ranks.is_rank_zero else 0.5)

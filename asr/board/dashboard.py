@@ -26,7 +26,10 @@ def layout() -> Summary:
                 "Proposed and applied": lines("change/proposed", "change/total"),
                 "Factors of the clip and the whole-model cap": lines("grad/clip_factor", "change/model_factor"),
             },
-            "Progress": {"Loss": lines("train/.*loss", "dev/loss"), "Error rates": lines("dev/wer", "dev/cer", "further/.*/wer")},
+            "Progress": {
+                "Loss": lines("train/.*loss", "dev/loss"),
+                "Error rates": lines("dev/wer", "dev/cer", "further/.*/wer"),
+            },
             "Speed": {
                 "Seconds of a step, and of its wait for data": lines("speed/step_seconds", "speed/data_wait_seconds"),
                 "Seconds of audio in a second": lines("speed/audio_seconds_per_second"),

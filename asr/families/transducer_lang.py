@@ -22,6 +22,7 @@ from asr.text.units import PRETRAINED, UNKNOWN, Units, UnitSettings
 
 VERSION = 1
 _USUAL_SUBSAMPLING = 4  # of a model that does not tell its own
+_COARSE_SUBSAMPLING = 8
 _MOST_LETTERS_FOR_PIECES = 500
 _TOLERATED_UNSPELT = 0.02  # the share of the different words that a pretrained tokenizer may fail to spell
 _WORD_HANDICAP = 0.1  # whole words cannot spell a new word, so they must fit this much more of the data to be chosen
@@ -143,7 +144,7 @@ def choose_units(
     fewest = letters + _pieces_beyond_letters(profile.hours)
     if profile.has_closed_vocabulary:
         return UnitSettings("word", fewest)
-    if profile.is_unspaced or letters > _MOST_LETTERS_FOR_PIECES:
+    if letters > _MOST_LETTERS_FOR_PIECES or (profile.is_unspaced and _has_frames_for_letters(settings, profile)):
         return UnitSettings("char", fewest)
     candidates = [UnitSettings("sentencepiece", fewest * factor) for factor in (1, 2, 4)]
     candidates += [UnitSettings("char", fewest), UnitSettings("word", fewest)]
@@ -161,6 +162,15 @@ def choose_units(
             return candidate
         costs[candidate] = too_fast + _WORD_HANDICAP if candidate.kind == "word" else too_fast
     return min(costs, key=costs.__getitem__)
+
+
+def _has_frames_for_letters(settings: ModelSettings, profile: Profile) -> bool:
+    """Return False if a model's frames are so long that the letters of a script such as Thai outrun them."""
+    subsampling = getattr(settings.model, "subsampling", _USUAL_SUBSAMPLING)
+    if subsampling < _COARSE_SUBSAMPLING:
+        return True
+    letter_counts = [len(clip.text) + 1 for clip in profile.sample]
+    return profile.share_too_fast(letter_counts, settings.features.frame_shift, subsampling) <= TOLERATED_TOO_FAST
 
 
 def _pieces_beyond_letters(hours: float) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,7 @@ class EncoderCache:
             )
         self._context = context
         self._bottom = FrozenBottom(model)
+        self._identity = self._describe_layers()  # now, since the model may be sharded later
         self._bottom.skip()
 
     def front_end(self) -> TrainingFrontEnd:
@@ -91,9 +92,8 @@ class EncoderCache:
         }
         return Entry(context.cache_dir, "features", inputs, sampled=(FRAMES,))
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        """All that the frozen layers' output depends on, beside their input."""
+    def _describe_layers(self) -> dict[str, Any]:
+        """Return all that the frozen layers' output depends on, beside their input."""
         settings = self._context.settings
         section = settings.values["encoder" if settings.encoder else "model"]
         # The number of layers is told by the weights, so models that differ only above the frozen ones share an entry.

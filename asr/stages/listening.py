@@ -42,7 +42,7 @@ def _transcripts(source: SourceRun, checkpoint: Path, sample: Sequence[Utterance
     memo = cache_dir / "digests" / f"heard-{key}.json"
     if stored := read_shared_memo(memo).get("transcripts"):
         return list(stored)
-    run = TrainedRun(source.folder.path, ["decode=greedy", f"decode.checkpoint={checkpoint.stem}"])
+    run = TrainedRun(source.folder.path, ["decode=greedy", f"decode.checkpoint={checkpoint.resolve().stem}"])
     lang, model, _ = run.load()
     front_end = run.settings.features
     features = features_of(

@@ -18,7 +18,7 @@ from asr.optim import Adam, SgdMaxChange
 from asr.progress import note
 from asr.runs.weights import SkippingInitialisation
 from asr.settings import Settings, flatten
-from asr.settings.keys import as_override, is_under
+from asr.settings.keys import NOISE, REVERB, as_override, is_under
 from asr.settings.schema import import_class
 from asr.settings.sections import section_values
 from asr.stages import freezing
@@ -243,6 +243,8 @@ def _rates(
 
 def _is_users(key: str, overridden: Collection[str]) -> bool:
     """Return whether the command decides a key, by naming it or by choosing the file or the class of its section."""
+    if key.startswith((NOISE, REVERB)):  # these name the user's own recordings, also where a recipe sets them
+        return True
     if any(is_under(key, name) for name in overridden if "." in name):
         return True
     section = key.partition(".")[0]

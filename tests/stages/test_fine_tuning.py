@@ -99,6 +99,21 @@ def test_frozen_layers_stay_and_a_resumed_run_needs_no_source(asr_command, sourc
     torch.testing.assert_close(weights(run, "model"), unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_small_model_may_ask_for_the_cache_and_resumes_with_it(asr_command, sources, tmp_path):
+    caching = f"train.init_from={sources / 'rnnt'}", "train.freeze=encoder", "train.cache_frozen=true"
+    arguments = command(sources, "rnnt", *caching, *SHORT, "--stop-stage=train", exp=tmp_path)
+    status, _, err = asr_command(*arguments)
+    assert status == 0 and "the frozen layers encode" in err and "augment.speed and" in err, err
+    unbroken = weights(tmp_path)
+    assert unbroken.keys() == weights(sources / "rnnt").keys()
+    for name in "final.pt", "step-000000004.pt":
+        (tmp_path / "checkpoints" / name).unlink()
+    status, _, err = asr_command(*arguments)
+    assert status == 0 and "resuming after step 2" in err and "the frozen layers encode" not in err, err
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+
+
 def test_the_source_needs_no_class_of_its_corpus_or_its_optimizer(sources, tmp_path):
     source = shutil.copytree(sources / "rnnt", tmp_path / "sources/rnnt")
     stored = yaml.safe_load((source / "config.yaml").read_text())

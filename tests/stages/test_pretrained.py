@@ -1,15 +1,21 @@
+import random
 import shutil
+from collections import Counter
 
+import jobs
 import pytest
 import torch
 from own_data import command, write_folder
 from parakeet_support import imported_parakeet
-from support import scalars
+from processes import on_ranks
+from support import scalars, write_tone_corpus
 
 from asr.compose import compose
 from asr.data.batch import Padded
 from asr.errors import UserError
+from asr.families.profile import Profile, Sampled
 from asr.families.trained import TrainedRun
+from asr.families.transducer_lang import choose_units
 from asr.runs import RunFolder
 from asr.stages import prepared_trainer
 
@@ -75,6 +81,16 @@ def test_new_units_get_a_new_head_and_a_few_stray_characters_do_not(home, tmp_pa
     for path in tmp_path.glob("stray/*/*-0.txt"):
         path.write_text("señor " + path.read_text(), encoding="utf-8")
     assert settings_of(home, data=tmp_path / "stray").units.kind == "pretrained"
+
+
+def test_a_fast_script_without_spaces_gets_units_that_fit_the_long_frames(home):
+    draw = random.Random(0)
+    syllables = ["".join(draw.choices("กขคงจชซดตทนบปพมยรลวสหอ", k=4)) for _ in range(30)]
+    texts = ["".join(draw.choices(syllables, k=10)) for _ in range(200)]
+    settings = RunFolder(home / "imported").read_model_settings()
+    for seconds, kind in (3.0, "sentencepiece"), (9.0, "char"):
+        profile = Profile([seconds] * len(texts), 0, Counter(texts), [Sampled(text, seconds) for text in texts])
+        assert choose_units(settings, profile, str, None).kind == kind
 
 
 def test_a_large_model_that_spells_the_text_but_gets_it_wrong_gets_new_units(home, monkeypatch, capsys):
@@ -159,6 +175,31 @@ def test_a_whole_run_shares_its_frozen_weights_shows_forgetting_and_resumes(asr_
     run.frozen_files()[0].unlink()
     with pytest.raises(UserError, match="holds the frozen weights"):
         TrainedRun(run.path).load()
+
+
+@pytest.mark.slow
+def test_two_sharded_ranks_resume_what_one_process_began(asr_command, home, tmp_path, monkeypatch):
+    monkeypatch.setattr("asr.runs.frozen_weights.FEWEST_BYTES", 1)
+    options = "train.tune_layers=1", "train.rank_invariant=true", "train.global_batch=4", "--stop-stage=train"
+    words = tuning(home, *SHORT, f"train.validate_on={home / 'old_domain'}", *options, exp=tmp_path)
+    assert asr_command(*words)[0] == 0
+    run = RunFolder(tmp_path)
+    alone = run.read_weights(run.model)
+    for name in "final.pt", "step-000000004.pt":
+        (run.checkpoints / name).unlink()
+    statuses, err = on_ranks(2, jobs.commands_storing_frozen_weights_apart, [*words[:2], "parallel=fsdp", *words[2:]])
+    assert statuses == [[0], [0]] and "resuming after step 2" in err, err
+    torch.testing.assert_close(run.read_weights(run.model), alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_ctc_model_is_tuned_on_a_published_corpus(asr_command, tmp_path):
+    source = imported_parakeet(tmp_path, "ctc")
+    write_tone_corpus(tmp_path / "corpus")
+    places = f"corpus.root={tmp_path}/corpus", f"cache_dir={tmp_path}/cache", f"exp_dir={tmp_path}/run"
+    options = f"train.init_from={source}", "train.tune_layers=1", "decode=greedy", *SHORT
+    status, _, err = asr_command("run", "an4/ctc", *places, *options)
+    assert status == 0 and "the frozen layers encode" in err, err
 
 
 @pytest.mark.slow
