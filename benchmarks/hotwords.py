@@ -10,6 +10,7 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 from timing import header
@@ -27,6 +28,7 @@ from asr.search import DecodeSettings
 from asr.search.beam import BeamSearch
 from asr.search.hotwords import Hotwords
 from asr.text.normalise import Normaliser
+from asr.text.transducer_lang import Lang
 from asr.text.units import Units
 
 BATCH = 32
@@ -123,7 +125,7 @@ def main() -> None:
     run = TrainedRun(options.run, ["decode=beam", *options.set])
     lang, model, _ = run.load()
     assert isinstance(model, Transducer), "hotwords need a transducer"
-    units: Units = lang.units  # type: ignore[union-attr]
+    units = cast(Lang, lang).units
     lists = {row[0]: row[3] for row in (line.split("\t") for _, line in read_lines(options.lists))}
     if options.encoded and options.encoded.exists():
         encoded = torch.load(options.encoded, run.device)
