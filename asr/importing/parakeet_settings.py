@@ -42,6 +42,7 @@ _FIXED_IN_ENCODER = {
     "subsampling_conv_stride": 2,
 }
 _MOST_LAYERS = 1000
+_BATCH_SECONDS = 100.0  # the first convolution's output takes 3 MB for each second of a decoding batch
 
 
 class Description(NamedTuple):
@@ -86,6 +87,7 @@ def _describe(model_type: str, config: Values, extractor: Values) -> Description
         tree |= _transducer(config, durations)
         classes = _value(config, "vocab_size", 8193)
         blank = _value(config, "blank_token_id", 8192)
+    tree["decode"] = tree.get("decode", {}) | {"batch_seconds": _BATCH_SECONDS}
     if not 0 <= blank < classes:
         raise UserError(f"in {CONFIG}, blank has the number {blank}, which is not below vocab_size={classes}")
     return Description(_ARCHITECTURES[model_type], ModelSettings.parse(tree), classes, blank)
