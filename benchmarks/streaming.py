@@ -49,6 +49,7 @@ def with_room_noise(clip: NDArray, seconds: float) -> NDArray:
 def conditions(clips: list[NDArray]) -> Iterator[tuple[str, list[NDArray]]]:
     """Yield the name of each condition, and the audio of each of its streams."""
     yield "a stream for each utterance", clips
+    yield "the same, 20 dB louder", [clip * 10 for clip in clips]
     yield "the same, 20 dB quieter", [clip / 10 for clip in clips]
     yield "the same, between 0.5 s of zeros", [np.pad(clip, SAMPLE_RATE // 2) for clip in clips]
     yield "one stream, without pauses", [np.concatenate(clips)]

@@ -24,14 +24,16 @@ class RunningMean(nn.Module):
 
     Args:
         frames: A frame's weight falls by a factor of e in this many frames.
+        each_bin: Whether each bin has a mean of its own. If not, all share one, which removes only the gain.
     """
 
     weights: Tensor
     carried: Tensor
 
-    def __init__(self, frames: int) -> None:
+    def __init__(self, frames: int, each_bin: bool = True) -> None:
         super().__init__()
         self.frames = frames
+        self.each_bin = each_bin
         frame = torch.arange(_FRAMES_AT_ONCE, dtype=torch.float64)
         self.register_buffer("weights", self._weights(frame).float(), persistent=False)
         self.register_buffer("carried", self._carried(frame).float(), persistent=False)
@@ -45,6 +47,8 @@ class RunningMean(nn.Module):
         counts = mask * (silent_share < 0.5).to(features.dtype)
         sums = self._sums(torch.cat([features * counts, counts], 2), before)
         mean = sums[..., :-1] / sums[..., -1:].clamp(min=_LEAST_WEIGHT)
+        if not self.each_bin:
+            mean = mean.mean(2, keepdim=True)
         return (features - mean) * counts, sums
 
     def _weights(self, frame: Tensor) -> Tensor:

@@ -17,21 +17,27 @@ features:
 augment:
   frequency_warp: 0.12
   frequency_mask_share: 0.1
-  time_masks: 0  # a mask can hide a whole spelled letter, which no context gives away
+  time_mask_frames: 6  # a longer mask can hide a whole spelled letter, which no context gives away
 
 encoder:
   channels: 16
+  dropout: 0.15
+  mean_of_each_bin: false  # all speakers had the same microphone
 
 loss:
   ctc_units: phones
+  intermediate_weight: 0.3
 
 optim:
   weight_decay: 0.1
 
 train:
-  epochs: 25
+  epochs: 60
   global_batch: 8
-  validate_epochs: 5
+  validate_epochs: 10
+
+decode:
+  blank_penalty: 0.5  # without it, dev has several times as many deletions as insertions
 
 tuned:
-  muon: 3e-3
+  muon: 2.5e-3

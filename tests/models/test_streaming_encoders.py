@@ -19,7 +19,7 @@ TDNNF = dict(width=12, channels=3, bottleneck=6, dilations=(1, 2, 3), dropout=0)
 CONFORMER = dict(width=12, layers=2, feed_forward=8, kernel=5, attention_reach=5, channels=3, dropout=0)
 ENCODERS = {
     "tdnnf": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=2),
-    "tdnnf without look-ahead": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=0, subsampling=2),
+    "tdnnf without look-ahead": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=0, subsampling=2, mean_of_each_bin=False),
     "tdnnf with all look-ahead": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=6, subsampling=3, input_bins=7),
     "conformer": StreamingConformerEncoderSettings(**CONFORMER),
     "conformer 2": StreamingConformerEncoderSettings(**CONFORMER, subsampling=2, input_bins=7),
@@ -99,6 +99,12 @@ def test_neither_a_gain_nor_a_microphones_response_changes_the_output(name):
     lengths = torch.tensor([50])
     coloured = features + torch.linspace(-9, 3, BINS)
     torch.testing.assert_close(encoder(coloured, lengths), encoder(features, lengths), atol=1e-3, rtol=0)
+
+
+def test_one_mean_for_all_bins_removes_a_gain_and_keeps_the_spectrums_shape():
+    shape = torch.linspace(-2, 2, BINS).expand(1, 30, BINS)
+    centred, _ = RunningMean(30, each_bin=False)(shape - 7, torch.ones(1, 30, 1))
+    torch.testing.assert_close(centred, shape, atol=1e-4, rtol=0)
 
 
 def test_the_running_mean_is_the_recursion_and_skips_digital_silence():

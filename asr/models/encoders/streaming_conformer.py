@@ -27,12 +27,15 @@ class StreamingConformerEncoderSettings(ConformerEncoderSettings):
         training_chunks: Each micro-batch is trained with one of these numbers of frames in a chunk, drawn at random.
             0 stands for the whole utterance.
         mean_frames: The running mean remembers about this many feature frames.
+        mean_of_each_bin: Whether each mel bin has a running mean of its own, which removes a microphone's response.
+            If false, all share one, which removes only the recording's level.
     """
 
     normalise: str = "running_mean"
     chunk: int = 7
     training_chunks: tuple[int, ...] = (2, 4, 7, 16, 0, 0)
     mean_frames: int = 200
+    mean_of_each_bin: bool = True
 
     normalisations: ClassVar[tuple[str, ...]] = ("running_mean",)
     causal: ClassVar[bool] = True
@@ -67,7 +70,7 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
         self.reach = settings.attention_reach
         self.kernel = settings.kernel
         self.input_norm = MaskedBatchNorm(self.bins)
-        self.running_mean = RunningMean(settings.mean_frames)
+        self.running_mean = RunningMean(settings.mean_frames, settings.mean_of_each_bin)
         self.chunk = settings.chunk
         self.training_chunks = settings.training_chunks
         self.look_ahead = self.subsampler.reach - (self.subsampling - 1)

@@ -23,11 +23,14 @@ class StreamingTdnnfEncoderSettings(TdnnfEncoderSettings):
         chunk: The number of output frames that a stream computes at once. It has no effect on their values.
         look_ahead: The number of later output frames that each one depends on: at most the sum of `dilations`.
         mean_frames: The running mean that is subtracted from the features remembers about this many of their frames.
+        mean_of_each_bin: Whether each mel bin has a running mean of its own, which removes a microphone's response.
+            If false, all share one, which removes only the recording's level.
     """
 
     chunk: int = 2
     look_ahead: int = 5
     mean_frames: int = 200
+    mean_of_each_bin: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +52,7 @@ class StreamingTdnnfEncoder(TdnnfEncoder, StreamingEncoder):
 
     def __init__(self, settings: StreamingTdnnfEncoderSettings, input_dim: int) -> None:
         super().__init__(settings, input_dim)
-        self.running_mean = RunningMean(settings.mean_frames)
+        self.running_mean = RunningMean(settings.mean_frames, settings.mean_of_each_bin)
         self.chunk = settings.chunk
         last_frame_read = settings.look_ahead * self.subsampling + self.subsampler.reach
         self.look_ahead = last_frame_read - (self.subsampling - 1)
