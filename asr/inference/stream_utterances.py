@@ -77,17 +77,30 @@ class Utterances:
         """End an overlong utterance at the longest gap before a word. The search goes on, so no word is broken."""
         settled = self._settled
         half_longest = LONGEST_SECONDS / self._frame_seconds / 2
-        if len(settled) < 2 or self._search.frames_since_token >= half_longest:
+        if self._search.frames_since_token >= half_longest:
             return self.finish()
+        if len(settled) < 2 or settled[-1].frame < self._first_frame + half_longest:
+            return []  # beam search has not yet decided on enough words, which it does within a bounded time
         later_half = range(len(settled) // 2, len(settled))
         word_starts = [index for index in later_half if self._units.symbols[settled[index].token][0] == WORD_START]
         # A script without spaces has no word starts.
         cut = max(word_starts or later_half, key=lambda index: (settled[index].frame - settled[index - 1].frame, index))
-        border = (settled[cut - 1].frame + settled[cut].frame + 1) // 2
+        border = self._end_of_word(cut)
         words = self._words(settled[:cut], border)
         self._settled = settled[cut:]
         self._forget_before(border)
         return words
+
+    def _end_of_word(self, tokens: int) -> int:
+        """Return the frame by which the word that holds the last letter of so many settled tokens has ended."""
+        spelt = "".join(self._units.symbols[emission.token] for emission in self._settled[:tokens])
+        letters = len(spelt.replace(WORD_START, ""))
+        # The words after it take part, since a word's sound is found by where its neighbour's begins.
+        for word in self._words(self._settled + self._search.pending, self._search.frames):
+            letters -= len(word.text)
+            if letters <= 0:
+                return min(math.ceil(word.end / self._frame_seconds), self._search.frames)
+        return self._search.frames
 
     def _forget_before(self, frame: int) -> None:
         frame = min(max(frame, self._first_frame), self._search.frames)

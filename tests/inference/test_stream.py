@@ -110,16 +110,18 @@ def test_neither_the_level_nor_digital_silence_changes_the_words(recognizer):
         assert streamed(recognizer, samples, 4000).text == "ONE GO TWO"
 
 
-def test_speech_without_a_pause_is_divided_between_words_and_loses_none(recognizer, monkeypatch):
+@pytest.mark.parametrize("search", ["greedy", "beam"])
+def test_speech_without_a_pause_is_divided_between_words_and_loses_none(home, monkeypatch, search):
+    monkeypatch.setattr("asr.search.beam._HORIZON", 25)
     monkeypatch.setattr("asr.inference.stream_utterances.LONGEST_SECONDS", 2.0)
     samples, starts = tones(SAID * 6, [0.15] * 19)
-    stream = recognizer.stream(16000)
+    stream = Recognizer(home / "run", [f"decode={search}"]).stream(16000)
     stream.accept(samples)
     words = stream.finish().words
     utterances = stream.take_utterances()
     assert [word.text for word in words] == SAID * 6 and sum((each.words for each in utterances), ()) == words
     assert [word.start for word in words] == pytest.approx(starts, abs=0.06)
-    assert max(each.words[-1].end - each.words[0].start for each in utterances) <= 2
+    assert max(each.words[-1].end - each.words[0].start for each in utterances) <= (2 if search == "greedy" else 3)
     assert stream.finish().words == ()
 
 

@@ -19,7 +19,9 @@ TDNNF = dict(width=12, channels=3, bottleneck=6, dilations=(1, 2, 3), dropout=0)
 CONFORMER = dict(width=12, layers=2, feed_forward=8, kernel=5, attention_reach=5, channels=3, dropout=0)
 ENCODERS = {
     "tdnnf": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=2),
-    "tdnnf without look-ahead": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=0, subsampling=2, mean_of_each_bin=False),
+    "tdnnf without look-ahead": StreamingTdnnfEncoderSettings(
+        **TDNNF, look_ahead=0, subsampling=2, mean_of_each_bin=False
+    ),
     "tdnnf with all look-ahead": StreamingTdnnfEncoderSettings(**TDNNF, look_ahead=6, subsampling=3, input_bins=7),
     "conformer": StreamingConformerEncoderSettings(**CONFORMER),
     "conformer 2": StreamingConformerEncoderSettings(**CONFORMER, subsampling=2, input_bins=7),
