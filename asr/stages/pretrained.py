@@ -60,6 +60,7 @@ class _Course:
 
     Attributes:
         rates: The head's peak learning rate, by the class of the optimizer.
+        other_share: Any other optimizer gets this fraction of the recipe's learning rate.
         encoder_share: The learning rate of the encoder's layers, as a fraction of the head's.
         tuned_layers: The number of the encoder's top layers that learn, from each number of hours on.
         epochs_of_an_hour: The number of epochs on one hour of speech. It falls with the root of the hours.
@@ -67,6 +68,7 @@ class _Course:
     """
 
     rates: dict[type, float]
+    other_share: float
     encoder_share: float
     tuned_layers: dict[float, int]
     epochs_of_an_hour: float
@@ -80,9 +82,8 @@ class _Course:
         return round(min(max(self.epochs_of_an_hour / math.sqrt(hours), fewest), most))
 
 
-_KEPT_HEAD = _Course({Adam: 3e-4, SgdMaxChange: 0.05}, 0.1, {0: 0}, 4, (3, 20))
-_NEW_HEAD = _Course({Adam: 2e-3, SgdMaxChange: 0.2}, 0.15, {0: 1, 1: 4, 10: 16}, 8, (5, 30))
-_SHARE_OF_OTHER_RATES = 0.1  # any other optimizer gets this much of the recipe's learning rate
+_KEPT_HEAD = _Course({Adam: 1e-3, SgdMaxChange: 0.2}, 0.3, 0.03, {0: 0}, 4, (3, 20))
+_NEW_HEAD = _Course({Adam: 2e-3}, 1.0, 0.15, {0: 1, 1: 4, 10: 16}, 8, (5, 30))
 
 
 def is_large(source: SourceRun) -> bool:
@@ -233,7 +234,7 @@ def _rates(
     if type(rate) not in (int, float):
         return {"optim.lr": rate}  # checking the settings will say what is wrong with it
     if "optim.lr" not in overridden:
-        rate = course.rates[rule] * lr_scale if rule in course.rates else rate * _SHARE_OF_OTHER_RATES
+        rate = course.rates[rule] * lr_scale if rule in course.rates else rate * course.other_share
     chosen = {"optim.lr": float(f"{rate:.6g}")}
     if encoder_learns:
         encoder_rate = float(f"{rate * course.encoder_share:.6g}")
