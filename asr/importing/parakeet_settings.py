@@ -75,7 +75,7 @@ def describe(source: Source) -> Description:
 
 def _describe(model_type: str, config: Values, extractor: Values) -> Description:
     encoder = _value(config, "encoder_config", {})
-    tree = {"recipe": "import", "units": {"kind": PRETRAINED}, "encoder": _encoder(encoder)}
+    tree: Values = {"recipe": "import", "units": {"kind": PRETRAINED}, "encoder": _encoder(encoder)}
     tree["features"] = _features(extractor, _value(encoder, "num_mel_bins", 80))
     if model_type == "parakeet_ctc":
         tree["model"] = {"_target_": "asr.models.ctc.CtcHead"}

@@ -100,7 +100,7 @@ class Source:
         names = self._names_of_weight_files()
         if self.revision:
             _download(self.name, self.revision, names)
-        files = {}
+        files: dict[str, Path] = {}
         for name in names:
             if not self.has(name):
                 raise UserError(

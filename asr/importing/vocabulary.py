@@ -31,8 +31,8 @@ def read_vocabulary(source: Source, classes: int, blank: int) -> Vocabulary:
     if unknown is None or unknown == blank or unknown >= classes:
         raise UserError(f"{path} has no token {RESERVED[UNKNOWN]} of its own, as Parakeet's tokenizers have")
     others = [index for index in range(classes) if index not in (blank, unknown)]
-    symbols = [tokenizer.id_to_token(index) for index in others]
-    if None in symbols or tokenizer.get_vocab_size() > classes + _SPARE_TOKENS:
+    symbols = [tokenizer.id_to_token(index) or "" for index in others]
+    if "" in symbols or tokenizer.get_vocab_size() > classes + _SPARE_TOKENS:
         raise UserError(
             f"{path} has {tokenizer.get_vocab_size()} tokens, and the vocab_size in {CONFIG} is {classes}. "
             "Take both files from the same model."
