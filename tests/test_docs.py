@@ -17,20 +17,9 @@ EXTENDING = (ROOT / "docs/extending.md").read_text()
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = runpy.run_path(ROOT / "docs/write_settings.py")
 FILE_SUFFIXES = (
-    ".md",
-    ".py",
-    ".json",
-    ".jsonl",
-    ".txt",
-    ".yaml",
-    ".onnx",
-    ".int8",
-    ".weights",
-    ".pt",
-    ".csv",
-    ".tsv",
-    ".log",
-)
+    ".md", ".py", ".json", ".jsonl", ".txt", ".yaml", ".onnx", ".int8",
+    ".weights", ".pt", ".csv", ".tsv", ".log", ".safetensors",
+)  # fmt: skip
 NOT_SETTINGS = {"encoder.input_norm", "encoder.norm", "encoder.subsampler"}  # names of parameters
 
 

@@ -12,7 +12,7 @@ import torch
 from asr import Recognizer
 from asr.export import layouts
 from asr.families.trained import TrainedRun
-from asr.runs import RunFolder
+from asr.runs.weights import load_weights
 from asr.scoring import read_transcripts
 
 TEST = "corpus/wav/test"
@@ -49,15 +49,13 @@ def test_a_checkpoint_that_is_replaced_while_it_is_read_is_read_again(stored, mo
     newer = torch.load(final, weights_only=True)
     newer["average"]["joint.output.bias"] += 1
     torch.save(newer, final.with_name("newer"))
-    read_weights = RunFolder.read_weights
 
     def read_and_replace(*arguments):
-        weights = read_weights(*arguments)
-        monkeypatch.setattr(RunFolder, "read_weights", read_weights)
+        load_weights(*arguments)
+        monkeypatch.setattr("asr.families.trained.load_weights", load_weights)
         final.with_name("newer").replace(final)
-        return weights
 
-    monkeypatch.setattr(RunFolder, "read_weights", read_and_replace)
+    monkeypatch.setattr("asr.families.trained.load_weights", read_and_replace)
     _, model, used = TrainedRun(final.parents[1], []).load()
     assert used.sha256 == sha256(final)
     assert torch.equal(model.joint.output.bias, newer["average"]["joint.output.bias"])

@@ -105,7 +105,9 @@ def test_a_sweep_gives_one_table_whose_rows_are_those_of_single_decodings(stored
     run = stored("lstm")
     loads = []
     load = torch.nn.Module.load_state_dict
-    monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda *given: loads.append(1) or load(*given))
+    monkeypatch.setattr(
+        torch.nn.Module, "load_state_dict", lambda *given, **how: loads.append(1) or load(*given, **how)
+    )
     out, err = evaluate(run, TEST, "dev", "-m", "decode.beam=1,2,8")
     assert (
         len(loads) == 1 and "brings decode=beam" in err and out.split()[:5] == ["Decoding", "test", "WER", "dev", "WER"]
