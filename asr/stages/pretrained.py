@@ -13,6 +13,7 @@ import torch
 
 from asr.families import SourceRun, family_of
 from asr.families.profile import Profile
+from asr.models.blocks import blocks_of
 from asr.models.frozen import obstacle_to_storing
 from asr.optim import Adam, SgdMaxChange
 from asr.progress import note
@@ -34,6 +35,7 @@ _MOST_HOURS_TO_CACHE = 100  # Parakeet's output takes 0.2 GB an hour
 _MOST_LAYERS_WITH_ACTIVATIONS = 4
 
 _OPTIMIZER = {"_target_": "asr.optim.Adam", "betas": [0.9, 0.98], "weight_decay": 0.01, "max_grad_norm": 5.0}
+_STAND_IN_OPTIMIZER = _OPTIMIZER | {"lr": 1.0}  # until it is known which layers learn, and so which rates there are
 _SCHEDULE = {"_target_": "asr.optim.schedules.Cosine", "warmup": 0.1}
 _MASKS = {"frequency_masks": 2, "frequency_mask_share": 0.1, "time_masks": 2, "time_mask_share": 0.05}
 # On little text, an LSTM predictor learns the transcripts by heart. This one mostly has to do without them.
@@ -110,7 +112,7 @@ def as_started(tree: Tree, earlier: Tree, overridden: Collection[str]) -> Tree:
 
 def without_own_choices(tree: Tree, source: SourceRun) -> Tree:
     """Return settings that can be checked before `choose` has run, whatever the command sets in what it chooses."""
-    return tree | {"model": source.settings.values["model"], "optim": _OPTIMIZER | {"lr": 1.0}}
+    return tree | {"model": source.settings.values["model"], "optim": _STAND_IN_OPTIMIZER}
 
 
 def choose(
@@ -127,7 +129,7 @@ def choose(
     """
     has_new_head = not _keeps_units(tree, source)
     course = _NEW_HEAD if has_new_head else _KEPT_HEAD
-    chosen = flatten({"optim": _OPTIMIZER | {"lr": 1.0}, "schedule": _SCHEDULE, "augment": _MASKS})
+    chosen = flatten({"optim": _OPTIMIZER, "schedule": _SCHEDULE, "augment": _MASKS})
     chosen |= _head(source, has_new_head)
     chosen |= _length(profile, course) if profile else {}
     chosen |= {KEY: True}
@@ -139,7 +141,7 @@ def choose(
         chosen |= _fewer_layers(source, _with_choices(tree, chosen, overridden)["train"].get("tune_layers"))
 
     so_far = _with_choices(tree, chosen, overridden)
-    settings = Settings.parse(so_far | {"optim": _OPTIMIZER | {"lr": 1.0}})
+    settings = Settings.parse(so_far | {"optim": _STAND_IN_OPTIMIZER})
     model = _outline(settings)
     chosen |= _savings(settings, model, profile, overridden)
     encoder_learns = any(name.startswith("encoder.") and p.requires_grad for name, p in model.named_parameters())
@@ -165,7 +167,8 @@ def _head(source: SourceRun, is_new: bool) -> dict[str, Any]:
         chosen["decode.max_symbols"] = source.settings.decode.max_symbols
     elif "ctc_weight" in fields and source.settings.encoder:
         chosen |= {"loss.ctc_weight": 1.0, "loss.ramp": 0.1} | flatten({"model": _NEW_TRANSDUCER_HEAD})
-    return {key: value for key, value in chosen.items() if not key.startswith("loss.") or key[5:] in fields}
+    lacking = {key for key in chosen if is_under(key, "loss") and key.removeprefix("loss.") not in fields}
+    return {key: value for key, value in chosen.items() if key not in lacking}
 
 
 def _fewer_layers(source: SourceRun, tuned: object) -> dict[str, Any]:
@@ -217,10 +220,10 @@ def _savings(
     caches = obstacle_to_storing(model) is None and fits_the_disk and not changes_audio
     if "train.cache_frozen" in overridden:
         caches = settings.train.cache_frozen
-    blocks = getattr(model, "list_blocks", list)()
+    blocks = blocks_of(getattr(model, "encoder", model))
     learning = sum(any(param.requires_grad for param in block.parameters()) for block in blocks)
     chosen: dict[str, Any] = {"train.cache_frozen": caches, "train.pass_seconds": 150.0}
-    if learning > _MOST_LAYERS_WITH_ACTIVATIONS + 1 or settings.train.tune_layers == ALL_LAYERS:
+    if learning > _MOST_LAYERS_WITH_ACTIVATIONS or settings.train.tune_layers == ALL_LAYERS:
         chosen["train.activation_checkpointing"] = True
     return chosen if caches else chosen | {"augment.speed": 0.1}
 
@@ -261,7 +264,8 @@ def _with_choices(tree: Tree, chosen: dict[str, Any], overridden: Collection[str
         if not _is_users(f"{section}._target_", overridden):
             result[section] = {}
     typed = {key: value for key, value in flatten(tree).items() if _is_users(key, overridden)}
-    for key, value in ({key: value for key, value in chosen.items() if not _is_users(key, overridden)} | typed).items():
+    free = {key: value for key, value in chosen.items() if not _is_users(key, overridden)}
+    for key, value in (free | typed).items():
         *sections, name = key.split(".")
         place = result
         for each in sections:
