@@ -28,7 +28,7 @@ def write_int8(source: Path, path: Path) -> None:
     model = onnx.load(source, load_external_data=False)
     graph = model.graph
     matrices = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) == 2}
-    nodes = []
+    nodes: list[NodeProto] = []
     for node in graph.node:
         if not _is_affine(node) or node.input[1] not in matrices:
             nodes.append(node)
@@ -69,7 +69,7 @@ def _in_int8(node: NodeProto) -> list[NodeProto]:
     """Return the nodes that stand in for an affine one. They read the tensors that `_rounded` makes for it."""
     x, _, *bias = node.input
     name = node.output[0]
-    nodes = []
+    nodes: list[NodeProto] = []
 
     def apply(operator: str, *inputs: str, **attributes: object) -> str:
         output = f"{name}/{len(nodes)}"
