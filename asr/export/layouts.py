@@ -26,7 +26,7 @@ _TRANSDUCER_GRAPHS = ("encoder", "decoder", "joiner")
 _THEIR_FEATURES = FeatureSettings()
 _ESTIMATED_FEATURES = (
     "sherpa-onnx computes other features for this kind of model than it was trained on, and the graph estimates the "
-    "right ones from them: expect a few transcripts to differ, most of all in very quiet recordings"
+    "right ones from them: expect some transcripts to differ, most of all in very quiet recordings"
 )
 
 
