@@ -9,6 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from asr.errors import UserError, some
 from asr.files import read_lines
 from asr.scoring.alignment import align
 from asr.scoring.error_rate import Pair
-from asr.text.phrases import read_phrases
+from asr.text.phrases import CELL_MARKS, folded
 
 _SUBSTITUTION_COST = 4
 _GAP_COST = 3
@@ -49,16 +50,17 @@ class Errors(NamedTuple):
 
 
 def split_errors(pairs: Mapping[str, Pair], rare_words: Mapping[str, Collection[str]]) -> tuple[Errors, Errors]:
-    """Return the errors on each utterance's rare words, which must be case-folded, and those on its other words.
+    """Return the errors on each utterance's rare words, from `read_rare_words`, and those on its other words.
 
     An insertion counts for the class of the inserted word, and any other error for that of the reference word.
     """
     rare: Counter[str] = Counter()
     other: Counter[str] = Counter()
+    fold = cache(_as_compared)
     for name, (ref, hyp) in pairs.items():
         for ref_word, hyp_word, kind in align(ref, hyp, _SUBSTITUTION_COST, _GAP_COST):
             word = hyp_word if kind == "I" else ref_word
-            counts = rare if word.casefold() in rare_words[name] else other
+            counts = rare if fold(word) in rare_words[name] else other
             counts[kind] += 1
     return _errors(rare), _errors(other)
 
@@ -68,12 +70,17 @@ def _errors(counts: Counter[str]) -> Errors:
 
 
 def read_rare_words(path: Path, utterances: Collection[str]) -> dict[str, set[str]]:
-    """Return the case-folded rare words of each utterance, from one list for them all or from a line for each."""
+    """Return the folded rare words of each utterance, from one list for them all or from a line for each."""
     lines = list(read_lines(path))
     is_table = any(_LIST_OF_WORDS.search(line) for _, line in lines)
     listed = {line.split()[0] for _, line in lines}.intersection(utterances)
-    if not is_table and 2 * len(listed) <= len(utterances):
-        return dict.fromkeys(utterances, _words(read_phrases(path)))
+    if not is_table and 2 * len(listed) <= min(len(utterances), len(lines)):
+        for number, line in lines:
+            if "\t" in line.strip(CELL_MARKS):
+                raise UserError(
+                    f"{path}:{number}: has a tab, but is no utterance's line. Give one phrase on each line."
+                )
+        return dict.fromkeys(utterances, _words([line for _, line in lines]))
     found: dict[str, set[str]] = {}
     for number, line in lines:
         name, *words = line.split()
@@ -87,7 +94,12 @@ def read_rare_words(path: Path, utterances: Collection[str]) -> dict[str, set[st
 
 
 def _words(phrases: list[str]) -> set[str]:
-    return {word.casefold() for phrase in phrases for word in phrase.split()}
+    return {_as_compared(word) for phrase in phrases for word in phrase.split()} - {""}
+
+
+def _as_compared(word: str) -> str:
+    """Return a word in the form in which a hotword is matched, without the marks that a list leaves around it."""
+    return folded(word).strip(CELL_MARKS)
 
 
 def _json_column(line: str, place: str) -> list[str]:

@@ -16,14 +16,14 @@ MOST_CHARACTERS = 100
 UNSPACED_LETTER = re.compile(f"[{UNSPACED}]")
 _IDLE_SPACE = re.compile(f"(?<=[ {UNSPACED}]) +")
 _OWN_BONUS = re.compile(r"\s:[-+]?[\d.]+$")
-_CELL_MARKS = '",; \t'  # which a spreadsheet or a typed list leaves around a phrase
+CELL_MARKS = '",; \t'  # which a spreadsheet or a typed list leaves around a phrase
 
 
 def read_phrases(path: Path) -> list[str]:
     """Read a file with a phrase on each line."""
     phrases = []
     for number, line in read_lines(path):
-        phrase = line.strip(_CELL_MARKS)
+        phrase = line.strip(CELL_MARKS)
         if "\t" in phrase or _OWN_BONUS.search(phrase):
             raise UserError(
                 f"{path}:{number}: a line must hold one phrase, with no further column or score. "

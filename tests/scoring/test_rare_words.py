@@ -1,6 +1,9 @@
 import pytest
 from support import shared
 
+from asr.scoring.rare_words import read_rare_words, split_errors
+from asr.text.phrases import MOST_PHRASES
+
 REF = "u1 the Bhishma met a b\nu2 mated birds sing\n"
 HYP = "u1 the bishma met a b mated\nu2 mated mated birds\n"
 
@@ -23,6 +26,8 @@ def run_score(asr_command, tmp_path):
         ('u1\ttext\t"[""bhishma""]"\nu2\ttext\t"[""mated""]"\n', 1),
         ("u2 MATED\nu1 BHISHMA\n", 1),
         ("Bhishma mated\nother\n", 2),
+        ('"Bhishma, mated",\n', 2),
+        pytest.param("bhishma\nmated\n" + "other\n" * MOST_PHRASES, 2, id="more than a list of hotwords may have"),
     ],
 )
 def test_errors_count_for_the_class_of_the_reference_word_or_of_the_inserted_one(run_score, rare, rare_insertions):
@@ -39,6 +44,8 @@ def test_errors_count_for_the_class_of_the_reference_word_or_of_the_inserted_one
         ("u1\ttext\t[]\n", [], "no line for 1 utterance(s): u2"),
         ("u1\ttext\t[]\nu2\ttext\t['mated']\n", [], "rare:2: expected an id"),
         ('u1,text,"[""mated""]"\n', [], "with tabs between"),
+        ("u1 bhishma\n", [], "no line for 1 utterance(s): u2"),
+        ("mated\nx1\tbhishma\n", [], "rare:2: has a tab"),
         ("u1 a\nu2 b\nu1 c\n", [], "rare:3: the id 'u1'"),
         ("mated\n", ["--cer"], "counts whole words"),
     ],
@@ -46,6 +53,13 @@ def test_errors_count_for_the_class_of_the_reference_word_or_of_the_inserted_one
 def test_a_wrong_list_is_explained(run_score, rare, flags, message):
     status, out, err = run_score(rare, *flags)
     assert status != 0 and not out and message in err
+
+
+def test_a_listed_word_is_found_however_its_accents_and_apostrophes_are_typed(tmp_path):
+    (tmp_path / "rare").write_text("O’Neil\nZoe\u0308\n")
+    words = ["o'neil", "met", "ZOË"]
+    rare, other = split_errors({"u": (words, words)}, read_rare_words(tmp_path / "rare", ["u"]))
+    assert (rare.words, other.words) == (2, 1)
 
 
 @pytest.mark.slow
