@@ -11,7 +11,7 @@ from typing import Any
 from asr.errors import UserError
 from asr.families import SourceRun, family_of
 from asr.local.custom import HELD_OUT, Custom
-from asr.progress import note
+from asr.progress import note, warn
 from asr.runs import RunFolder
 from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
@@ -54,8 +54,11 @@ _STAND_INS = {
     "units.kind": "char",
     "units.pieces": 500,
 }
+# With a corpus other than `custom`, these keep their stand-ins. For the lexicon, that means the corpus's own.
+_OPTIONAL = ("lang.lexicon", "decode.copies", "decode.phone_penalty", "decode.xent_share", "lm.letter_order")
 _INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
 _NOT_INHERITED = ("features.train_from", "features.digital_silence")
+_CHUNK = "encoder.chunk"  # only a streaming encoder has this key
 _DELTAS = "model.deltas"  # both kinds have the same shape, so the wrong one would spoil the weights unnoticed
 
 
@@ -87,7 +90,13 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
         if earlier is None:
             loss = section_values("loss", tree.get("loss", {}))
             source = read_source(init_from, family_name(loss["_target_"]))
+        was_to_stream = _CHUNK in flatten(tree)
         tree = _inherit(tree, source.settings.values if source else earlier or {}, overridden)
+        if source and was_to_stream and _CHUNK not in flatten(tree):
+            warn(
+                f"this model will not stream: it takes the encoder of {init_from}, which needs whole utterances. "
+                "For one that streams, name a streaming source in train.init_from, or none."
+            )
         if pretrained.applies(tree, source, earlier):
             if source:
                 return _for_pretrained(tree, source, overridden, lr_scale)
@@ -131,7 +140,7 @@ def _keys_to_choose(tree: Tree, settings: Settings) -> list[str]:
     """Return the keys that are `auto`, which only a custom corpus allows."""
     keys = _marked_auto(tree)
     if not isinstance(settings.corpus, Custom):
-        keys = [key for key in keys if key != "lang.lexicon"]  # there, `auto` means the corpus's own lexicon
+        keys = [key for key in keys if key not in _OPTIONAL]
         if keys:
             raise UserError(f"{keys[0]}=auto needs corpus=custom. Give a value, or start from a recipe under custom/.")
     return keys

@@ -188,6 +188,12 @@ def test_wrong_settings(asr_command, tmp_path, monkeypatch, arguments, message):
     assert (status, err.count("\n")) == (2, 1) and message in err and not list(tmp_path.iterdir())
 
 
+def test_the_chain_decoders_automatic_keys_need_no_value_with_another_corpus(tmp_path):
+    keys = ["decode.copies", "decode.phone_penalty", "decode.xent_share", "lm.letter_order"]
+    settings = compose("an4/tdnn", [f"exp_dir={tmp_path}", *(f"{key}=auto" for key in keys)])
+    assert [flatten(settings.values)[key] for key in keys] == [1, 0, 0, None]
+
+
 @pytest.mark.parametrize(("family", "recipe"), [("transducer", "rnnt"), ("chain", "tdnn")])
 def test_more_data_gets_a_larger_model_for_fewer_epochs(tmp_path, family, recipe):
     draw, write = np.random.default_rng(0), write_folder(tmp_path / "data")
