@@ -148,7 +148,8 @@ class Stream:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with torch.no_grad(), full_precision(), use_kernels(**self._shared.kernels):
+        # A state that was made in the caller's inference mode could not be changed by a later call outside it.
+        with torch.inference_mode(False), torch.no_grad(), full_precision(), use_kernels(**self._shared.kernels):
             yield
 
     def _search(self, chunks: Iterable[Chunk]) -> None:
@@ -162,6 +163,7 @@ class Stream:
                 "the model's outputs are not finite. Give samples from -1 to 1; if these are, training diverged."
             )
         self._end(self._utterances.accept(encoded, chunk.samples))
+        self._utterances.partial()  # a new guess is timed at once, or its times would depend on when it is asked for
         self._words = None
 
     def _end(self, words: list[Word]) -> None:

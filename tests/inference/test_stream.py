@@ -95,6 +95,21 @@ def test_the_transcript_does_not_depend_on_how_the_audio_is_cut(recognizer, size
     assert whole.text == "ONE GO TWO" and streamed(recognizer, samples, size, sample_rate) == whole
 
 
+def test_the_transcript_so_far_does_not_depend_on_how_the_audio_was_cut(recognizer):
+    clip = tones(SAID, PAUSES)[0]
+    finely, coarsely = recognizer.stream(16000), recognizer.stream(16000)
+    for block in np.array_split(clip, 2):
+        *_, so_far = map(finely.accept, np.array_split(block, 40))
+        assert so_far.words and so_far == coarsely.accept(block)
+
+
+def test_a_stream_outlives_the_inference_mode_that_it_was_made_in(home):
+    with torch.inference_mode():
+        stream = Recognizer(home / "run", ["decode=greedy"]).stream(16000)
+    stream.accept(tones(SAID, PAUSES)[0])
+    assert stream.finish().text == "ONE GO TWO"
+
+
 def test_two_streams_do_not_disturb_each_other(recognizer):
     clips = [tones(words, PAUSES)[0] for words in (SAID, SAID[::-1])]
     streams = [recognizer.stream(16000) for _ in clips]
@@ -154,15 +169,19 @@ def test_wrong_input_is_refused_and_leaves_the_stream_as_it_was(recognizer):
     assert recognizer.stream(16000).finish().text == ""
 
 
-def test_a_model_that_cannot_stream_says_so(home, asr_command):
+def test_a_model_that_cannot_stream_says_so(home, asr_command, capsys):
     assert main(tone_recipe(home, "train.max_steps=1", exp="offline")) == 0
     clip = next((home / "corpus/wav/test").iterdir())
     status, _, err = asr_command("transcribe", home / "offline", clip, "--stream")
     assert status == 2 and "cannot stream: its encoder needs the whole utterance" in err
     with pytest.raises(UserError, match="chunk is only for a streaming encoder"):
         Recognizer(home / "offline", ["encoder.chunk=4"])
-    with pytest.raises(UserError, match="chunk=0 stands for whole utterances"):
-        Recognizer(home / "conformer", ["encoder.chunk=0"]).stream(16000)
+    for run in "run", "conformer":
+        with pytest.raises(UserError, match="chunk=0 stands for whole utterances"):
+            Recognizer(home / run, ["encoder.chunk=0"]).stream(16000)
+    for source in "offline", "conformer":
+        compose("an4/streaming", [*places(home, "tuned"), f"train.init_from={home / source}"])
+        assert ("will not stream" in capsys.readouterr().err) == (source == "offline")
 
 
 def test_standard_input_gives_a_line_for_each_utterance(home, asr_command, monkeypatch):

@@ -162,7 +162,7 @@ def test_the_weights_of_an_offline_encoder_fit(offline, name):
     ("settings_class", "key", "value"),
     [
         (StreamingTdnnfEncoderSettings, "look_ahead", 12),
-        (StreamingTdnnfEncoderSettings, "chunk", 0),
+        (StreamingTdnnfEncoderSettings, "chunk", -1),
         (StreamingConformerEncoderSettings, "attention_reach", None),
         (StreamingConformerEncoderSettings, "normalise", "mean"),
         (StreamingConformerEncoderSettings, "training_chunks", ()),

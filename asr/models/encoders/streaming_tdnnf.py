@@ -21,6 +21,7 @@ class StreamingTdnnfEncoderSettings(TdnnfEncoderSettings):
 
     Attributes:
         chunk: The number of output frames that a stream computes at once. It has no effect on their values.
+            With 0, the encoder takes whole utterances, and cannot stream.
         look_ahead: The number of later output frames that each one depends on: at most the sum of `dilations`.
         mean_frames: The running mean that is subtracted from the features remembers about this many of their frames.
         mean_of_each_bin: Whether each mel bin has a running mean of its own, which removes a microphone's response.
@@ -35,7 +36,7 @@ class StreamingTdnnfEncoderSettings(TdnnfEncoderSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fields(self, "mean_frames", 1)
-        check_fields(self, "chunk", 1, MOST_CHUNK_FRAMES)
+        check_fields(self, "chunk", 0, MOST_CHUNK_FRAMES)
         check_range("look_ahead", self.look_ahead, 0, sum(self.dilations))
 
     def build(self, input_dim: int) -> "StreamingTdnnfEncoder":
