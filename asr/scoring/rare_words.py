@@ -84,6 +84,8 @@ def read_rare_words(path: Path, utterances: Collection[str]) -> dict[str, set[st
     found: dict[str, set[str]] = {}
     for number, line in lines:
         name, *words = line.split()
+        if name not in utterances:
+            name = name.strip('"')  # a spreadsheet may put every cell in quotes
         if name in found:
             raise UserError(f"{path}:{number}: the id '{name}' is on an earlier line too. Keep one of them.")
         found[name] = _words(_json_column(line, f"{path}:{number}") if is_table else words)

@@ -23,7 +23,7 @@ def run_score(asr_command, tmp_path):
     [
         ('u1\t[noise] text\t["bhishma"]\t["bhishma", "mated"]\nu2\ttext\t["mated"]\t[]\nu3\ttext\t[]\t[]\n', 1),
         ('u1\t["bhishma"]\nu2\t["mated"]\n', 1),
-        ('u1\ttext\t"[""bhishma""]"\nu2\ttext\t"[""mated""]"\n', 1),
+        ('u1\ttext\t"[""bhishma""]"\n"u2"\t"text"\t"[""mated""]"\n', 1),
         ("u2 MATED\nu1 BHISHMA\n", 1),
         ("Bhishma mated\nother\n", 2),
         ('"Bhishma, mated",\n', 2),
