@@ -15,6 +15,7 @@ from asr.progress import note, warn
 from asr.runs import RunFolder
 from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
+from asr.settings.key_names import section_keys
 from asr.settings.keys import as_override, with_values
 from asr.settings.sections import family_name, section_values
 from asr.stages import listening, pretrained, sizing
@@ -58,7 +59,6 @@ _STAND_INS = {
 _OPTIONAL = ("lang.lexicon", "decode.copies", "decode.phone_penalty", "decode.xent_share", "lm.letter_order")
 _INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
 _NOT_INHERITED = ("features.train_from", "features.digital_silence")
-_CHUNK = "encoder.chunk"  # only a streaming encoder has this key
 _DELTAS = "model.deltas"  # both kinds have the same shape, so the wrong one would spoil the weights unnoticed
 
 
@@ -90,9 +90,9 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
         if earlier is None:
             loss = section_values("loss", tree.get("loss", {}))
             source = read_source(init_from, family_name(loss["_target_"]))
-        was_to_stream = _CHUNK in flatten(tree)
+        was_to_stream = _has_streaming_encoder(tree)
         tree = _inherit(tree, source.settings.values if source else earlier or {}, overridden)
-        if source and was_to_stream and _CHUNK not in flatten(tree):
+        if source and was_to_stream and not _has_streaming_encoder(tree):
             warn(
                 f"this model will not stream: it takes the encoder of {init_from}, which needs whole utterances. "
                 "For one that streams, name a streaming source in train.init_from, or none."
@@ -154,6 +154,10 @@ def _earlier_config(tree: Tree, folder: RunFolder) -> Tree | None:
     before = flatten(stored)
     now = flatten(tree)
     return stored if all(before.get(key) == now.get(key) for key in ("loss._target_", "corpus._target_")) else None
+
+
+def _has_streaming_encoder(tree: Tree) -> bool:
+    return "chunk" in (section_keys(tree, "encoder") or ())
 
 
 def _marked_auto(tree: Tree) -> list[str]:
