@@ -1,6 +1,7 @@
 """The tokenizer of an imported model, in the format of Hugging Face's `tokenizers`."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -54,7 +55,14 @@ class PretrainedUnits(Units):
     @cached_property
     def _tokenizer(self) -> Any:
         tokenizers = import_extra("tokenizers", "pretrained", "the tokenizer of an imported model")
-        tokenizer = tokenizers.Tokenizer.from_buffer(self._description)
+        model = tokenizers.Tokenizer.from_buffer(self._description).model
+        description = json.loads(self._description)
+        # Text is cut at every added token, and Parakeet lists its digits as such. "in 1990s" would become "in1990 s".
+        added = description.get("added_tokens", [])
+        description["added_tokens"] = [
+            token for token in added if token["special"] or model.token_to_id(token["content"]) is None
+        ]
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer

@@ -110,6 +110,20 @@ def test_the_units_split_text_as_the_source_does(asr_command, source, run):
         assert UNKNOWN in units.encode(foreign) and BLANK not in units.encode(foreign)
 
 
+def test_digits_stay_in_their_words_though_parakeet_lists_them_as_added_tokens():
+    symbols = ["<blk>", "<unk>", *"▁ins19"]
+    vocabulary = {symbol: number for number, symbol in enumerate(symbols[1:])}
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    theirs.normalizer = tokenizers.normalizers.Strip(left=False)
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    theirs.add_special_tokens(["<unk>"])
+    theirs.add_tokens(["1", "9"])
+    units = PretrainedUnits(symbols, theirs.to_str().encode())
+    for text in "in 1999s", "9 in 1n9":
+        assert units.decode(units.encode(text)) == text.split()
+    assert units.encode("<unk>") == [UNKNOWN]
+
+
 def test_shards_in_bfloat16_give_the_rounded_weights(asr_command, original, source, run, tmp_path):
     weights = safetensors.load((source / "model.safetensors").read_bytes())
     (source / "model.safetensors").unlink()
