@@ -39,7 +39,7 @@ def trained_model(context: Context, lang: Lang, checkpoint: Path) -> tuple[nn.Mo
     settings = context.settings
     with SkippingInitialisation():
         model = context.family.build_model(*context.family.output_sizes(lang)).eval()
-    if not settings.train.cache_frozen:
+    if not settings.train.cache_frozen or settings.decode.copies > 1:  # the copies are made of the features
         load_weights(model, context.folder, checkpoint, settings.decode.averaged)
         return model.to(context.device), features.reader
     freezing.hold(model, freezing.tensors_to_freeze(model, settings.train))

@@ -8,6 +8,7 @@ from own_data import TINY, command, write_folder
 from asr.cli import main
 from asr.compose import compose
 from asr.graphs.chain_lang import ChainLang
+from asr.inference.copies import perturbed_copies
 from asr.runs import RunFolder
 from asr.stages import freezing, prepared_trainer
 from asr.text.units import Units
@@ -112,6 +113,24 @@ def test_a_small_model_may_ask_for_the_cache_and_resumes_with_it(asr_command, so
     status, _, err = asr_command(*arguments)
     assert status == 0 and "resuming after step 2" in err and "the frozen layers encode" not in err, err
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_chain_model_with_the_cache_still_warps_copies_of_the_features(asr_command, sources, tmp_path, monkeypatch):
+    sizes = "encoder.width=16", "encoder.bottleneck=8", "encoder.channels=2", "encoder.dilations=[1]"
+    model = "model=chain", "encoder=tdnnf", *sizes, "features.num_mel_bins=24", *LETTERS["tdnn"], *SHORT
+    assert asr_command(*command(sources, "tdnn", *model, "--stop-stage=train", exp=tmp_path / "source"))[0] == 0
+    widths = []
+
+    def recording_copies(features, count, warp):
+        if count > 1:
+            widths.append(features.values.shape[2])
+        return perturbed_copies(features, count, warp)
+
+    monkeypatch.setattr("asr.inference.chain_decoder.perturbed_copies", recording_copies)
+    caching = f"train.init_from={tmp_path / 'source'}", "train.freeze=encoder", "train.cache_frozen=true"
+    status, _, err = asr_command(*command(sources, "tdnn", *model, *caching, "decode.copies=3", exp=tmp_path / "run"))
+    assert status == 0 and set(widths) == {24}, err
 
 
 def test_the_source_needs_no_class_of_its_corpus_or_its_optimizer(sources, tmp_path):
