@@ -42,7 +42,9 @@ def _transcripts(source: SourceRun, checkpoint: Path, sample: Sequence[Utterance
     memo = cache_dir / "digests" / f"heard-{key}.json"
     if stored := read_shared_memo(memo).get("transcripts"):
         return list(stored)
-    run = TrainedRun(source.folder.path, ["decode=greedy", f"decode.checkpoint={checkpoint.resolve().stem}"])
+    # No rank has its GPU yet, so all would load the model onto the first one, even with device=cpu.
+    overrides = ["device=cpu", "decode=greedy", f"decode.checkpoint={checkpoint.resolve().stem}"]
+    run = TrainedRun(source.folder.path, overrides)
     lang, model, _ = run.load()
     front_end = run.settings.features
     features = features_of(
