@@ -18,7 +18,7 @@ from asr.progress import note
 from asr.settings import flatten, section_fields
 from asr.settings.key_names import check_key_names
 from asr.settings.keys import LR_SCALE
-from asr.settings.overrides import Override, key_of, parse_overrides
+from asr.settings.overrides import Override, key_of, lr_scale_among, parse_overrides
 from asr.settings.sections import SECTIONS, family_name, takes_encoder
 from asr.text.lm_settings import displaced_keys
 
@@ -60,9 +60,7 @@ class Merged:
     def lr_scale(self) -> float:
         """The factor that this command, or else the first command of a remembered run, puts on the learning rates."""
         run = self.command.remembered
-        changes = [*parse_overrides(run.overrides if run else ()), *self.command.changes]
-        factors = [change.value() for change in changes if change.key == LR_SCALE and change.text is not None]
-        return factors[-1] if factors and factors[-1] else 1.0
+        return lr_scale_among([*parse_overrides(run.overrides if run else ()), *self.command.changes])
 
     @property
     def missing(self) -> list[str]:

@@ -16,6 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from asr.errors import UserError
+from asr.settings.keys import LR_SCALE
 
 MOST_SWEPT_VALUES = 10_000
 
@@ -155,3 +156,9 @@ def _evaluate_function(key: str, text: str, choices_of: Callable[[str], Sequence
     if text.startswith("glob("):
         return list(parsed.value().filter(list(choices_of(key))))  # type: ignore[union-attr]
     return list(itertools.islice(parsed.sweep_string_iterator(), MOST_SWEPT_VALUES + 1))
+
+
+def lr_scale_among(changes: Iterable[Override]) -> float:
+    """Return the last value that these overrides give to `optim.lr_scale`, or 1 if they give none."""
+    factors = [change.value() for change in changes if change.key == LR_SCALE and change.text is not None]
+    return factors[-1] if factors and factors[-1] else 1.0

@@ -17,6 +17,7 @@ from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
 from asr.settings.key_names import section_keys
 from asr.settings.keys import as_override, with_values
+from asr.settings.overrides import lr_scale_among, parse_overrides
 from asr.settings.sections import family_name, section_values
 from asr.stages import listening, pretrained, sizing
 from asr.stages.fine_tuning import locate_source, read_source
@@ -100,7 +101,8 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
         if pretrained.applies(tree, source, earlier):
             if source:
                 return _for_pretrained(tree, source, overridden, lr_scale)
-            tree = pretrained.as_started(tree, earlier or {}, overridden)
+            first_scale = lr_scale_among(parse_overrides(folder.read_overrides()))
+            tree = pretrained.as_started(tree, earlier or {}, overridden, lr_scale / first_scale)
     settings = draft(tree)
     family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
     keys = _keys_to_choose(tree, settings)

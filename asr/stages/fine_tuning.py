@@ -161,10 +161,13 @@ def _take_weights(context: Context, source: SourceRun, model: nn.Module, lang: L
 
 
 def _has_new_head(context: Context, source: SourceRun, lang: Lang, source_lang: Lang) -> bool:
-    """Return whether the model has another class of head than its source, or other sizes together with other units."""
+    """Return whether the model has another class of head than its source, or other sizes together with other units.
+
+    A head that has lost the encoder's top layers counts as one of other sizes.
+    """
     own = context.settings.values["model"]
     theirs = source.settings.values["model"]
-    if not context.settings.encoder or own == theirs:
+    if not context.settings.encoder or (own == theirs and not _dropped_layers(context, source)):
         return False
     has_same_units = context.family.spelling(lang).symbols == context.family.spelling(source_lang).symbols
     return own["_target_"] != theirs["_target_"] or not has_same_units
@@ -184,9 +187,13 @@ def _output_norm_rescaled(weights: dict[str, Tensor], context: Context) -> dict[
 
 def _without_dropped_layers(weights: dict[str, Tensor], context: Context, source: SourceRun) -> dict[str, Tensor]:
     """Leave out the source's top layers, if `encoder.layers` is lower than the source's."""
-    own = getattr(context.settings.encoder, "layers", 0)
-    theirs = getattr(source.settings.encoder, "layers", 0)
-    dropped = tuple(f"{_ENCODER}layers.{number}." for number in range(own, theirs))
-    if dropped:
-        note(f"the top {len(dropped)} of the source's {theirs} layers are left out (encoder.layers={own})")
+    numbers = _dropped_layers(context, source)
+    if numbers:
+        note(f"the top {len(numbers)} of the source's {numbers.stop} layers are left out (encoder.layers={numbers[0]})")
+    dropped = tuple(f"{_ENCODER}layers.{number}." for number in numbers)
     return {name: tensor for name, tensor in weights.items() if not name.startswith(dropped)}
+
+
+def _dropped_layers(context: Context, source: SourceRun) -> range:
+    """Return the numbers of the source's encoder layers that the run's model lacks."""
+    return range(getattr(context.settings.encoder, "layers", 0), getattr(source.settings.encoder, "layers", 0))

@@ -48,7 +48,9 @@ _NEW_TRANSDUCER_HEAD = {
     "blank_prior": 0.5,
 }
 _OWN_SECTIONS = ("optim", "schedule", "augment")  # nothing of the recipe's is left in these
-_RATES = ("optim.lr", "optim.groups.encoder")  # these are chosen under any optimizer
+_RATES = ("optim.lr", "optim.groups.encoder")
+_INTERMEDIATE_WEIGHT = "loss.intermediate_weight"
+_UNDER_ANY_CLASS = (*_RATES, _INTERMEDIATE_WEIGHT)  # these are chosen even if the command picks their section's class
 _OTHER_KEYS = (
     "loss.ctc_weight", "loss.ramp", "loss.intermediate_weight", "loss.consistency_weight", "decode.max_symbols",
     "train.freeze", "train.tune_layers", "train.cache_frozen", "train.activation_checkpointing", "train.pass_seconds",
@@ -103,10 +105,17 @@ def applies(tree: Tree, source: SourceRun | None, earlier: Tree | None) -> bool:
     return source is not None and (asked is True or source.folder.origin() is not None or is_large(source))
 
 
-def as_started(tree: Tree, earlier: Tree, overridden: Collection[str]) -> Tree:
-    """Return the settings with the values that were chosen when the run started."""
+def as_started(tree: Tree, earlier: Tree, overridden: Collection[str], rate_factor: float) -> Tree:
+    """Return the settings with the values that were chosen when the run started.
+
+    `rate_factor` is this command's `optim.lr_scale` over that of the first. It changes the learning rates, so that
+    another scale is refused like any other change of a training setting.
+    """
     names = (*_OWN_SECTIONS, *_OTHER_KEYS)
     chosen = {key: value for key, value in flatten(earlier).items() if any(is_under(key, name) for name in names)}
+    for key in "optim.lr", "optim.groups.encoder.lr":
+        if chosen.get(key) and rate_factor != 1:
+            chosen[key] = float(f"{chosen[key] * rate_factor:.6g}")
     return _with_choices(tree, chosen, overridden)
 
 
@@ -131,6 +140,8 @@ def choose(
     course = _NEW_HEAD if has_new_head else _KEPT_HEAD
     chosen = flatten({"optim": _OPTIMIZER, "schedule": _SCHEDULE, "augment": _MASKS})
     chosen |= _head(source, has_new_head)
+    if _INTERMEDIATE_WEIGHT in flatten(tree):
+        chosen[_INTERMEDIATE_WEIGHT] = 0.0
     chosen |= _length(profile, course) if profile else {}
     chosen |= {KEY: True}
     if "train.freeze" not in overridden:
@@ -160,7 +171,7 @@ def _keeps_units(tree: Tree, source: SourceRun) -> bool:
 
 def _head(source: SourceRun, is_new: bool) -> dict[str, Any]:
     """Return the choices for the layers above the encoder, and for the loss that trains them."""
-    chosen: dict[str, Any] = {"loss.intermediate_weight": 0.0, "loss.consistency_weight": 0.0}
+    chosen: dict[str, Any] = {"loss.consistency_weight": 0.0}
     fields = source.settings.values["loss"]
     if not is_new:
         chosen |= {"loss.ctc_weight": fields.get("ctc_weight"), "loss.ramp": 0.0}
@@ -217,7 +228,8 @@ def _savings(
     """Return the choices that save time or memory, given which layers learn."""
     changes_audio = settings.augment.speed or settings.augment.frequency_warp or settings.augment.mixes_sounds
     fits_the_disk = profile is None or profile.hours < _MOST_HOURS_TO_CACHE
-    caches = obstacle_to_storing(model) is None and fits_the_disk and not changes_audio
+    needs_middle_layer = getattr(settings.loss, "intermediate_weight", 0)
+    caches = obstacle_to_storing(model) is None and fits_the_disk and not changes_audio and not needs_middle_layer
     if "train.cache_frozen" in overridden:
         caches = settings.train.cache_frozen
     blocks = blocks_of(getattr(model, "encoder", model))
@@ -253,7 +265,7 @@ def _is_users(key: str, overridden: Collection[str]) -> bool:
         return True
     section = key.partition(".")[0]
     is_section_chosen = section in overridden or f"{section}._target_" in overridden
-    return is_section_chosen and section != "decode" and not any(is_under(key, name) for name in _RATES)
+    return is_section_chosen and section != "decode" and not any(is_under(key, name) for name in _UNDER_ANY_CLASS)
 
 
 def _with_choices(tree: Tree, chosen: dict[str, Any], overridden: Collection[str]) -> Tree:

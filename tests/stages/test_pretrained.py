@@ -71,6 +71,7 @@ def test_what_the_command_names_wins_and_the_rest_follows_it(home):
     assert (whole.optim.optimizer_class.__name__, whole.optim.groups["encoder"]["lr"]) == ("Lamb", 1e-6)
     assert settings_of(home, "train.freeze=encoder").train.cache_frozen
     assert not settings_of(home, "augment.speed=0.1").train.cache_frozen
+    assert not settings_of(home, "loss.ctc_weight=1", "loss.intermediate_weight=0.3").train.cache_frozen
 
 
 def test_new_units_get_a_new_head_and_a_few_stray_characters_do_not(home, tmp_path):
@@ -162,6 +163,8 @@ def test_a_whole_run_shares_its_frozen_weights_shows_forgetting_and_resumes(asr_
 
     shutil.rmtree(source)
     shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(AssertionError, match=r"optim\.lr"):  # the command is refused
+        train(1, "optim.lr_scale=2")
     for name in "final.pt", "step-000000004.pt":
         (run.checkpoints / name).unlink()
     _, err = train(1)
@@ -200,6 +203,15 @@ def test_a_ctc_model_is_tuned_on_a_published_corpus(asr_command, tmp_path):
     options = f"train.init_from={source}", "train.tune_layers=1", "decode=greedy", *SHORT
     status, _, err = asr_command("run", "an4/ctc", *places, *options)
     assert status == 0 and "the frozen layers encode" in err, err
+
+
+@pytest.mark.slow
+def test_a_ctc_model_that_loses_layers_to_a_new_alphabet_gets_a_new_head(asr_command, home, tmp_path, monkeypatch):
+    monkeypatch.setattr("asr.stages.pretrained._LARGE", 1)
+    options = f"train.init_from={imported_parakeet(tmp_path, 'ctc', layers=4)}", "model=ctc", "loss=ctc", *SHORT
+    words = command(home, "conformer", *options, "decode=greedy", data="cyrillic", exp=tmp_path / "run")
+    status, _, err = asr_command(*words)
+    assert status == 0 and "the frozen layers encode" in err and "only the encoder is taken" in err, err
 
 
 @pytest.mark.slow
