@@ -20,7 +20,8 @@ RECIPES = [recipe for recipe in RECIPES if not recipe.startswith(("librispeech/"
 @pytest.mark.slow
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_builds_and_survives_being_stored(choice):
-    needs = {"model=transducer": ["encoder=tdnnf"], "model=chain": ["encoder=lstm"]}.get(choice, [])
+    encoders = {"model=transducer": "tdnnf", "model=transducer_lstm": "tdnnf", "model=chain": "lstm"}
+    needs = [f"encoder={encoders[choice]}"] if choice in encoders else []
     recipe = "an4/tdnn" if re.search("=chain|lfmmi|=graph", choice) else "demo"
     settings = compose("an4/ctc" if choice.endswith("=ctc") else recipe, [choice, *needs])
     model = settings.model.build(settings.features.num_mel_bins, 10, 5)

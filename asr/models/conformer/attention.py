@@ -1,7 +1,6 @@
 """Self-attention that knows how far apart two frames are, but not where they lie in the utterance."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,12 +28,9 @@ def _zero_where(condition: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(condition, 0.0, -torch.inf).to(dtype)
 
 
-class _Span(NamedTuple):
-    """The frames of a group of queries that is computed at once, and those of the keys that it needs."""
-
-    queries: slice
-    keys: slice
-    hiding: Tensor  # 0 where a query attends to a key and -inf elsewhere, to be broadcast to (B, heads, queries, keys)
+# The frames of a group of queries that is computed at once, those of the keys that it needs, and a bias that is 0 where
+# a query attends to a key and -inf elsewhere. In a named tuple, the slices would make torch compile each length anew.
+_Span = tuple[slice, slice, Tensor]
 
 
 class SelfAttention(nn.Module):
@@ -85,7 +81,7 @@ class SelfAttention(nn.Module):
         query = F.pad(self.query(x), (0, 0, past, 0))
         frame = torch.arange(past + chunk, device=x.device)
         attends = (mask[:, None, None, :, 0] > 0) | (frame[past:, None] == frame)
-        span = _Span(slice(past, past + chunk), slice(0, past + chunk), _zero_where(attends, query.dtype))
+        span = slice(past, past + chunk), slice(0, past + chunk), _zero_where(attends, query.dtype)
         return self._output(query, key, value, positions, [span]), past_keys, past_values
 
     def _output(self, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, spans: Iterable[_Span]) -> Tensor:
@@ -98,7 +94,7 @@ class SelfAttention(nn.Module):
 
     def _spans(self, mask: Tensor, chunk: int, dtype: torch.dtype) -> Iterator[_Span]:
         for queries, keys in self._groups(mask.shape[1], chunk):
-            yield _Span(queries, keys, self._hiding(mask, queries, keys, chunk, dtype))
+            yield queries, keys, self._hiding(mask, queries, keys, chunk, dtype)
 
     def _groups(self, frames: int, chunk: int) -> list[tuple[slice, slice]]:
         """Return the frames of each span's queries and keys."""
@@ -112,7 +108,7 @@ class SelfAttention(nn.Module):
         return spans
 
     def _hiding(self, mask: Tensor, queries: slice, keys: slice, chunk: int, dtype: torch.dtype) -> Tensor:
-        """Return a span's `hiding`. Padding too gets at least one key, since a softmax over none is not a number."""
+        """Return a span's bias. Padding too gets at least one key, since a softmax over none is not a number."""
         frame = torch.arange(mask.shape[1], device=mask.device)
         is_real = mask[:, None, None, keys, 0] > 0
         if self.reach is None:
