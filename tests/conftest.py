@@ -92,18 +92,12 @@ def demo_run(tmp_path_factory):
 @pytest.fixture(scope="session")
 def streaming_run(tmp_path_factory):
     """A streaming model of the tones, beside its corpus and cache. Mark users with xdist_group("stream")."""
-    import soundfile
-    from support import write_tone_corpus
-    from tone_support import LEARN_STREAMING, tone_sentences
+    from tone_support import LEARN_STREAMING, write_learnable_corpus
 
     from asr.cli import main
 
     folder = tmp_path_factory.mktemp("stream")
-    write_tone_corpus(folder / "corpus", short_test_clips=[0, 640])
-    with (folder / "corpus/etc/an4_train.transcription").open("a") as transcripts:
-        for number, (words, samples) in enumerate(tone_sentences(100)):
-            soundfile.write(folder / f"corpus/wav/train/more{number}-a-b.wav", samples, 16000)
-            transcripts.write(f"{' '.join(words)} (more{number}-a-b)\n")
+    write_learnable_corpus(folder)
     places = f"corpus.root={folder / 'corpus'}", f"cache_dir={folder / 'cache'}", f"exp_dir={folder / 'run'}"
     assert main(["run", "an4/streaming", *places, *LEARN_STREAMING]) == 0
     return folder / "run"

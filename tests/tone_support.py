@@ -1,5 +1,6 @@
 import numpy as np
-from support import TONES
+import soundfile
+from support import TONES, write_tone_corpus
 
 # Overrides with which a model learns 100 `tone_sentences` in seconds, whatever the seed.
 LEARN = [
@@ -28,3 +29,12 @@ def tone_sentences(count):
     for seed in range(1, count + 1):
         words = draw.choice(list(TONES), draw.integers(1, 4)).tolist()
         yield words, tones(words, draw.uniform(0.04, 0.2, len(words) + 1), seed)[0]
+
+
+def write_learnable_corpus(folder):
+    """Write the tone corpus to folder/corpus, with enough further sentences for a model to learn the words."""
+    write_tone_corpus(folder / "corpus", short_test_clips=[0, 640])
+    with (folder / "corpus/etc/an4_train.transcription").open("a") as transcripts:
+        for number, (words, samples) in enumerate(tone_sentences(100)):
+            soundfile.write(folder / f"corpus/wav/train/more{number}-a-b.wav", samples, 16000)
+            transcripts.write(f"{' '.join(words)} (more{number}-a-b)\n")

@@ -11,8 +11,8 @@ import soundfile
 import torch
 import yaml
 from scipy.signal import resample_poly
-from support import tone_chain_recipe, tone_recipe, write_tone_corpus
-from tone_support import LEARN, TRANSDUCER, tone_sentences, tones
+from support import tone_chain_recipe, tone_recipe
+from tone_support import LEARN, TRANSDUCER, tones, write_learnable_corpus
 
 from asr import Recognizer
 from asr.audio.digital_silence import without_silence
@@ -36,11 +36,7 @@ SAID = ["ONE", "GO", "TWO"]
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tones")
-    write_tone_corpus(folder / "corpus", short_test_clips=[0, 640])
-    with (folder / "corpus/etc/an4_train.transcription").open("a") as transcripts:
-        for number, (words, samples) in enumerate(tone_sentences(100)):
-            soundfile.write(folder / f"corpus/wav/train/more{number}-a-b.wav", samples, 16000)
-            transcripts.write(f"{' '.join(words)} (more{number}-a-b)\n")
+    write_learnable_corpus(folder)
     for family, recipe in RECIPES.items():
         assert main(recipe(folder, *LEARN, exp=family)) == 0
     soundfile.write(folder / "said.wav", tones(SAID)[0], 16000)
