@@ -6,6 +6,9 @@ import os
 import pkgutil
 import resource
 import signal
+import subprocess
+import sys
+import time
 from unittest import mock
 
 import torch
@@ -129,8 +132,17 @@ def kill_workers(proceed, *_):
         worker.kill()
 
 
+def wait_in_first_worker(proceed, *_):
+    worker = torch.utils.data.get_worker_info()
+    if worker is not None and worker.id == 0:
+        time.sleep(1)
+    return proceed()
+
+
 def terminate_group(proceed, *_):
-    os.killpg(0, signal.SIGTERM)
+    """Send SIGTERM from outside, as a scheduler does. A worker would obey a signal from its own parent."""
+    program = f"import os, signal; os.killpg({os.getpgrp()}, signal.SIGTERM)"
+    subprocess.run([sys.executable, "-S", "-c", program], check=True, start_new_session=True)
     return proceed()
 
 

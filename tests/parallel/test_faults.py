@@ -122,6 +122,13 @@ def test_sigterm_and_ctrl_c_save_and_stop(recipe, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_worker_delivers_the_batch_that_it_was_reading_at_sigterm(recipe):
+    late_third_batch = "asr.data.workers._Parcels.__getitem__", [2], jobs.wait_in_first_worker
+    child = Child(jobs.command, recipe("train.workers=2"), (STEP, [3], jobs.terminate_group), late_third_batch)
+    assert child.wait() == 1 and "stopped on request, with a checkpoint after step 3" in child.err
+
+
+@pytest.mark.slow
 def test_a_program_that_leaves_its_loader_open_still_exits(recipe):
     assert Child(jobs.take_one_update, recipe("train.workers=1")).wait() == 4
 
