@@ -4,6 +4,8 @@ import numpy as np
 import soundfile
 from asr.local.custom import Custom
 
+from asr.compose import compose
+
 PITCHES = {"one": 400, "two": 900, "go": 2000, "seventeen": 1400, "один": 400, "два": 900}
 TINY = ["model.width=16", "model.bottleneck=8", "model.channels=2", "model.dilations=[1]"]
 
@@ -43,3 +45,8 @@ def clips(path, store, **settings):
 def command(folder, family, *overrides, data="data", exp="run"):
     places = [f"corpus.train={folder / data}", f"cache_dir={folder / 'cache'}", f"exp_dir={folder / exp}"]
     return ["run", f"custom/{family}", *places, *overrides]
+
+
+def settings_of(folder, family, *overrides):
+    _, recipe, *given = command(folder, family, *overrides)
+    return compose(recipe, given)

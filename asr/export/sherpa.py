@@ -138,6 +138,8 @@ def _caveats(run: TrainedRun, model: Transducer | CtcModel) -> list[str]:
         caveats.append("the model was trained with features.trim_db, and sherpa-onnx trims no silence: do it before")
     if run.family.uses_lm():
         caveats.append("the language model is not part of the export, so expect the error rates of decoding without it")
+    if isinstance(model, Transducer) and run.settings.decode.copies > 1:
+        caveats.append("the export reads one copy of the features, so expect the error rates of decode.copies=1")
     if hotword_list.is_used(run.settings.decode):
         caveats.append("the hotwords are not part of the export: give them to sherpa-onnx as its hotwords_file")
     return caveats

@@ -1,11 +1,11 @@
-"""Finds the word n-gram that a beam search is fused with, and keeps it in the run's folder."""
+"""Finds the n-gram, over words or letters, that a beam search is fused with, and keeps it in the run's folder."""
 
 from pathlib import Path
 
 from asr.errors import UserError, some
 from asr.families import word_lm
 from asr.families.base import PreparedCorpus
-from asr.families.word_lm import lm_file
+from asr.families.word_lm import CachedLm, lm_file
 from asr.integrity import file_sha256
 from asr.progress import warn
 from asr.runs import RunFolder
@@ -13,35 +13,53 @@ from asr.runs.cache import content_digest
 from asr.runs.kept import KeptLm
 from asr.runs.named_files import is_address
 from asr.search.fusion import Fusion
+from asr.search.letter_fusion import LetterFusion, estimate_letter_model
+from asr.search.scorers import Scorer
 from asr.settings import ModelSettings
 from asr.text.ngrams import UNKNOWN_WORD, NgramModel
 from asr.text.units import Units
 
 _KEPT_ARPA = "lm.arpa"
+_KEPT_LETTERS = "letters.ngrams"
+_KEEPING_CURE = "Repeat the run's `asr run` command with --stage decode, which adds it"
 
 
 def is_used(settings: ModelSettings) -> bool:
     """Return whether the settings ask for fusion."""
-    return bool(settings.lm.arpa or settings.lm.corpus) and settings.decode.method == "beam"
+    lm = settings.lm
+    return bool(lm.arpa or lm.corpus or lm.letter_order) and settings.decode.method == "beam"
+
+
+def _is_over_letters(settings: ModelSettings) -> bool:
+    """Return whether fusion is with an n-gram over letters. A word model that the user names takes its place."""
+    return is_used(settings) and not (settings.lm.arpa or settings.lm.corpus)
 
 
 def idle_settings(settings: ModelSettings) -> dict[str, str]:
     """Return the keys of fusion that have no effect on this run, each with the end of a sentence on why."""
     idle: dict[str, str] = {}
     if settings.decode.method != "beam":
-        idle |= dict.fromkeys(("lm.arpa", "lm.corpus"), "without decode=beam")
+        idle |= dict.fromkeys(("lm.arpa", "lm.corpus", "lm.letter_order"), "without decode=beam")
+    elif settings.lm.arpa or settings.lm.corpus:
+        idle["lm.letter_order"] = "with lm.arpa or lm.corpus"
     if not settings.lm.corpus:
         idle["lm.order"] = "without lm.corpus"
     if not is_used(settings):
         reason = "without decode=beam and lm.arpa or lm.corpus"
         idle |= dict.fromkeys(("decode.fusion_weight", "decode.fusion_bonus"), reason)
+    if _is_over_letters(settings):
+        idle["decode.fusion_bonus"] = "with lm.letter_order, which takes decode.letter_bonus"
+    else:
+        idle["decode.letter_bonus"] = "unless beam search is fused with the n-gram of lm.letter_order"
     return idle
 
 
-def fusion(settings: ModelSettings, units: Units, corpus: PreparedCorpus) -> Fusion | None:
+def fusion(settings: ModelSettings, units: Units, corpus: PreparedCorpus) -> Scorer | None:
     """Return the fusion of the decode stage, if there is any."""
     if not is_used(settings):
         return None
+    if _is_over_letters(settings):
+        return _of_letters(settings, units, _letter_model(settings, units, corpus).load())
     if settings.lm.arpa:
         return _of_arpa(settings, units, lm_file(settings, "arpa"))
     cached = word_lm.of_corpus(settings, corpus)
@@ -49,23 +67,24 @@ def fusion(settings: ModelSettings, units: Units, corpus: PreparedCorpus) -> Fus
     return _checked(settings, units, cached.load(), cached.name)
 
 
-def stored_fusion(settings: ModelSettings, units: Units, folder: RunFolder, other_lm: bool) -> Fusion | None:
+def stored_fusion(settings: ModelSettings, units: Units, folder: RunFolder, other_lm: bool) -> Scorer | None:
     """Return the fusion of transcription, with the n-gram that the folder keeps unless `other_lm` names another."""
     lm = settings.lm
     if other_lm and lm.arpa and not is_used(settings):
         raise UserError("lm.arpa needs decode=beam: greedy search has no use for a language model")
     if not is_used(settings):
         return None
+    if _is_over_letters(settings):
+        return _of_letters(settings, units, _kept_letter_model(KeptLm(folder)))
     if other_lm:
         return _of_arpa(settings, units, lm_file(settings, "arpa"))
     kept = KeptLm(folder)
     key = kept.key()
-    cure = "Repeat the run's `asr run` command with --stage decode, which adds it"
     if lm.corpus:
         if not key or not kept.holds(word_lm.MODEL_FILE):
             raise UserError(
-                f"{kept.folder} holds no whole copy of the n-gram of lm.corpus. {cure} if it has decode=beam, "
-                "or give lm.arpa=FILE, or lm.arpa=null."
+                f"{kept.folder} holds no whole copy of the n-gram of lm.corpus. {_KEEPING_CURE} if it has "
+                "decode=beam, or give lm.arpa=FILE, or lm.arpa=null."
             )
         return _checked(settings, units, word_lm.load_kept(kept), str(lm.corpus))
     copy = kept.folder / _KEPT_ARPA
@@ -74,24 +93,29 @@ def stored_fusion(settings: ModelSettings, units: Units, folder: RunFolder, othe
     fault = f"{folder.path} holds no whole copy of its language model in {copy}"
     if not is_address(lm.arpa) and not Path(str(lm.arpa)).expanduser().is_file():
         raise UserError(f"{fault}, and {lm.arpa} is gone. Give lm.arpa=FILE, or lm.arpa=null.")
-    warn(f"{fault}, so {lm.arpa} is used. {cure}.")
+    warn(f"{fault}, so {lm.arpa} is used. {_KEEPING_CURE}.")
     return _of_arpa(settings, units, lm_file(settings, "arpa"))
 
 
-def decoding_data(settings: ModelSettings, corpus: PreparedCorpus) -> dict[str, str | None]:
+def decoding_data(settings: ModelSettings, units: Units, corpus: PreparedCorpus) -> dict[str, str | None]:
     """Return the fingerprint of the n-gram, if one is used."""
     if not is_used(settings):
         return {}
+    if _is_over_letters(settings):
+        return {"letters": _letter_model(settings, units, corpus).entry.key}
     if settings.lm.corpus:
         return {"ngrams": word_lm.of_corpus(settings, corpus).entry.key}
     return {"arpa": content_digest(settings.cache_path, lm_file(settings, "arpa"))}
 
 
-def keep(settings: ModelSettings, corpus: PreparedCorpus, folder: RunFolder) -> None:
+def keep(settings: ModelSettings, units: Units, corpus: PreparedCorpus, folder: RunFolder) -> None:
     """Copy the n-gram into the run's folder, for `stored_fusion`."""
     kept = KeptLm(folder)
     if not is_used(settings):
         kept.discard()
+    elif _is_over_letters(settings):
+        letters = _letter_model(settings, units, corpus)
+        kept.keep(letters.entry.key, {_KEPT_LETTERS: letters.file()})
     elif settings.lm.corpus:
         word_lm.keep(word_lm.of_corpus(settings, corpus), kept)
     else:
@@ -99,6 +123,28 @@ def keep(settings: ModelSettings, corpus: PreparedCorpus, folder: RunFolder) -> 
             kept.discard()
         arpa = lm_file(settings, "arpa")
         kept.keep(content_digest(settings.cache_path, arpa), {_KEPT_ARPA: arpa})
+
+
+def _letter_model(settings: ModelSettings, units: Units, corpus: PreparedCorpus) -> CachedLm:
+    order = settings.lm.letter_order
+    assert order is not None
+    inputs = {"letters": corpus.fingerprints["train"], "units": units.fingerprint, "order": order}
+    return word_lm.computed(
+        settings, inputs, "the transcripts", lambda: estimate_letter_model(corpus.training_texts(), units, order)
+    )
+
+
+def _kept_letter_model(kept: KeptLm) -> NgramModel:
+    if not kept.key() or not kept.holds(_KEPT_LETTERS):
+        raise UserError(
+            f"{kept.folder} holds no whole copy of the n-gram of lm.letter_order. {_KEEPING_CURE} if it has "
+            "decode=beam, or give lm.arpa=null."
+        )
+    return NgramModel.load(kept.folder / _KEPT_LETTERS)
+
+
+def _of_letters(settings: ModelSettings, units: Units, model: NgramModel) -> LetterFusion:
+    return LetterFusion(model, units, settings.decode.fusion_weight, settings.decode.letter_bonus)
 
 
 def _keeps_whole_arpa(kept: KeptLm) -> bool:

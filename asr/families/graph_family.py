@@ -14,7 +14,7 @@ from asr.families.word_lm import lm_file
 from asr.graphs import hclg
 from asr.graphs.graph_lang import GraphLang
 from asr.graphs.hclg import ARPA_FILE, DecodingGraph
-from asr.graphs.letter_graph import CONTINUES
+from asr.graphs.letter_graph import is_over_letters
 from asr.inference.decoding import Decoder, ModelT
 from asr.inference.graph_decoder import EVEN_WEIGHT, GraphDecoder
 from asr.integrity import DamagedFile
@@ -103,7 +103,7 @@ class GraphFamily(Family[LangT, ModelT]):
 
     def with_other_rescoring(self, decoder: Decoder[ModelT], folder: RunFolder) -> Decoder[ModelT]:
         assert isinstance(decoder, GraphDecoder)
-        if self.settings.lm.rescore_arpa and any(word.endswith(CONTINUES) for word in decoder.graph.words):
+        if self.settings.lm.rescore_arpa and is_over_letters(decoder.graph.words):
             raise UserError("lm.rescore_arpa: the run's graph is over letters (lm.letter_order). Use lm.arpa instead.")
         if not self.settings.lm.rescore_arpa:
             chosen = folder.decoded("dev").first_pass().chosen_weights() if decoder.rescorer else None

@@ -136,6 +136,8 @@ def _overridden(tree: dict[str, Any], changes: Sequence[Override]) -> dict[str, 
             raise UserError(f"~{change.key}: the run does not set that key, so there is nothing to remove")
     given = [change.key.removeprefix("lm.") for change in changes]
     tree["lm"] |= dict.fromkeys(displaced_keys(given))
+    if "arpa" in given:  # so that lm.arpa=null turns off any n-gram
+        tree["lm"]["letter_order"] = None
     return tree
 
 

@@ -30,7 +30,7 @@ from asr.text.units import BLANK
 
 _TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_encoder", "additive_joint.from_predictor")
 _UNUSED_KEYS = (
-    "decode.copies", "decode.copy_warp", "decode.phone_penalty", "decode.xent_share", "lm.letter_order",
+    "decode.phone_penalty", "decode.xent_share",
     "lang", "lm.text", "lm.min_count", "lm.graph_ngrams", "lm.rescore_arpa",
     "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
     "decode.rescore_beam", "decode.graph_blank_penalty",
@@ -59,6 +59,8 @@ class TransducerFamily(TokenFamily[Transducer]):
         idle |= fused_lm.idle_settings(self.settings)
         if self.settings.decode.method != "beam":
             idle |= dict.fromkeys(("decode.beam", "decode.hotwords", "decode.hotword_bonus"), "without decode=beam")
+        if self.settings.decode.copies == 1:
+            idle["decode.copy_warp"] = "with decode.copies=1"
         if self._durations:
             idle["model.monotonic"] = "with model.durations, where a duration of 0 lets a frame emit several tokens"
         else:
@@ -116,7 +118,7 @@ class TransducerFamily(TokenFamily[Transducer]):
         return self._with_hotwords(TransducerDecoder(lang.units, self.settings.decode, fusion))
 
     def validation_decoder(self, lang: Lang, corpus: PreparedCorpus) -> TransducerDecoder:
-        return TransducerDecoder(lang.units, replace(self.settings.decode, method="greedy"))
+        return TransducerDecoder(lang.units, replace(self.settings.decode, method="greedy", copies=1))
 
     def stored_decoder(self, lang: Lang, folder: RunFolder, other_lm: bool) -> TransducerDecoder:
         fusion = fused_lm.stored_fusion(self.settings, lang.units, folder, other_lm)
@@ -135,13 +137,13 @@ class TransducerFamily(TokenFamily[Transducer]):
         return fused_lm.is_used(self.settings)
 
     def decoding_data(self, lang: Lang, corpus: PreparedCorpus) -> dict[str, str | None]:
-        data = fused_lm.decoding_data(self.settings, corpus)
+        data = fused_lm.decoding_data(self.settings, lang.units, corpus)
         if hotword_list.is_used(self.settings.decode):
             data["hotwords"] = file_sha256(hotword_list.find(self.settings.decode))
         return data
 
     def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:
-        fused_lm.keep(self.settings, corpus, folder)
+        fused_lm.keep(self.settings, lang.units, corpus, folder)
         hotword_list.keep(self.settings.decode, folder)
 
     def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:

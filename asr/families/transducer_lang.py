@@ -148,6 +148,8 @@ def choose_units(
         return UnitSettings("char", fewest)
     candidates = [UnitSettings("sentencepiece", fewest * factor) for factor in (1, 2, 4)]
     candidates += [UnitSettings("char", fewest), UnitSettings("word", fewest)]
+    if settings.values["train"]["little_data"]:  # whose text is too short to teach longer pieces
+        candidates.sort(key=lambda candidate: candidate.kind != "char")
     texts = [clip.text for clip in profile.sample]
     subsampling = subsampling_of(settings.model, settings.features.dimension) or _USUAL_SUBSAMPLING
     costs = {}

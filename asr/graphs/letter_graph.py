@@ -3,10 +3,11 @@
 Each of its "words" is one letter, and a letter that does not end a word carries the mark `CONTINUES`.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from asr.errors import UserError
 from asr.graphs.graph_lang import ChainGraphLang
 from asr.graphs.pronouncer import NOISE, Phones, letters_of
 from asr.text.lexicon_file import NO_WEIGHTS, Weights
@@ -24,6 +25,11 @@ class LetterGraphLang(ChainGraphLang):
 
     def lexicon_words(self) -> Collection[str]:
         letters = self.lang.pronouncer.phones[NOISE + 1 :]
+        if clashing := [letter for letter in letters if letter.endswith(CONTINUES)]:
+            raise UserError(
+                f"the transcripts have the word {clashing[0]}, and a graph over letters uses {CONTINUES} as a mark of "
+                "its own. Respell the word, or set lm.letter_order=null."
+            )
         return dict.fromkeys(letter + mark for letter in letters for mark in ("", CONTINUES))
 
     def split(self, text: str) -> list[str]:
@@ -38,13 +44,26 @@ class LetterGraphLang(ChainGraphLang):
         return dict.fromkeys(super().variants(word.removesuffix(CONTINUES)), weights)
 
 
-def join_letters(marked: Iterable[str]) -> list[str]:
-    """Put marked letters together into words. The words of any other graph stay as they are."""
-    words = []
-    continues = False
-    for letter in marked:
-        if not continues:
-            words.append("")
-        words[-1] += letter.removesuffix(CONTINUES)
-        continues = letter.endswith(CONTINUES)
-    return words
+def is_over_letters(graph_words: Collection[str]) -> bool:
+    """Return whether these are the words of a letter graph, which has each letter both with the mark and without."""
+    letters = {word.removesuffix(CONTINUES) for word in graph_words if word.endswith(CONTINUES)}
+    return bool(letters) and letters.issubset(graph_words)
+
+
+def word_places(marked: Sequence[str]) -> Iterator[slice]:
+    """Yield the part of the marked letters that each word takes. A path may end within its last word."""
+    start = 0
+    for stop, letter in enumerate(marked, 1):
+        if stop == len(marked) or not letter.endswith(CONTINUES):
+            yield slice(start, stop)
+            start = stop
+
+
+def spelt_word(marked: Iterable[str]) -> str:
+    """Return the word that these marked letters spell."""
+    return "".join(letter.removesuffix(CONTINUES) for letter in marked)
+
+
+def join_letters(marked: Sequence[str]) -> list[str]:
+    """Put marked letters together into words."""
+    return [spelt_word(marked[place]) for place in word_places(marked)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from asr.data.batch import Padded
 from asr.graphs.chain_lang import ChainLang
-from asr.graphs.letter_graph import join_letters
+from asr.graphs.letter_graph import is_over_letters, join_letters
 from asr.graphs.pronouncer import SILENCE
 from asr.graphs.tree import UNSEEN
 from asr.inference.chain_words import ChainWordTimer, join_timed_letters
-from asr.inference.copies import perturbed_copies
+from asr.inference.copies import averaged_over_copies
 from asr.inference.decoding import Recognition
 from asr.inference.graph_decoder import GraphDecoder
 from asr.inference.transcript import Word
@@ -36,11 +36,7 @@ class ChainDecoder(GraphDecoder[ChainModel]):
     timer: ChainWordTimer
 
     def run_network(self, model: ChainModel, features: Padded) -> tuple[Tensor, Tensor]:
-        copies = perturbed_copies(features, self.settings.copies, self.settings.copy_warp)
-        total, frames = self._score_pdfs(model, next(copies))
-        for copy in copies:
-            total = total + self._score_pdfs(model, copy)[0]
-        return total / self.settings.copies, frames
+        return averaged_over_copies(partial(self._score_pdfs, model), features, self.settings)
 
     def _score_pdfs(self, model: ChainModel, features: Padded) -> tuple[Tensor, Tensor]:
         if not self.settings.xent_share:
@@ -70,16 +66,22 @@ class ChainDecoder(GraphDecoder[ChainModel]):
         begins = np.isin(np.arange(lang.pdfs), first_pdfs[first_pdfs != UNSEEN])
         return torch.from_numpy(begins).float()
 
+    @cached_property
+    def _spells(self) -> bool:
+        return is_over_letters(self.graph.words)
+
     def lattice_inputs(self) -> dict[str, Any]:
         usual = DecodeSettings()
         changed = [key for key in CHAIN_DECODE_KEYS if getattr(self.settings, key) != getattr(usual, key)]
         return super().lattice_inputs() | {key: getattr(self.settings, key) for key in changed}
 
     def words_of(self, labels: Sequence[int]) -> list[str]:
-        return join_letters(super().words_of(labels))
+        words = super().words_of(labels)
+        return join_letters(words) if self._spells else words
 
     def timed_words(self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray) -> list[Word]:
-        return join_timed_letters(self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness))
+        words = self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness)
+        return join_timed_letters(words) if self._spells else words
 
 
 def pdf_priors(lang: ChainLang) -> NDArray:

@@ -1,14 +1,14 @@
 """Finds the times and the confidences of the words on the best path of a chain model's lattice."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asr.graphs.chain_lang import ChainLang
-from asr.graphs.letter_graph import CONTINUES
+from asr.graphs.letter_graph import CONTINUES, spelt_word, word_places
 from asr.graphs.pronouncer import SILENCE, Phones
 from asr.graphs.tree import UNSEEN
 from asr.inference.pauses import LOUDNESS_FRAME_SECONDS, without_pauses
@@ -44,7 +44,7 @@ class ChainWordTimer:
         inputs = path["input"][path["input"] > 0].tolist()
         phone_starts = [frame for frame, label in enumerate(inputs) if label in self._phone_of]
         phones = tuple(self._phone_of[inputs[frame]] for frame in phone_starts)
-        pronunciations = [self.lang.pronouncer.variants(text.removesuffix(CONTINUES)) for text in texts]
+        pronunciations = [self.lang.pronouncer.variants(text.removesuffix(CONTINUES) or text) for text in texts]
         phone_ranges = match_phones(phones, pronunciations)
         spans = np.array([*phone_starts, len(inputs)])[np.array(phone_ranges)]
         posteriors = lattice.posteriors(acoustic_scale, penalty, _TEMPERATURE)
@@ -60,15 +60,12 @@ class ChainWordTimer:
 
 def join_timed_letters(marked: Sequence[Word]) -> list[Word]:
     """Put a letter graph's letters together into words, each as confident as its least confident letter."""
-    words: list[Word] = []
-    continues = False
-    for letter in marked:
-        word = replace(letter, text=letter.text.removesuffix(CONTINUES))
-        if continues:
-            begun = words.pop()
-            word = Word(begun.text + word.text, begun.start, word.end, min(begun.confidence, word.confidence))
-        words.append(word)
-        continues = letter.text.endswith(CONTINUES)
+    texts = [letter.text for letter in marked]
+    words = []
+    for place in word_places(texts):
+        letters = marked[place]
+        confidence = min(letter.confidence for letter in letters)
+        words.append(Word(spelt_word(texts[place]), letters[0].start, letters[-1].end, confidence))
     return words
 
 

@@ -1,12 +1,28 @@
-"""Makes slightly different copies of a batch's features, over which a network's outputs are averaged."""
+"""Averages a network's outputs over slightly different copies of a batch's features."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from asr.data.batch import Padded
 from asr.features.augment import FrequencyWarp
 from asr.ops.transfer import to_device
+from asr.search import DecodeSettings
+
+
+def averaged_over_copies(
+    network: Callable[[Padded], tuple[Tensor, Tensor]], features: Padded, settings: DecodeSettings
+) -> tuple[Tensor, Tensor]:
+    """Return the mean of the network's outputs for `settings.copies` copies of the features, and their lengths."""
+    if settings.copies == 1:
+        return network(features)
+    copies = perturbed_copies(features, settings.copies, settings.copy_warp)
+    total, frames = network(next(copies))
+    for copy in copies:
+        outputs, _ = network(copy)
+        total = total + outputs
+    return total / settings.copies, frames
 
 
 def perturbed_copies(features: Padded, count: int, warp: float) -> Iterator[Padded]:

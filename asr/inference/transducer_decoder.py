@@ -10,13 +10,13 @@ from torch import Tensor
 
 from asr.data.batch import Padded
 from asr.errors import UserError, some
+from asr.inference.copies import averaged_over_copies
 from asr.inference.decoding import Decoder, Recognition
 from asr.inference.transducer_words import timed_words
 from asr.models.transducer import Transducer
 from asr.ops.wide_products import fast_wide_products
 from asr.progress import warn
 from asr.search import DecodeSettings, search, start_search
-from asr.search.fusion import Fusion
 from asr.search.hotwords import Hotwords
 from asr.search.scorers import Scorer, SummedScorers
 from asr.search.stream import SearchStream
@@ -32,7 +32,7 @@ class TransducerDecoder(Decoder[Transducer]):
 
     units: Units
     settings: DecodeSettings
-    fusion: Fusion | None = None
+    fusion: Scorer | None = None
     hotwords: Hotwords | None = None
 
     @property
@@ -64,8 +64,11 @@ class TransducerDecoder(Decoder[Transducer]):
         return SearchStream(partial(start_search, model, 1, device, self.settings, self._scorer))
 
     def run_network(self, model: Transducer, features: Padded) -> tuple[Tensor, Tensor]:
-        encoded, frames, _ = model.encode(features.values, features.lengths)
-        return encoded, frames
+        def encode(copy: Padded) -> tuple[Tensor, Tensor]:
+            encoded, frames, _ = model.encode(copy.values, copy.lengths)
+            return encoded, frames
+
+        return averaged_over_copies(encode, features, self.settings)
 
     def search(
         self, model: Transducer, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.errors import SettingError, check_fields, check_range
+from asr.errors import check_fields, check_range
 from asr.models.blocks import blocks_of
 from asr.models.ctc import CtcLogits, favour_blank
 from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings, no_middle_output
@@ -297,7 +297,7 @@ class TdnnfTransducer(TransducerSettings):
         channels: The number of channels of the two convolutions that lower the frame rate.
         bottleneck: The number of channels between the two factors of each TDNN-F layer.
         dilations: There is one TDNN-F layer for each entry, which is the distance between the frames that it reads.
-        subsampling: The number of feature frames for each output frame: 2 or 4. sherpa-onnx's timestamps assume 4.
+        subsampling: The number of feature frames for each output frame: 2, 3 or 4. sherpa-onnx's timestamps assume 4.
         dropout: In training, each utterance's channels are scaled by random factors within 1 ± 2 × dropout.
         input_bins: The encoder reads only this many of the lowest mel bins, or all of them if null. Use it for
             8 kHz audio that was upsampled, whose higher bins hold only artefacts of resampling.
@@ -312,8 +312,6 @@ class TdnnfTransducer(TransducerSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.subsampling not in (2, 4):
-            raise SettingError("subsampling", self.subsampling, "2 or 4")
         self._encoder_settings()  # checks the encoder's fields
 
     def _encoder_settings(self) -> TdnnfEncoderSettings:

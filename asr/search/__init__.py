@@ -27,8 +27,9 @@ class DecodeSettings:
         max_symbols: The most tokens that a transducer may emit in one frame. A monotonic model never emits more than 1.
         max_tokens: Once a transcript has more than this many tokens, greedy search stops at the next frame.
         blank_penalty: This is subtracted from blank's logit. A larger value gives fewer deletions.
-        fusion_weight: The weight of the natural log-probabilities of the word n-gram in beam search.
+        fusion_weight: The weight of the natural log-probabilities of the n-gram in beam search.
         fusion_bonus: With a word n-gram, beam search adds this to a hypothesis's score for each word.
+        letter_bonus: With an n-gram over letters, beam search adds this for each letter and each start of a word.
         hotwords: A file with a phrase on each line, which a transducer's beam search favours, in any case.
         hotword_bonus: Beam search adds this to a hypothesis's score for each letter of a hotword that it holds.
         checkpoint: The checkpoint to decode with: "final", "best", or another name in checkpoints/ without ".pt".
@@ -45,8 +46,9 @@ class DecodeSettings:
         choose_by: The error rate on dev, "wer" or "cer", that chooses among those weights and penalties.
         graph_blank_penalty: A CTC model's graph search subtracts this from blank's log-probability, in place of
             `blank_penalty`. It needs a larger value than greedy search, since the n-gram charges for each word.
-        copies: A chain model reads this many copies of the features, each shifted by up to a frame and warped, and its
-            outputs are averaged. The network then takes this many times as long, and the search no longer.
+        copies: A chain model, or a transducer's encoder, reads this many copies of the features, each shifted by up to
+            a frame and warped, and its outputs are averaged. The network then takes this many times as long, and the
+            search no longer. A stream reads only one copy.
         copy_warp: The mel axes of those copies are scaled by evenly spaced factors within 1 ± this.
         phone_penalty: A chain model's graph search subtracts this from a path's score for each phone but silence.
         xent_share: This share of a chain model's scores comes from its cross-entropy head, which overfits less.
@@ -76,6 +78,7 @@ class DecodeSettings:
     copy_warp: float = 0.06
     phone_penalty: float = 0.0
     xent_share: float = 0.0
+    letter_bonus: float = 1.0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam", "graph")
@@ -99,7 +102,7 @@ class DecodeSettings:
         check_range("copy_warp", self.copy_warp, 0, 0.5)
         check_range("xent_share", self.xent_share, 0, 1)
         check_range("fusion_weight", self.fusion_weight, 0, 100)
-        check_range("fusion_bonus", self.fusion_bonus, -100, 100)
+        check_fields(self, "fusion_bonus letter_bonus", -100, 100)
         check_range("hotword_bonus", self.hotword_bonus, 0, 100)
         check_range("batch_seconds", self.batch_seconds, 0, above=True)
 

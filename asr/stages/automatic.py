@@ -4,8 +4,9 @@ A recipe marks the first kind with `auto`. Both kinds are worked out once. After
 folder supplies them, so that the run goes on without its source, and does not change with the rules.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from asr.errors import UserError
@@ -19,7 +20,7 @@ from asr.settings.key_names import section_keys
 from asr.settings.keys import as_override, with_values
 from asr.settings.overrides import lr_scale_among, parse_overrides
 from asr.settings.sections import family_name, section_values
-from asr.stages import listening, pretrained, sizing
+from asr.stages import listening, little_data, pretrained, sizing
 from asr.stages.fine_tuning import locate_source, read_source
 from asr.stages.surveying import Summary, summary_of
 
@@ -49,6 +50,7 @@ _STAND_INS = {
     "model.input_bins": None,
     "train.batch_seconds": 1,
     "train.epochs": 1,
+    "train.little_data": False,
     "train.max_seconds": 40,
     "train.validate_epochs": 1,
     "train.workers": 0,
@@ -57,7 +59,9 @@ _STAND_INS = {
     "units.pieces": 500,
 }
 # With a corpus other than `custom`, these keep their stand-ins. For the lexicon, that means the corpus's own.
-_OPTIONAL = ("lang.lexicon", "decode.copies", "decode.phone_penalty", "decode.xent_share", "lm.letter_order")
+_OPTIONAL = (
+    "lang.lexicon", "decode.copies", "decode.phone_penalty", "decode.xent_share", "lm.letter_order", little_data.KEY,
+)  # fmt: skip
 _INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
 _NOT_INHERITED = ("features.train_from", "features.digital_silence")
 _DELTAS = "model.deltas"  # both kinds have the same shape, so the wrong one would spoil the weights unnoticed
@@ -106,19 +110,35 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
     settings = draft(tree)
     family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
     keys = _keys_to_choose(tree, settings)
+    surveyed = cache(partial(_survey, settings, keys))  # which reads the corpus, and only if that is needed
+    if _has_little_data(settings, keys, earlier, surveyed):
+        tree = little_data.with_better_values(with_values(tree, {little_data.KEY: True}), overridden, lr_scale)
+        settings = draft(tree)
+        keys = _keys_to_choose(tree, settings)
     if not keys:
         return settings
     values = flatten(earlier or {})
     if values.keys() >= set(keys):
         note(f"keeping the automatic settings of {folder.path}")
     else:
-        survey = _survey(settings, keys)
+        survey = surveyed()
         chosen = _choose(settings, keys, survey, source)
         _announce(settings, keys, survey, chosen)
         if source is None and earlier is None:
             sizing.warn_if_too_little(family_of(settings), survey.profile)
         values = chosen | values
     return Settings.parse(with_values(tree, {key: values[key] for key in keys}))
+
+
+def _has_little_data(
+    settings: Settings, keys: list[str], earlier: Tree | None, surveyed: Callable[[], Summary]
+) -> bool:
+    """Return whether the values for little data apply. A run that has started keeps the answer that it got then."""
+    if little_data.KEY not in keys:
+        return settings.train.little_data
+    if earlier is not None:
+        return flatten(earlier).get(little_data.KEY) is True
+    return not settings.train.init_from and little_data.suits(surveyed().profile)
 
 
 def _for_pretrained(tree: Tree, source: SourceRun, overridden: Collection[str], lr_scale: float) -> Settings:
@@ -217,8 +237,9 @@ def _choose(
         "corpus.language": corpus.language,
         "corpus.markers": corpus.markers,
         "corpus.reserve_test": corpus.reserve_test,
+        little_data.KEY: False,  # or else it would have been settled before
         **sizing.model_sizes(settings.family, profile.hours),
-        **sizing.training_settings(profile),
+        **sizing.training_settings(profile, settings.train.little_data),
         **family.automatic_settings(profile, corpus.normalise, source),
     }
     if source and is_pretrained and "units.kind" in keys and _is_of_other_language(settings, survey, source, chosen):

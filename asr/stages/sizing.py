@@ -11,6 +11,7 @@ from asr.settings.catalogue import Catalogue
 from asr.settings.sections import section_values
 
 _FEWEST_STEPS = 1500
+_MOST_BATCH_SECONDS_OF_LITTLE_DATA = 40
 _MOST_HOURS_TO_CACHE = 30
 _USUAL_MAX_SECONDS = 40
 
@@ -42,9 +43,11 @@ def smallest_model_sizes() -> dict[str, Any]:
     return {key: value for family in families for key, value in model_sizes(family, 0).items()}
 
 
-def training_settings(profile: Profile) -> dict[str, Any]:
+def training_settings(profile: Profile, has_little_data: bool = False) -> dict[str, Any]:
     """Return the automatic settings that are the same for every family, by dotted key."""
     batch_seconds = _batch_seconds(profile)
+    if has_little_data:
+        batch_seconds = min(batch_seconds, _MOST_BATCH_SECONDS_OF_LITTLE_DATA)
     epochs = _epochs(profile, batch_seconds)
     return {
         "features.train_from": "cache" if profile.hours < _MOST_HOURS_TO_CACHE else "audio",

@@ -18,14 +18,15 @@ class LmSettings:
 
     Attributes:
         arpa: The path or the address of an ARPA file, plain or gzipped. Without it or `corpus`, a chain model's n-gram
-            is estimated from the training transcripts, and a transducer uses no language model.
+            is estimated from the training transcripts, and a transducer uses no word n-gram.
         corpus: The path or the address of plain text, a sentence a line, plain or gzipped. The n-gram is estimated
             from it and the training transcripts.
         text: The path of a Kaldi text file from which a chain model's n-gram is estimated, in place of the training
             transcripts.
         order: The order of the estimated n-gram, from 1 to 6.
-        letter_order: If no other model is named, a chain model with `lang.lexicon=letters` gets an n-gram of this order
-            over letters, and can then spell words that the transcripts lack. With null, the n-gram is over words.
+        letter_order: If no other model is named, an n-gram of this order is estimated over the letters of the
+            training transcripts. A transducer's beam search is fused with it. A chain model with
+            `lang.lexicon=letters` uses it in place of the word n-gram, and can then spell new words.
         min_count: A word of `corpus` that the lexicon lacks enters the graph only if it occurs this often.
         graph_ngrams: The model is pruned for the graph to this many n-grams, besides its words, and lattices are then
             rescored with the whole model. With null, that of `corpus` and any of over 20 million are pruned to 500,000.

@@ -62,6 +62,8 @@ class TrainSettings:
         pretrained: Whether the optimizer, the length and the frozen layers are chosen to suit a large pretrained model,
             in place of the recipe's. If unset, they are for an `init_from` that was imported or has 100 million
             parameters.
+        little_data: Whether the optimizer, the masks and some sizes are chosen to suit under two hours of speech with
+            an open vocabulary, in place of the values of custom/rnnt or custom/tdnn.
         validate_on: Manifests or folders of further sets, whose error rates each validation logs. They decide nothing.
     """
 
@@ -95,6 +97,7 @@ class TrainSettings:
     cache_frozen: bool = False
     pretrained: bool | None = None
     validate_on: tuple[str, ...] = ()
+    little_data: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self, "epochs max_steps global_batch pass_utterances buckets", 1)

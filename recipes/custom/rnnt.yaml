@@ -21,6 +21,7 @@ loss:
   ramp: 0.2
 
 train:
+  little_data: auto
   epochs: auto
   batch_seconds: auto
   validate_epochs: auto

@@ -36,6 +36,7 @@ lm:
   letter_order: auto
 
 train:
+  little_data: auto
   epochs: auto
   batch_seconds: auto
   validate_epochs: auto

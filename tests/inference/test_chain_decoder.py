@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from lfmmi_support import SENTENCES
 
 from asr.data.batch import Padded
+from asr.errors import UserError
 from asr.graphs import hclg
 from asr.graphs.chain_lang import ChainLang, LangSettings
-from asr.graphs.letter_graph import LetterGraphLang, join_letters
+from asr.graphs.letter_graph import LetterGraphLang, is_over_letters, join_letters
 from asr.graphs.pronouncer import SILENCE, Pronouncer
 from asr.inference.chain_decoder import ChainDecoder, pdf_priors
 from asr.inference.chain_words import ChainWordTimer, join_timed_letters
@@ -73,6 +74,17 @@ def test_a_spelled_word_is_timed_from_its_first_letter_to_its_last(letters):
     assert np.allclose(times, [(0.06, 0.30), (0.36, 0.48)])
     marked = [Word("A<+>", 0, 1, 0.9), Word("N<+>", 1, 2, 0.4), Word("E", 2, 3, 0.8), Word("I<+>", 4, 5, 0.7)]
     assert join_timed_letters(marked) == [Word("ANE", 0, 3, 0.4), Word("I", 4, 5, 0.7)]
+
+
+def test_a_word_that_ends_like_the_letter_graphs_mark_is_refused_only_there(letters):
+    texts = [*TEXTS, "AN <+> ICE"]
+    settings = LangSettings(min_count=0.7, phone_order=2)
+    lang = ChainLang.fit(Pronouncer.of_letters(texts), [text.split() for text in texts], settings)
+    with pytest.raises(UserError, match=r"the word <\+>.*lm.letter_order=null"):
+        LetterGraphLang(lang, settings).lexicon_words()
+    _, _, decoder = letters
+    assert is_over_letters(decoder().graph.words)
+    assert not is_over_letters(["AN", "<+>", "ICE"])
 
 
 def test_the_phone_penalty_charges_each_letter_and_no_pause(letters):

@@ -12,6 +12,7 @@ from asr.models.lstm import LstmTransducer
 from asr.models.transducer import TdnnfTransducer
 from asr.search import beam_search
 from asr.search.fusion import Fusion
+from asr.search.letter_fusion import LetterFusion, estimate_letter_model
 from asr.search.lookahead import Lookahead
 from asr.search.token_times import align_tokens
 from asr.text.kneser_ney import estimate
@@ -61,6 +62,23 @@ def test_the_tokens_gains_add_up_to_the_sentences_score(kind, draws, order, with
     for token in tokens:
         total, context = total + fusion.gains(context)[token], fusion.after(context, token)
     assert total + fusion.ending(context) == pytest.approx(sentence_score(lm, units.decode(tokens), 0.7, 0.4))
+
+
+@pytest.mark.parametrize("kind", UNITS)
+@given(st.lists(st.integers(0, 99), max_size=12), st.integers(1, 5))
+def test_the_tokens_gains_add_up_to_the_score_of_their_letters(kind, draws, order):
+    units = UNITS[kind]
+    texts = ["a ab", "ab a a", "bb ab"]
+    fusion = LetterFusion(estimate_letter_model(texts, units, order), units, 0.7, 0.4)
+    tokens = [2 + draw % (len(units) - 2) for draw in draws]
+    context, total = fusion.start, 0.0
+    for token in tokens:
+        total, context = total + fusion.gains(context)[token], fusion.after(context, token)
+
+    lm = estimate([list("▁" + text.replace(" ", "▁")) for text in texts], order)
+    letters = "".join(units.symbols[token] for token in tokens)
+    log10 = sum(lm.log10(["<s>", *letters[:place]], letter) for place, letter in enumerate([*letters, "</s>"]))
+    assert total + fusion.ending(context) == pytest.approx(0.7 * math.log(10) * log10 + 0.4 * len(letters))
 
 
 @given(st.integers(1, 4), st.lists(st.sampled_from(["a", "b", "ab", "ba"]), max_size=3), st.text("ab", max_size=2))

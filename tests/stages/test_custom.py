@@ -7,7 +7,7 @@ import lhotse
 import numpy as np
 import pytest
 import yaml
-from own_data import TINY, command, speak, write_folder
+from own_data import TINY, command, settings_of, speak, write_folder
 from support import ROOT
 
 from asr.audio.faults import AudioFault
@@ -20,11 +20,6 @@ from asr.features.fbank import FeatureSettings
 from asr.graphs.pronouncer import Pronouncer
 from asr.settings import Settings, flatten
 from asr.stages import automatic, sizing
-
-
-def settings_of(folder, family, *overrides):
-    _, recipe, *given = command(folder, family, *overrides)
-    return compose(recipe, given)
 
 
 def test_three_formats_give_identical_manifests(asr_command, tmp_path):
@@ -222,22 +217,3 @@ def test_frequent_and_hurried_words_get_phones_of_their_own():
         W=2, TWO=3, TWELVE=6, EIGHTEEN=3, TOO=2, FAST=2
     )
     assert lexicon["TWELVE"] == [list("TWELVE")] and "W" not in lexicon["W"][0] + lexicon["TWO"][0]
-
-
-def write_open_vocabulary(folder):
-    """Write a corpus in which nearly every word is new."""
-    draw = np.random.default_rng(0)
-    for _, path, _, _ in write_folder(folder):
-        path.with_suffix(".txt").write_text(" ".join("".join(draw.choice(list("abcdefg"), 3)) for _ in range(2)))
-
-
-def test_little_data_with_an_open_vocabulary_is_spelled_unless_a_model_is_named(asr_command, tmp_path):
-    write_open_vocabulary(tmp_path / "data")
-    status, _, err = asr_command(*command(tmp_path, "tdnn", *TINY, "train.epochs=1"))
-    assert status == 0 and "lm.letter_order=5" in err and "from a 5-gram, has 14 words" in err, err
-    assert err.index("too little to train a chain model from scratch") < err.index("asr import") < err.index("stage 0")
-    status, out, err = asr_command("transcribe", tmp_path / "run", next((tmp_path / "data").rglob("*.wav")))
-    assert status == 0 and "<+>" not in out + (tmp_path / "run/decode/test/hyp.txt").read_text(), err
-    (tmp_path / "text").write_text("abc abd\n")
-    named = settings_of(tmp_path, "tdnn", f"lm.corpus={tmp_path / 'text'}", f"exp_dir={tmp_path / 'other'}")
-    assert (named.lm.letter_order, named.decode.xent_share, named.decode.copies) == (None, 0, 3)
