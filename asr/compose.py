@@ -21,7 +21,7 @@ from asr.runs.started_settings import TypedCommand, keep_started_settings
 from asr.settings import Settings, flatten
 from asr.settings.keys import LR_SCALE, is_under
 from asr.settings.overrides import Override, key_of
-from asr.stages import automatic, moved_corpus
+from asr.stages import automatic, little_data, moved_corpus
 
 
 def compose(
@@ -44,7 +44,8 @@ def checked_settings(merged: Merged) -> Settings:
     folder = RunFolder(Path(exp_dir).expanduser())
     if command.remembered:
         note(f"using the settings that {folder.path} has stored, which come from the recipe {command.recipe}")
-    settings = automatic.resolve(merged.tree, merged.decided, folder, merged.lr_scale)
+        little_data.refuse_change(command.remembered.values, merged.tree)
+    settings = automatic.resolve(merged.tree, merged.decided, folder, merged.lr_scale, merged.chosen_in_files)
     if _may_keep_started_settings(command, folder):
         groups = [key for key in merged.typed if key in command.catalogue.groups]
         typed = TypedCommand(
@@ -112,7 +113,7 @@ def _rivals(command: Command, folder: RunFolder, group: str) -> Iterator[tuple[s
         try:
             with without_messages():
                 rival = merge(replace(command, choices=[*others, choice]))
-                settings = automatic.resolve(rival.tree, rival.decided, folder, rival.lr_scale)
+                settings = automatic.resolve(rival.tree, rival.decided, folder, rival.lr_scale, rival.chosen_in_files)
         except UserError:
             continue
         yield str(choice), settings

@@ -40,8 +40,14 @@ def merge_files(command: Command) -> DictConfig:
     return config
 
 
+def list_merged_files(command: Command) -> list[MergedFile]:
+    """Return the YAML files of a command, in the order in which Hydra merges them."""
+    with hydra_request(command) as (primary, overrides):
+        return _merged_files(command, primary, overrides)
+
+
 def _merged_files(command: Command, primary: str | None, overrides: list[str]) -> list[MergedFile]:
-    """Return the YAML files of a command, in the order in which Hydra merges them. Hydra must be set up for it."""
+    """Do the work of `list_merged_files`, where Hydra is already set up for the command."""
     defaults = GlobalHydra.instance().config_loader().compute_defaults_list(primary, overrides, RunMode.RUN).defaults
     files = []
     for entry in defaults:

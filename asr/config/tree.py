@@ -10,6 +10,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from asr.config.command import Command
 from asr.config.files import explaining_hydra_errors, merge_files, missing_header
+from asr.config.own_choices import chosen_in_own_files
 from asr.config.quiet import without_messages
 from asr.config.stored import stored_config
 from asr.config.values import Tree, apply_change, job_values, resolved_values, scale_learning_rates
@@ -55,6 +56,13 @@ class Merged:
         """Those of `typed`, and those that the first command of a remembered run spelled out."""
         run = self.command.remembered
         return [*self.typed, *map(key_of, run.overrides if run else ())]
+
+    def chosen_in_files(self) -> Collection[str]:
+        """Return the keys and the groups that the user's own files choose. A remembered run has chosen them all."""
+        if not self.command.remembered:
+            return chosen_in_own_files(self.command)
+        from_recipe = {"optim"} if LR_SCALE in self.command.keys else set()
+        return set(SECTIONS) - from_recipe
 
     @property
     def lr_scale(self) -> float:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from asr.inference.decoding import Decoder
 from asr.runs import RunFolder
 from asr.runs.used_checkpoint import UsedCheckpoint
 from asr.runs.weights import SkippingInitialisation, load_weights
+from asr.search import DecodeSettings
 from asr.settings import ModelSettings
 from asr.settings.catalogue import Catalogue
 from asr.settings.overrides import Override, parse_overrides
@@ -142,8 +144,16 @@ def _overridden(tree: dict[str, Any], changes: Sequence[Override]) -> dict[str, 
 
 
 def _check_changeable(change: Override) -> None:
+    if change.key == "lm.letter_order":
+        raise UserError(
+            "lm.letter_order cannot be set for a trained model. To change it, run the recipe with --stage decode. "
+            "With lm.arpa=null, a transducer decodes without any n-gram."
+        )
     if not _CHANGEABLE.fullmatch(change.key):
-        likely = ("decode", "kernels", "lm.arpa", "device", f"decode.{change.key.rpartition('.')[2]}")
+        likely = ["decode", "kernels", "lm.arpa", "device"]
+        name = change.key.rpartition(".")[2]
+        if name in {field.name for field in fields(DecodeSettings)}:
+            likely.append(f"decode.{name}")
         raise UserError(
             f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
             "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, features.digital_silence, encoder.chunk and "

@@ -16,6 +16,7 @@ from asr.models.transducer import subsampling_of
 from asr.progress import bar, note, warn
 from asr.runs.cache import Entry
 from asr.settings import ModelSettings
+from asr.settings.keys import LITTLE_DATA, flatten
 from asr.text.lexicon import Lexicon
 from asr.text.transducer_lang import Lang
 from asr.text.units import PRETRAINED, UNKNOWN, Units, UnitSettings
@@ -148,7 +149,7 @@ def choose_units(
         return UnitSettings("char", fewest)
     candidates = [UnitSettings("sentencepiece", fewest * factor) for factor in (1, 2, 4)]
     candidates += [UnitSettings("char", fewest), UnitSettings("word", fewest)]
-    if settings.values["train"]["little_data"]:  # whose text is too short to teach longer pieces
+    if flatten(settings.values).get(LITTLE_DATA):  # whose text is too short to teach longer pieces
         candidates.sort(key=lambda candidate: candidate.kind != "char")
     texts = [clip.text for clip in profile.sample]
     subsampling = subsampling_of(settings.model, settings.features.dimension) or _USUAL_SUBSAMPLING

@@ -50,3 +50,8 @@ def _keys_at_hand(tree: dict[str, Any]) -> list[str]:
     with suppress(UserError):
         keys += [f"encoder.{key}" for key in section_keys(tree, "encoder") or []]
     return keys
+
+
+def has_streaming_encoder(tree: dict[str, Any]) -> bool:
+    """Return whether settings that are not checked yet name an encoder that can stream."""
+    return "chunk" in (section_keys(tree, "encoder") or ())

@@ -8,6 +8,7 @@ import yaml
 
 LR_SCALE = "optim.lr_scale"
 INIT_FROM = "train.init_from"
+LITTLE_DATA = "train.little_data"
 NOISE = "augment.noise"
 REVERB = "augment.reverb"
 

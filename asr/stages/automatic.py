@@ -16,7 +16,7 @@ from asr.progress import note, warn
 from asr.runs import RunFolder
 from asr.runs.resuming import started_config
 from asr.settings import Settings, flatten
-from asr.settings.key_names import section_keys
+from asr.settings.key_names import has_streaming_encoder
 from asr.settings.keys import as_override, with_values
 from asr.settings.overrides import lr_scale_among, parse_overrides
 from asr.settings.sections import family_name, section_values
@@ -78,7 +78,13 @@ def draft(tree: Tree) -> Settings:
     return Settings.parse(with_values(tree, {key: values[key] for key in _marked_auto(tree)}))
 
 
-def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale: float = 1.0) -> Settings:
+def resolve(
+    tree: Tree,
+    overridden: Collection[str],
+    folder: RunFolder,
+    lr_scale: float,
+    chosen_in_files: Callable[[], Collection[str]],
+) -> Settings:
     """Return the checked settings, with every `auto` replaced and the model of `train.init_from` taken over.
 
     Args:
@@ -86,6 +92,7 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
         overridden: The keys and groups on the command line, which win over the source's.
         folder: The run's folder, which need not exist.
         lr_scale: The command's `optim.lr_scale`. The learning rates in `tree` are already multiplied by it.
+        chosen_in_files: Lists the keys and groups that the user's own files choose.
     """
     earlier = _earlier_config(tree, folder)
     source = None
@@ -95,9 +102,9 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
         if earlier is None:
             loss = section_values("loss", tree.get("loss", {}))
             source = read_source(init_from, family_name(loss["_target_"]))
-        was_to_stream = _has_streaming_encoder(tree)
+        was_to_stream = has_streaming_encoder(tree)
         tree = _inherit(tree, source.settings.values if source else earlier or {}, overridden)
-        if source and was_to_stream and not _has_streaming_encoder(tree):
+        if source and was_to_stream and not has_streaming_encoder(tree):
             warn(
                 f"this model will not stream: it takes the encoder of {init_from}, which needs whole utterances. "
                 "For one that streams, name a streaming source in train.init_from, or none."
@@ -112,7 +119,8 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
     keys = _keys_to_choose(tree, settings)
     surveyed = cache(partial(_survey, settings, keys))  # which reads the corpus, and only if that is needed
     if _has_little_data(settings, keys, earlier, surveyed):
-        tree = little_data.with_better_values(with_values(tree, {little_data.KEY: True}), overridden, lr_scale)
+        decided = [*overridden, *chosen_in_files()]
+        tree = little_data.with_better_values(with_values(tree, {little_data.KEY: True}), decided, lr_scale)
         settings = draft(tree)
         keys = _keys_to_choose(tree, settings)
     if not keys:
@@ -123,6 +131,8 @@ def resolve(tree: Tree, overridden: Collection[str], folder: RunFolder, lr_scale
     else:
         survey = surveyed()
         chosen = _choose(settings, keys, survey, source)
+        if chosen.get("lm.letter_order") and "lm.order" in (*overridden, *chosen_in_files()):
+            chosen["lm.letter_order"] = None  # since the user has asked for an n-gram over words
         _announce(settings, keys, survey, chosen)
         if source is None and earlier is None:
             sizing.warn_if_too_little(family_of(settings), survey.profile)
@@ -134,6 +144,8 @@ def _has_little_data(
     settings: Settings, keys: list[str], earlier: Tree | None, surveyed: Callable[[], Summary]
 ) -> bool:
     """Return whether the values for little data apply. A run that has started keeps the answer that it got then."""
+    if settings.train.init_from and settings.train.pretrained:  # which has rules of its own
+        return False
     if little_data.KEY not in keys:
         return settings.train.little_data
     if earlier is not None:
@@ -153,6 +165,8 @@ def _for_pretrained(tree: Tree, source: SourceRun, overridden: Collection[str], 
         chosen = _choose(settings, keys, survey, source, is_pretrained=True)
         _announce(settings, [key for key in keys if key not in pretrained.LENGTH or key in overridden], survey, chosen)
         tree = with_values(tree, {key: chosen[key] for key in keys})
+    else:
+        tree = with_values(tree, {key: _STAND_INS[key] for key in _marked_auto(tree) if key in _OPTIONAL})
     settings = Settings.parse(pretrained.choose(tree, source, overridden, profile, lr_scale))
     family_of(settings)  # which refuses a model, a loss and a decoding method that do not belong together
     return settings
@@ -165,6 +179,8 @@ def _keys_to_choose(tree: Tree, settings: Settings) -> list[str]:
         keys = [key for key in keys if key not in _OPTIONAL]
         if keys:
             raise UserError(f"{keys[0]}=auto needs corpus=custom. Give a value, or start from a recipe under custom/.")
+    elif "lang.lexicon" in keys and "lang" in family_of(settings).idle_settings():
+        keys.remove("lang.lexicon")  # `auto` is that key's default, so the settings that any run stores hold it
     return keys
 
 
@@ -176,10 +192,6 @@ def _earlier_config(tree: Tree, folder: RunFolder) -> Tree | None:
     before = flatten(stored)
     now = flatten(tree)
     return stored if all(before.get(key) == now.get(key) for key in ("loss._target_", "corpus._target_")) else None
-
-
-def _has_streaming_encoder(tree: Tree) -> bool:
-    return "chunk" in (section_keys(tree, "encoder") or ())
 
 
 def _marked_auto(tree: Tree) -> list[str]:
@@ -230,7 +242,7 @@ def _choose(
     if "corpus.markers" in keys and corpus.text_rules > 1:
         corpus = replace(corpus, markers=survey.text.markers)
     profile = survey.profile
-    family = family_of(settings)
+    family = family_of(_without_preference_for_letters(settings) if _asks_for_pieces(keys) else settings)
     chosen = {
         "corpus.case": corpus.case,
         "corpus.hold_out": survey.hold_out,
@@ -249,6 +261,15 @@ def _choose(
         if key not in chosen:
             raise UserError(f"{key}=auto is not for {family.description}. Give a value.")
     return chosen
+
+
+def _asks_for_pieces(keys: list[str]) -> bool:
+    """Return whether the kind of units is to be chosen, though the user has said how pieces are to be made."""
+    return "units.kind" in keys and not {"units.pieces", "units.algorithm"}.issubset(keys)
+
+
+def _without_preference_for_letters(settings: Settings) -> Settings:
+    return Settings.parse(with_values(settings.values, {little_data.KEY: False}))
 
 
 def _is_of_other_language(settings: Settings, survey: Summary, source: SourceRun, chosen: dict[str, Any]) -> bool:

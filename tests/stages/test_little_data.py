@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from own_data import TINY, command, settings_of, write_folder
 
+from asr.compose import compose
 from asr.optim import Adam, Lamb, Muon
 from asr.settings import flatten
 from asr.settings.keys import as_override
@@ -66,6 +67,7 @@ def test_a_closed_vocabulary_keeps_the_usual_values(tmp_path):
         ("model=tdnnf_small", Muon, {"model.subsampling": 4}),
         ("encoder=conformer_tiny", Muon, {"encoder.subsampling": 4}),
         ("decode=greedy", Muon, {"decode.copies": 1}),
+        ("encoder=tdnnf_streaming", Muon, {"decode.copies": 1, "decode.beam": 16}),
     ],
 )
 def test_the_command_wins_over_the_rules(tmp_path, override, rule, expected):
@@ -74,6 +76,71 @@ def test_the_command_wins_over_the_rules(tmp_path, override, rule, expected):
     values = flatten(settings.values)
     assert settings.optim.optimizer_class is rule
     assert {key: values[key] for key in expected} == expected
+
+
+def test_a_number_of_pieces_keeps_pieces(tmp_path):
+    draw = np.random.default_rng(0)
+    syllables = [first + second for first in "bdgkm" for second in "aeiou"]
+    words = ["".join(draw.choice(syllables, 3)) for _ in range(150)]
+    write_folder(tmp_path / "data", words, each=10, length=4, word_seconds=0.5)
+    assert settings_of(tmp_path, "rnnt").units.kind == "char"
+    assert settings_of(tmp_path, "rnnt", "units.pieces=30").units.kind == "sentencepiece"
+
+
+def test_a_word_order_keeps_the_ngram_over_words(tmp_path):
+    write_open_vocabulary(tmp_path / "data")
+    assert settings_of(tmp_path, "tdnn", "lm.order=3").lm.letter_order is None
+
+
+@pytest.mark.parametrize(
+    ("choice", "keys", "expected"),
+    [
+        ("optim: adam", "lm: {letter_order: null}", {"optim.lr": 3e-3, "lm.letter_order": None, "decode.copies": 3}),
+        ("model: tdnnf_small", "tuned: {adam: 1e-3}", {"optim._target_": "asr.optim.Adam", "model.subsampling": 4}),
+    ],
+)
+def test_a_users_own_recipe_wins_over_the_rules(tmp_path, choice, keys, expected):
+    write_open_vocabulary(tmp_path / "data")
+    (tmp_path / "conf").mkdir()
+    recipe = f"# @package _global_\ndefaults: [/custom/rnnt, override /{choice}, _self_]\n{keys}\n"
+    (tmp_path / "conf/mine.yaml").write_text(recipe)
+    _, _, *places = command(tmp_path, "rnnt")
+    values = flatten(compose("mine", places, [tmp_path / "conf"]).values)
+    assert {key: values[key] for key in expected} == expected
+    assert values["augment.time_masks"] == 20
+
+
+def test_the_printed_values_are_the_chosen_ones_and_each_can_be_overridden(tmp_path, capsys):
+    write_open_vocabulary(tmp_path / "data")
+    chosen = settings_of(tmp_path, "tdnn").values
+    printed = capsys.readouterr().err.partition("train.little_data=false all:\n")[2].splitlines()[0].split()
+    pasted = settings_of(tmp_path, "tdnn", "train.little_data=false", *printed).values
+    assert (pasted["optim"], pasted["augment"]) == (chosen["optim"], chosen["augment"])
+    assert not any(word.startswith("optim.adam_for") for word in printed)  # which Adam would refuse
+
+
+def test_a_stored_run_keeps_its_values(asr_command, tmp_path):
+    write_open_vocabulary(tmp_path / "data")
+    run = f"exp_dir={tmp_path / 'run'}"
+    assert asr_command(*command(tmp_path, "rnnt", "--stop-stage=prepare"))[0] == 0
+    assert asr_command("run", run, "decode.beam=4", "lm.letter_order=null", "--stop-stage=prepare")[0] == 0
+    settings = compose(None, [run])
+    assert (settings.decode.beam, settings.lm.letter_order, settings.decode.copies) == (4, None, 3)
+    assert compose(None, [run, "optim.lr_scale=2"]).optim.optimizer_class is Muon
+    status, _, err = asr_command("run", run, "train.little_data=false")
+    assert status == 2 and "with its recipe custom/rnnt" in err
+
+
+@pytest.mark.slow
+def test_the_rules_do_not_reach_a_pretrained_run_when_it_goes_on(asr_command, tmp_path):
+    write_open_vocabulary(tmp_path / "data")
+    short = "train.max_steps=1", "--stop-stage=train"
+    assert asr_command(*command(tmp_path, "rnnt", *TINY, *short, exp="source"))[0] == 0
+    tuning = f"train.init_from={tmp_path / 'source'}", "train.pretrained=true", "train.little_data=true"
+    first = settings_of(tmp_path, "rnnt", *tuning, short[0])
+    assert asr_command(*command(tmp_path, "rnnt", *tuning, *short))[0] == 0
+    again = settings_of(tmp_path, "rnnt", *tuning, short[0])
+    assert (again.decode, again.lm) == (first.decode, first.lm)
 
 
 def test_a_run_that_began_without_the_rules_goes_on_without_them(asr_command, tmp_path):
@@ -102,6 +169,9 @@ def test_a_transducer_keeps_its_letter_ngram_for_transcription(asr_command, tmp_
 
     assert letters("decode.letter_bonus=50") > letters("decode.letter_bonus=-50")
     assert letters("lm.arpa=null", "decode.letter_bonus=50") == letters("lm.arpa=null", "decode.letter_bonus=-50")
+    for key in "lm.letter_order", "lm.order":
+        status, _, err = asr_command("transcribe", tmp_path / "run", clip, f"{key}=2")
+        assert status == 2 and "--stage decode" in err and "'decode." not in err
     (tmp_path / "run/lang/lm/letters.ngrams").write_bytes(b"")
     status, _, err = asr_command("transcribe", tmp_path / "run", clip)
     assert status == 2 and "no whole copy of the n-gram of lm.letter_order" in err

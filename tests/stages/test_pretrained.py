@@ -61,6 +61,13 @@ def test_a_pretrained_model_gets_its_own_values_whatever_the_recipes_are(home, t
     assert as_recipe.train.tune_layers is None and as_recipe.optim.arguments["lr"] > usual.optim.arguments["lr"]
 
 
+def test_the_custom_recipe_tunes_on_a_published_corpus(home):
+    sizes = [f"train.{key}=9" for key in ("epochs", "batch_seconds", "validate_epochs", "max_seconds", "workers")]
+    choices = "corpus=an4", "units=char", "features.train_from=cache"
+    settings = compose("custom/rnnt", [*choices, *sizes, f"train.init_from={home / 'imported'}"])
+    assert settings.train.pretrained and not settings.train.little_data
+
+
 def test_what_the_command_names_wins_and_the_rest_follows_it(home):
     usual_rate = settings_of(home).optim.arguments["lr"]
     top = settings_of(home, "train.tune_layers=1", "optim.lr_scale=2", "train.epochs=7", "optim.max_change=0.1")
