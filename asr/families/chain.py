@@ -171,6 +171,7 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
             "lang.min_count": 50.0 if profile.hours < 2 else 100.0,
             "lang.phone_order": _phone_order(profile.hours),
             "decode.choose_by": "cer" if profile.is_unspaced else "wer",
+            "decode.consensus": False,
             "decode.copies": 1,
             "decode.phone_penalty": 0.0,
             "decode.xent_share": 0.0,
@@ -183,6 +184,7 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
         if spells and profile.hours < self.least_hours and not self.settings.lm.names_a_model:
             # Most words come out wrong at this size, so the WER hardly tells a near miss from a far one.
             chosen |= {"lm.letter_order": 5, "decode.xent_share": 0.4, "decode.choose_by": "cer"}
+            chosen["decode.consensus"] = True
         return chosen
 
 

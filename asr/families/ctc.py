@@ -27,7 +27,7 @@ from asr.text.transducer_lang import Lang
 _UNUSED_KEYS = (
     "decode.copies", "decode.copy_warp", "decode.phone_penalty", "decode.xent_share", "lm.letter_order",
     "lang", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.fusion_weight", "decode.fusion_bonus",
-    "decode.letter_bonus", "decode.hotwords", "decode.hotword_bonus",
+    "decode.consensus", "decode.letter_bonus", "decode.hotwords", "decode.hotword_bonus",
 )  # fmt: skip
 _GRAPH_KEYS = (
     "lm", "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",

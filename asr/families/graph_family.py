@@ -74,6 +74,7 @@ class GraphFamily(Family[LangT, ModelT]):
         quick = replace(
             self.settings.decode, max_active=max_active, lattice_beam=0.0, lm_weights=(EVEN_WEIGHT,), penalties=(0.0,)
         )
+        quick = replace(quick, consensus=False)  # a lattice of one path has nothing to vote on
         quick = replace(quick, copies=1, xent_share=0.0)  # dev/loss is computed from the same outputs
         return self.graph_decoder(lang, DecodingGraph.load(self.cached_graph(lang, corpus).folder()), quick)
 

@@ -30,7 +30,7 @@ from asr.text.units import BLANK
 
 _TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_encoder", "additive_joint.from_predictor")
 _UNUSED_KEYS = (
-    "decode.phone_penalty", "decode.xent_share",
+    "decode.phone_penalty", "decode.xent_share", "decode.consensus",
     "lang", "lm.text", "lm.min_count", "lm.graph_ngrams", "lm.rescore_arpa",
     "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
     "decode.rescore_beam", "decode.graph_blank_penalty",

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from asr.data.batch import Padded
 from asr.graphs.chain_lang import ChainLang
-from asr.graphs.letter_graph import is_over_letters, join_letters
+from asr.graphs.letter_graph import CONTINUES, is_over_letters, join_letters
 from asr.graphs.pronouncer import SILENCE
 from asr.graphs.tree import UNSEEN
-from asr.inference.chain_words import ChainWordTimer, join_timed_letters
+from asr.inference.chain_words import ChainWordTimer, join_timed_letters, time_votes
 from asr.inference.copies import averaged_over_copies
 from asr.inference.decoding import Recognition
 from asr.inference.graph_decoder import GraphDecoder
@@ -23,6 +23,8 @@ from asr.inference.transcript import Word
 from asr.models.chain import ChainModel
 from asr.ops.transfer import to_device
 from asr.search import DecodeSettings
+from asr.search.compacting import compact
+from asr.search.consensus import Vote, consensus
 from asr.search.lattice import Lattice
 
 CHAIN_DECODE_KEYS = ("copies", "copy_warp", "phone_penalty", "xent_share")
@@ -75,12 +77,33 @@ class ChainDecoder(GraphDecoder[ChainModel]):
         changed = [key for key in CHAIN_DECODE_KEYS if getattr(self.settings, key) != getattr(usual, key)]
         return super().lattice_inputs() | {key: getattr(self.settings, key) for key in changed}
 
+    def choose_labels(self, lattice: Lattice, acoustic_scale: float, penalty: float) -> list[int]:
+        if not self.settings.consensus:
+            return super().choose_labels(lattice, acoustic_scale, penalty)
+        return [vote.label for vote in self._votes(lattice, acoustic_scale, penalty)]
+
+    def _votes(self, lattice: Lattice, acoustic_scale: float, penalty: float) -> list[Vote]:
+        if lattice.has_frames:  # so that a transcript is the same with times as without
+            lattice = compact(lattice)
+        return consensus(lattice, acoustic_scale, penalty, self._kinds)
+
+    @cached_property
+    def _kinds(self) -> NDArray:
+        """The label that stands for each label in a vote. A letter is the same letter whether or not it ends a word."""
+        words = self.graph.words
+        if not self._spells:
+            return np.arange(len(words))
+        labels = {word: label for label, word in enumerate(words)}
+        return np.array([labels[word.removesuffix(CONTINUES)] for word in words])
+
     def words_of(self, labels: Sequence[int]) -> list[str]:
         words = super().words_of(labels)
         return join_letters(words) if self._spells else words
 
     def timed_words(self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray) -> list[Word]:
         words = self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness)
+        if self.settings.consensus:
+            words = time_votes(self._votes(lattice, acoustic_scale, penalty), self.graph.words, words)
         return join_timed_letters(words) if self._spells else words
 
 

@@ -13,6 +13,7 @@ from asr.graphs.pronouncer import SILENCE, Phones
 from asr.graphs.tree import UNSEEN
 from asr.inference.pauses import LOUDNESS_FRAME_SECONDS, without_pauses
 from asr.inference.transcript import Word
+from asr.search.consensus import Vote
 from asr.search.lattice import Lattice
 
 _TEMPERATURE = 2.0  # LF-MMI's posteriors are overconfident
@@ -56,6 +57,17 @@ class ChainWordTimer:
             start, stop = without_pauses(loudness, *span)
             words.append(Word(text, start * LOUDNESS_FRAME_SECONDS, stop * LOUDNESS_FRAME_SECONDS, confidence))
         return words
+
+
+def time_votes(votes: Sequence[Vote], vocabulary: Sequence[str], best: Sequence[Word]) -> list[Word]:
+    """Give each voted word the time of the best path's word that it replaces, or of the gap that it fills."""
+    edges = [edge for word in best for edge in (word.start, word.end)] or [0.0]
+    edges = [edges[0], *edges, edges[-1]]
+    last = len(edges) - 1
+    return [
+        Word(vocabulary[vote.label], edges[min(vote.slot, last)], edges[min(vote.slot + 1, last)], vote.share)
+        for vote in votes
+    ]
 
 
 def join_timed_letters(marked: Sequence[Word]) -> list[Word]:

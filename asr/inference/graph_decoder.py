@@ -81,9 +81,13 @@ class GraphDecoder(Decoder[ModelT]):
     def _hypotheses(self, lattice: Lattice) -> Hypotheses:
         hypotheses: Hypotheses = {}
         for lm_weight, penalty in self.swept_weights:
-            labels = lattice.best_words(EVEN_WEIGHT / lm_weight, penalty)
+            labels = self.choose_labels(lattice, EVEN_WEIGHT / lm_weight, penalty)
             hypotheses[lm_weight, penalty] = self.words_of(labels)
         return hypotheses
+
+    def choose_labels(self, lattice: Lattice, acoustic_scale: float, penalty: float) -> list[int]:
+        """Return the output labels of the transcript that the lattice gives under these weights."""
+        return lattice.best_words(acoustic_scale, penalty)
 
     def words_of(self, labels: Sequence[int]) -> list[str]:
         """Return the words that a path with these output labels spells."""

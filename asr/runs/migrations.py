@@ -35,7 +35,7 @@ ADDED_KEYS: dict[str, Record] = {
     "lang": {"g2p": False, "drop_stress": False},
     "train": {"tune_layers": None, "cache_frozen": False, "pretrained": None, "little_data": False},
     "lm": {"max_ngrams": None, "letter_order": None},
-    "decode": {"copies": 1, "phone_penalty": 0.0, "xent_share": 0.0},
+    "decode": {"copies": 1, "phone_penalty": 0.0, "xent_share": 0.0, "consensus": False},
     "asr.local.custom.Custom": {
         "language": None,
         "markers": "keep",

@@ -52,6 +52,8 @@ class DecodeSettings:
         copy_warp: The mel axes of those copies are scaled by evenly spaced factors within 1 ± this.
         phone_penalty: A chain model's graph search subtracts this from a path's score for each phone but silence.
         xent_share: This share of a chain model's scores comes from its cross-entropy head, which overfits less.
+        consensus: Whether a chain model's transcript is the one that the lattice's paths vote for, word by word, in
+            place of the best path.
     """
 
     method: str = "greedy"
@@ -79,6 +81,7 @@ class DecodeSettings:
     phone_penalty: float = 0.0
     xent_share: float = 0.0
     letter_bonus: float = 1.0
+    consensus: bool = False
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam", "graph")

@@ -36,6 +36,7 @@ _STAND_INS = {
     "corpus.markers": "keep",
     "corpus.reserve_test": True,
     "decode.choose_by": "wer",
+    "decode.consensus": False,
     "decode.copies": 1,
     "decode.phone_penalty": 0.0,
     "decode.xent_share": 0.0,
@@ -60,7 +61,8 @@ _STAND_INS = {
 }
 # With a corpus other than `custom`, these keep their stand-ins. For the lexicon, that means the corpus's own.
 _OPTIONAL = (
-    "lang.lexicon", "decode.copies", "decode.phone_penalty", "decode.xent_share", "lm.letter_order", little_data.KEY,
+    "lang.lexicon", "decode.consensus", "decode.copies", "decode.phone_penalty", "decode.xent_share",
+    "lm.letter_order", little_data.KEY,
 )  # fmt: skip
 _INHERITED_SECTIONS = ("model", "encoder", "features")  # the source's weights fit only these
 _NOT_INHERITED = ("features.train_from", "features.digital_silence")

@@ -11,7 +11,7 @@ from asr.settings.catalogue import Catalogue
 from asr.settings.sections import section_values
 
 _FEWEST_STEPS = 1500
-_MOST_BATCH_SECONDS_OF_LITTLE_DATA = 40
+_BATCH_SECONDS_OF_LITTLE_DATA = 40
 _MOST_HOURS_TO_CACHE = 30
 _USUAL_MAX_SECONDS = 40
 
@@ -47,7 +47,8 @@ def training_settings(profile: Profile, has_little_data: bool = False) -> dict[s
     """Return the automatic settings that are the same for every family, by dotted key."""
     batch_seconds = _batch_seconds(profile)
     if has_little_data:
-        batch_seconds = min(batch_seconds, _MOST_BATCH_SECONDS_OF_LITTLE_DATA)
+        three_utterances = round(3 * profile.seconds / len(profile.durations))
+        batch_seconds = min(batch_seconds, max(three_utterances, _BATCH_SECONDS_OF_LITTLE_DATA))
     epochs = _epochs(profile, batch_seconds)
     return {
         "features.train_from": "cache" if profile.hours < _MOST_HOURS_TO_CACHE else "audio",

@@ -28,6 +28,7 @@ lang:
 
 decode:
   choose_by: auto
+  consensus: auto
   copies: auto
   phone_penalty: auto
   xent_share: auto

@@ -87,6 +87,17 @@ def test_a_word_that_ends_like_the_letter_graphs_mark_is_refused_only_there(lett
     assert not is_over_letters(["AN", "<+>", "ICE"])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_consensus_is_the_same_with_times_as_without(letters, seed):
+    lang, _, decoder = letters
+    clear = outputs_of(lang, "NICE AN CANE", height=2.0)
+    outputs = clear + torch.randn(clear.shape, generator=torch.Generator().manual_seed(seed))
+    timed = recognise(decoder(consensus=True), outputs, [np.zeros(200)])
+    assert [word.text for word in timed.timed_words] == timed.words == recognise(decoder(consensus=True), outputs).words
+    edges = [edge for word in timed.timed_words for edge in (word.start, word.end)]
+    assert edges and edges == sorted(edges)
+
+
 def test_the_phone_penalty_charges_each_letter_and_no_pause(letters):
     lang, _, decoder = letters
     outputs = outputs_of(lang, "CANE IN")
