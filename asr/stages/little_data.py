@@ -31,12 +31,15 @@ class _Change(NamedTuple):
 
 # Many short masks, since a model can learn so little speech by heart.
 _MASKS = {
-    "augment.time_masks": _Change(2, 20),
     "augment.time_mask_share": _Change(0.05, 0.01),
     "augment.time_mask_frames": _Change(6, 10),
 }
-_FOR_CHAIN = _MASKS | {"augment.frequency_mask_share": _Change(0.1, 0.2)}
+_FOR_CHAIN = _MASKS | {
+    "augment.time_masks": _Change(2, 40),
+    "augment.frequency_mask_share": _Change(0.1, 0.25),
+}
 _FOR_TRANSDUCER = _MASKS | {
+    "augment.time_masks": _Change(2, 20),
     "augment.frequency_mask_share": _Change(0.15, 0.2),
     "augment.frequency_warp": _Change(0.08, 0.12),
     "decode.beam": _Change(4, 16),
@@ -57,8 +60,9 @@ _MUON = {
     "optim._target_": _Change(_ADAM, "asr.optim.Muon"),
     "optim.adjust_lr_fn": _Change(None, "match_rms_adamw"),
     "optim.adam_for": _Change(None, ["*embedding.*", "*output.*"]),
-    "optim.weight_decay": _Change(0.05, 0.1),
 }
+_TRANSDUCERS_DECAY = _Change(0.05, 0.1)
+_CHAINS_DECAY = _Change(0.05, 0.3)  # it has no CR-CTC to hold it back
 _LEARNING_RATES = 3e-3, 5e-3  # Adam's and Muon's
 _IN_MUONS_FILE = ("optim._target_", "optim.adjust_lr_fn", "optim.adam_for")
 _ONLY_FOR_ADAM = ("bias_correction", "weight_decay_mode", "groups")
@@ -123,6 +127,7 @@ def _changes(tree: Tree, decided: Collection[str], lr_scale: float) -> dict[str,
     if values.get("optim._target_") == _ADAM and not is_tuned_for_adam:
         rates = (float(f"{rate * lr_scale:.12g}") for rate in _LEARNING_RATES)
         changes |= _MUON | {"optim.lr": _Change(*rates)}
+        changes["optim.weight_decay"] = _TRANSDUCERS_DECAY if is_transducer else _CHAINS_DECAY
     return changes
 
 
