@@ -17,16 +17,16 @@ corpus:
   test: dev-clean-2
 
 model:
-  channels: 16
   dilations: [1, 1, 1, 1, 2, 2, 2, 2, 3, 3]
-  dropout: 0.15
+  dropout: 0.2
   dropout_start: 0.1
   dropout_peak: 0.4
 
 augment:
-  frequency_warp: 0.1
-  frequency_mask_share: 0.2
-  time_masks: 6
+  frequency_warp: 0.12
+  frequency_mask_share: 0.25
+  time_masks: 20
+  time_mask_share: 0.02
 
 lang:
   lexicon: https://www.openslr.org/resources/11/librispeech-lexicon.txt#md5=28f72663f6bfed7cd346283c064c315b
@@ -37,13 +37,15 @@ lm:
   arpa: https://www.openslr.org/resources/11/3-gram.pruned.3e-7.arpa.gz#md5=8f67ec741827742eee05799ab7605b50
   rescore_arpa: https://www.openslr.org/resources/11/3-gram.arpa.gz#md5=74cbb837e582378c26c602e1c8cbcb9c
   order: 4  # for lm.corpus
+  min_count: 1  # for lm.corpus, whose rarest words are names that new speech has too
+  graph_ngrams: 2000000
 
 train:
-  epochs: 24
+  epochs: 36
   global_batch: 8
   buckets: 20
-  validate_epochs: 6
-  ema_decay: 0.998
+  validate_epochs: 12
+  ema_decay: 0.999
 
 decode:
   copies: 3
