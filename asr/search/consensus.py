@@ -66,7 +66,7 @@ def _draw_path(
     links: NDArray, posteriors: NDArray, first_out: NDArray, visits: NDArray, generator: np.random.Generator
 ) -> NDArray:
     """Walk from the start. What a node's links leave over of its `visits` is the chance that a path ends there."""
-    words = []
+    words: list[np.int64] = []
     node = 0
     while True:
         remaining = generator.random() * visits[node]
