@@ -127,7 +127,7 @@ def test_a_chain_model_with_the_cache_still_warps_copies_of_the_features(asr_com
             widths.append(features.values.shape[2])
         return perturbed_copies(features, count, warp)
 
-    monkeypatch.setattr("asr.inference.chain_decoder.perturbed_copies", recording_copies)
+    monkeypatch.setattr("asr.inference.copies.perturbed_copies", recording_copies)
     caching = f"train.init_from={tmp_path / 'source'}", "train.freeze=encoder", "train.cache_frozen=true"
     status, _, err = asr_command(*command(sources, "tdnn", *model, *caching, "decode.copies=3", exp=tmp_path / "run"))
     assert status == 0 and set(widths) == {24}, err
