@@ -10,7 +10,7 @@ from asr.integrity import file_sha256
 from asr.progress import warn
 from asr.runs import RunFolder
 from asr.runs.cache import content_digest
-from asr.runs.kept import KeptLm
+from asr.runs.kept import KEEPING_CURE, KeptLm
 from asr.runs.named_files import is_address
 from asr.search.fusion import Fusion
 from asr.search.letter_fusion import LetterFusion, estimate_letter_model
@@ -21,7 +21,6 @@ from asr.text.units import Units
 
 _KEPT_ARPA = "lm.arpa"
 _KEPT_LETTERS = "letters.ngrams"
-_KEEPING_CURE = "Repeat the run's `asr run` command with --stage decode, which adds it"
 
 
 def is_used(settings: ModelSettings) -> bool:
@@ -83,7 +82,7 @@ def stored_fusion(settings: ModelSettings, units: Units, folder: RunFolder, othe
     if lm.corpus:
         if not key or not kept.holds(word_lm.MODEL_FILE):
             raise UserError(
-                f"{kept.folder} holds no whole copy of the n-gram of lm.corpus. {_KEEPING_CURE} if it has "
+                f"{kept.folder} holds no whole copy of the n-gram of lm.corpus. {KEEPING_CURE} if it has "
                 "decode=beam, or give lm.arpa=FILE, or lm.arpa=null."
             )
         return _checked(settings, units, word_lm.load_kept(kept), str(lm.corpus))
@@ -93,7 +92,7 @@ def stored_fusion(settings: ModelSettings, units: Units, folder: RunFolder, othe
     fault = f"{folder.path} holds no whole copy of its language model in {copy}"
     if not is_address(lm.arpa) and not Path(str(lm.arpa)).expanduser().is_file():
         raise UserError(f"{fault}, and {lm.arpa} is gone. Give lm.arpa=FILE, or lm.arpa=null.")
-    warn(f"{fault}, so {lm.arpa} is used. {_KEEPING_CURE}.")
+    warn(f"{fault}, so {lm.arpa} is used. {KEEPING_CURE}.")
     return _of_arpa(settings, units, lm_file(settings, "arpa"))
 
 
@@ -137,7 +136,7 @@ def _letter_model(settings: ModelSettings, units: Units, corpus: PreparedCorpus)
 def _kept_letter_model(kept: KeptLm) -> NgramModel:
     if not kept.key() or not kept.holds(_KEPT_LETTERS):
         raise UserError(
-            f"{kept.folder} holds no whole copy of the n-gram of lm.letter_order. {_KEEPING_CURE} if it has "
+            f"{kept.folder} holds no whole copy of the n-gram of lm.letter_order. {KEEPING_CURE} if it has "
             "decode=beam, or give lm.arpa=null."
         )
     return NgramModel.load(kept.folder / _KEPT_LETTERS)

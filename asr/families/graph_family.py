@@ -21,7 +21,7 @@ from asr.integrity import DamagedFile
 from asr.progress import note, warn
 from asr.runs import RunFolder
 from asr.runs.cache import find_entry
-from asr.runs.kept import KeptLm
+from asr.runs.kept import KEEPING_CURE, KeptLm
 from asr.search import DecodeSettings
 from asr.search.rescoring import Rescorer
 from asr.text.ngrams import UNKNOWN_WORD, NgramModel
@@ -29,7 +29,6 @@ from asr.text.pruning import prune
 
 _VALIDATION_MAX_ACTIVE = 1000  # an untrained model would otherwise keep every state of the graph alive
 _KEPT_FILES = (*DecodingGraph.FILES, ARPA_FILE)
-_KEEPING_CURE = "Repeat the run's `asr run` command with --stage decode, which adds it"
 
 
 class GraphFamily(Family[LangT, ModelT]):
@@ -99,7 +98,7 @@ class GraphFamily(Family[LangT, ModelT]):
         if not kept.is_expected() and not (chosen and dev.read_record().get("rescoring")):
             return decoder
         if not kept.key():
-            raise UserError(f"{kept.folder} holds no whole copy of the n-gram for rescoring. {_KEEPING_CURE}.")
+            raise UserError(f"{kept.folder} holds no whole copy of the n-gram for rescoring. {KEEPING_CURE}.")
         return _rescoring(decoder, self._kept_graph_lm(folder), word_lm.load_kept(kept), str(kept.folder))
 
     def with_other_rescoring(self, decoder: Decoder[ModelT], folder: RunFolder) -> Decoder[ModelT]:
@@ -131,9 +130,9 @@ class GraphFamily(Family[LangT, ModelT]):
         fault = f"{kept.folder} holds no whole decoding graph ({' and '.join(DecodingGraph.FILES)})"
         cached = find_entry(self.settings.cache_path, STAGE, key) if key else None
         if not key or not cached:
-            cure = f"{_KEEPING_CURE}, or give its cache_dir=DIR, or any lm.arpa=FILE"
+            cure = f"{KEEPING_CURE}, or give its cache_dir=DIR, or any lm.arpa=FILE"
             raise UserError(f"{fault}, nor does the cache. {cure}.")
-        warn(f"{fault}, so that of {cached} is used. {_KEEPING_CURE}.")
+        warn(f"{fault}, so that of {cached} is used. {KEEPING_CURE}.")
         return cached, key
 
     def _kept_graph_lm(self, folder: RunFolder) -> NgramModel:
@@ -145,7 +144,7 @@ class GraphFamily(Family[LangT, ModelT]):
             key = key or folder.decoded("dev").read_record().get("graph")
             home = find_entry(self.settings.cache_path, STAGE, str(key))
         if home is None:
-            raise UserError(f"rescoring needs the graph's own n-gram, which {kept.folder} lacks. {_KEEPING_CURE}.")
+            raise UserError(f"rescoring needs the graph's own n-gram, which {kept.folder} lacks. {KEEPING_CURE}.")
         return word_lm.load_arpa(self.settings, home / ARPA_FILE)
 
     def _decoder_of_arpa(self, lang: LangT) -> GraphDecoder[ModelT]:

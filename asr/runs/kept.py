@@ -14,6 +14,7 @@ from asr.integrity import file_sha256
 from asr.runs.folder import RunFolder
 from asr.runs.migrations import current_format, read_record
 
+KEEPING_CURE = "Repeat the run's `asr run` command with --stage decode, which adds it"
 _UNKNOWN_LENGTHS = Lengths(typical=4.0, longest=36.0)  # for a folder without lengths.json
 _MOST_BYTES_COPIED = 2**26
 
