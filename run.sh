@@ -107,7 +107,7 @@ if [[ ${1:-} == test ]]; then
   unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles the source again
   # The tests' tensors are small, so a process for each core is faster than threads.
   OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup \
-    -m "$markers" ${pytest_args[@]+"${pytest_args[@]}"}
+    --max-worker-restart 0 -m "$markers" ${pytest_args[@]+"${pytest_args[@]}"}
   if $lint; then
     wait "$type_check" || fail "mypy found errors; see above." 1
   fi

@@ -18,7 +18,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.image import imread
-from processes import wait_until
+from processes import PATIENCE, wait_until
 from support import scalars, tone_recipe, write_tone_corpus
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from training.trainers import tone_trainer
@@ -200,4 +200,8 @@ def test_the_server_shows_a_one_step_spike_in_ten_thousand_and_names_its_utteran
             assert "<tb-webapp" in session.get(f"{address}?pinnedCards=[]").text
         finally:
             server.terminate()
+            try:
+                server.wait(PATIENCE)
+            finally:
+                server.kill()  # or leaving the block would wait for ever
     assert server.returncode == 0
