@@ -121,7 +121,7 @@ class Family(ABC, Generic[LangT, ModelT]):
 
     def idle_settings(self) -> dict[str, str]:
         """Return the keys and sections that have no effect on this run, each with the end of a sentence on why."""
-        return {}
+        return {"decode.copy_warp": "with decode.copies=1"} if self.settings.decode.copies == 1 else {}
 
     # The lang
 

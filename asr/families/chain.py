@@ -56,13 +56,11 @@ class ChainFamily(GraphFamily[ChainLang, ChainModel]):
         self.loss = cast(LfmmiLoss, settings.loss)
 
     def idle_settings(self) -> dict[str, str]:
-        idle = dict.fromkeys(_UNUSED_KEYS, "on a chain model") | self.idle_lm_settings()
+        idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a chain model") | self.idle_lm_settings()
         if self.settings.backend != "k2":
             idle |= dict.fromkeys(("loss.k2_beam", "loss.k2_max_arcs"), "without backend=k2")
         if not self.loss.has_second_head:
             idle["decode.xent_share"] = "with loss.xent_weight=0, which leaves no cross-entropy head"
-        if self.settings.decode.copies == 1:
-            idle["decode.copy_warp"] = "with decode.copies=1"
         if self._letter_order():
             idle["lm.order"] = "with lm.letter_order, unless that is null"
         elif self.settings.lm.letter_order:

@@ -29,7 +29,7 @@ class TokenFamily(Family[Lang, ModelT]):
         """Return the feature frames that each token needs, or None if a frame can emit several tokens."""
 
     def idle_settings(self) -> dict[str, str]:
-        idle: dict[str, str] = {}
+        idle = super().idle_settings()
         if self.settings.units.kind != "sentencepiece":
             idle |= dict.fromkeys(("units.pieces", "units.algorithm"), "without units=sentencepiece")
         if not getattr(self.settings.loss, "consistency_weight", 0):

@@ -59,8 +59,6 @@ class TransducerFamily(TokenFamily[Transducer]):
         idle |= fused_lm.idle_settings(self.settings)
         if self.settings.decode.method != "beam":
             idle |= dict.fromkeys(("decode.beam", "decode.hotwords", "decode.hotword_bonus"), "without decode=beam")
-        if self.settings.decode.copies == 1:
-            idle["decode.copy_warp"] = "with decode.copies=1"
         if self._durations:
             idle["model.monotonic"] = "with model.durations, where a duration of 0 lets a frame emit several tokens"
         else:
