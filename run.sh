@@ -33,6 +33,8 @@ set -euo pipefail
 home=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
 venv=${ASR_VENV:-$home/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
+# numba keeps compiled kernels beside the source, where two of its versions that run at once overwrite each other's.
+[[ -z ${ASR_VENV:-} ]] || export NUMBA_CACHE_DIR=${NUMBA_CACHE_DIR:-$venv/numba-cache}
 
 fail() {
   echo "run.sh: $1" >&2

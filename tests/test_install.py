@@ -107,6 +107,16 @@ def test_run_sh_installs_once_and_again_when_the_project_changes(tmp_path):
         assert subprocess.run([home / "run.sh", "test"], env=environment, capture_output=True).returncode == 1
 
 
+def test_a_second_environment_keeps_its_compiled_kernels_apart(tmp_path):
+    python = tmp_path / "other/bin/python"
+    python.parent.mkdir(parents=True)
+    python.write_text('#!/bin/sh\necho "$NUMBA_CACHE_DIR"\n')
+    python.chmod(0o755)
+    environment = {"PATH": clean_environment()["PATH"], "ASR_VENV": str(tmp_path / "other")}
+    assert call(ROOT / "run.sh", cwd=tmp_path, env=environment).strip() == str(tmp_path / "other/numba-cache")
+    assert call(ROOT / "run.sh", cwd=tmp_path, env=environment | {"NUMBA_CACHE_DIR": "mine"}).strip() == "mine"
+
+
 def test_run_sh_leaves_an_environment_that_it_did_not_make(tmp_path):
     (tmp_path / "pyvenv.cfg").touch()
     done = subprocess.run([ROOT / "run.sh"], env=clean_environment(ASR_VENV=str(tmp_path)), capture_output=True)
