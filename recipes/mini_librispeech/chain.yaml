@@ -25,13 +25,15 @@ model:
 augment:
   frequency_warp: 0.12
   frequency_mask_share: 0.25
-  time_masks: 20
-  time_mask_share: 0.02
+  time_masks: 40
+  time_mask_share: 0.012
+  time_mask_frames: 15
 
 lang:
   lexicon: https://www.openslr.org/resources/11/librispeech-lexicon.txt#md5=28f72663f6bfed7cd346283c064c315b
   drop_stress: true
   phone_order: 3
+  min_count: 500  # which leaves about 230 pdfs
 
 lm:
   arpa: https://www.openslr.org/resources/11/3-gram.pruned.3e-7.arpa.gz#md5=8f67ec741827742eee05799ab7605b50
@@ -41,10 +43,10 @@ lm:
   graph_ngrams: 2000000
 
 train:
-  epochs: 36
+  epochs: 30
   global_batch: 8
   buckets: 20
-  validate_epochs: 12
+  validate_epochs: 15
   ema_decay: 0.999
 
 decode:
@@ -52,7 +54,7 @@ decode:
   phone_penalty: 0.4
 
 optim:
-  weight_decay: 0.1
+  weight_decay: 0.3
 
 tuned:
   muon: 2.5e-3
