@@ -2,11 +2,14 @@ import functools
 import gzip
 import hashlib
 import json
+import math
 import shutil
 import threading
+from collections import Counter
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from simulated_gpu.small_corpora import write_librispeech
 from support import tone_chain_recipe, tone_recipe, write_tone_corpus
 
 from asr.compose import compose
@@ -127,6 +130,42 @@ def test_the_download_stage_fetches_the_lexicon_and_the_language_models_once(run
     assert asked == ["/lexicon", "/small.arpa.gz", "/large.arpa"] and "large.arpa is not checked" in said
     assert "has 3 words" in run(lexicon, small.replace("/small", "/mirror/small"), "--stop-stage=lang")
     assert len(asked) == 3
+
+
+def unigram(counts):
+    lines = [f"{math.log10(count / counts.total()):.3f} {word}\n" for word, count in counts.items()]
+    return f"\\data\\\nngram 1={len(lines) + 1}\n\\1-grams:\n-99 <s>\n{''.join(lines)}\\end\\\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "keys"), [("chain", ["lang.lexicon", "lm.arpa", "lm.rescore_arpa"]), ("conformer", ["lm.arpa"])]
+)
+def test_a_mini_librispeech_recipe_goes_from_downloads_to_a_wer(asr_command, served, tmp_path, recipe, keys):
+    folder, address, asked = served
+    corpus = write_librispeech(tmp_path / "corpus")
+    (tmp_path / "corpus/dev-clean").rename(tmp_path / "corpus/dev-clean-2")
+
+    def words_of(part):
+        files = tmp_path.glob(f"corpus/{part}/*/*/*.trans.txt")
+        return [word for file in files for words in read_transcripts(file).values() for word in words]
+
+    counts = Counter(words_of("*"))
+    lexicon = "".join(f"{word}  {' '.join(letter + '1' for letter in word if letter.isalpha())}\n" for word in counts)
+    (folder / "lang.lexicon").write_text(lexicon)
+    for name, ends in ("lm.arpa", 10), ("lm.rescore_arpa", 15):
+        (folder / name).write_bytes(gzip.compress(unigram(counts + Counter({"</s>": ends})).encode()))
+    downloads = [f"{key}={address}/{key}" for key in keys]
+    places = f"cache_dir={tmp_path / 'cache'}", f"exp_dir={tmp_path / 'run'}"
+    little = "train.epochs=1", "decode.graph_beam=4" if recipe == "chain" else "units=char"
+
+    status, _, err = asr_command("run", f"mini_librispeech/{recipe}", *corpus, *downloads, *places, *little)
+
+    assert status == 0, err
+    assert asked == [f"/{key}" for key in keys]
+    result = json.loads((tmp_path / "run/results.json").read_text())["test"]
+    assert result["wer_counts"]["tokens"] == len(words_of("dev-clean-2"))
+    assert ("first_pass" in result) == (recipe == "chain")
 
 
 @pytest.mark.parametrize(
