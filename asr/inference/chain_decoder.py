@@ -19,12 +19,13 @@ from asr.inference.chain_words import ChainWordTimer, join_timed_letters, time_v
 from asr.inference.copies import averaged_over_copies
 from asr.inference.decoding import Recognition
 from asr.inference.graph_decoder import GraphDecoder
+from asr.inference.pauses import LOUDNESS_FRAME_SECONDS
 from asr.inference.transcript import Word
 from asr.models.chain import ChainModel
 from asr.ops.transfer import to_device
 from asr.search import DecodeSettings
 from asr.search.compacting import compact
-from asr.search.consensus import Vote, consensus
+from asr.search.consensus import consensus
 from asr.search.lattice import Lattice
 
 CHAIN_DECODE_KEYS = ("copies", "copy_warp", "phone_penalty", "xent_share")
@@ -80,12 +81,19 @@ class ChainDecoder(GraphDecoder[ChainModel]):
     def choose_labels(self, lattice: Lattice, acoustic_scale: float, penalty: float) -> list[int]:
         if not self.settings.consensus:
             return super().choose_labels(lattice, acoustic_scale, penalty)
-        return [vote.label for vote in self._votes(lattice, acoustic_scale, penalty)]
+        return [vote.label for vote in consensus(lattice, acoustic_scale, penalty, self._kinds)]
 
-    def _votes(self, lattice: Lattice, acoustic_scale: float, penalty: float) -> list[Vote]:
-        if lattice.has_frames:  # so that a transcript is the same with times as without
-            lattice = compact(lattice)
-        return consensus(lattice, acoustic_scale, penalty, self._kinds)
+    def recognise_with_times(
+        self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray
+    ) -> Recognition:
+        if not self.settings.consensus:
+            return super().recognise_with_times(lattice, acoustic_scale, penalty, loudness)
+        # The paths are drawn from the very lattice that the decode stage draws from, so that both give the same words.
+        without_frames = self._rescored(compact(lattice))
+        votes = consensus(without_frames, acoustic_scale, penalty, self._kinds)
+        best = self.timer.timed_words(self._rescored(lattice), self.graph.words, acoustic_scale, penalty, loudness)
+        timed = time_votes(votes, self.graph.words, best, len(loudness) * LOUDNESS_FRAME_SECONDS)
+        return Recognition(self._hypotheses(without_frames), self._joined(timed), lattice.complete)
 
     @cached_property
     def _kinds(self) -> NDArray:
@@ -101,10 +109,10 @@ class ChainDecoder(GraphDecoder[ChainModel]):
         return join_letters(words) if self._spells else words
 
     def timed_words(self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray) -> list[Word]:
-        words = self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness)
-        if self.settings.consensus:
-            words = time_votes(self._votes(lattice, acoustic_scale, penalty), self.graph.words, words)
-        return join_timed_letters(words) if self._spells else words
+        return self._joined(self.timer.timed_words(lattice, self.graph.words, acoustic_scale, penalty, loudness))
+
+    def _joined(self, timed: list[Word]) -> list[Word]:
+        return join_timed_letters(timed) if self._spells else timed
 
 
 def pdf_priors(lang: ChainLang) -> NDArray:

@@ -18,6 +18,7 @@ from asr.search.lattice import Lattice
 
 _TEMPERATURE = 2.0  # LF-MMI's posteriors are overconfident
 _SLACK = 3  # the output frames by which another path's label may miss a word and still count as that word
+_LENT_SHARE = 0.25  # of a word's time, which goes to a word that consensus puts beside it
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,22 @@ class ChainWordTimer:
         return words
 
 
-def time_votes(votes: Sequence[Vote], vocabulary: Sequence[str], best: Sequence[Word]) -> list[Word]:
-    """Give each voted word the time of the best path's word that it replaces, or of the gap that it fills."""
-    edges = [edge for word in best for edge in (word.start, word.end)] or [0.0]
-    edges = [edges[0], *edges, edges[-1]]
+def time_votes(votes: Sequence[Vote], vocabulary: Sequence[str], best: Sequence[Word], seconds: float) -> list[Word]:
+    """Give each voted word the time of the best path's word that it replaces, or of the gap that it fills.
+
+    A word that fills a gap also takes a part of each neighbour's time, as the gap itself may have none. Without any
+    word on the best path, the gap is all of the utterance's `seconds`.
+    """
+    edges = [edge for word in best for edge in (word.start, word.end)]
+    edges = [edges[0], *edges, edges[-1]] if best else [0.0, seconds]
+    filled = {vote.slot for vote in votes}
+    for index, word in enumerate(best):
+        slot = 2 * index + 1
+        lent = _LENT_SHARE * (word.end - word.start)
+        if slot - 1 in filled:
+            edges[slot] += lent
+        if slot + 1 in filled:
+            edges[slot + 1] -= lent
     last = len(edges) - 1
     return [
         Word(vocabulary[vote.label], edges[min(vote.slot, last)], edges[min(vote.slot + 1, last)], vote.share)

@@ -66,17 +66,24 @@ class GraphDecoder(Decoder[ModelT]):
         lattice = self._search(outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
         if loudness is None:
             return self.recognise_lattice(compact(lattice))
-        if self.rescorer:
-            lattice = self.rescorer.rescore(lattice, settings.rescore_beam)
-        timed = self.timed_words(lattice, EVEN_WEIGHT / settings.lm_weights[0], settings.penalties[0], loudness)
-        return Recognition(self._hypotheses(lattice), timed, lattice.complete)
+        return self.recognise_with_times(lattice, EVEN_WEIGHT / settings.lm_weights[0], settings.penalties[0], loudness)
+
+    def recognise_with_times(
+        self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray
+    ) -> Recognition:
+        """Return what a lattice with frames holds, and the times of the words that these weights choose."""
+        rescored = self._rescored(lattice)
+        timed = self.timed_words(rescored, acoustic_scale, penalty, loudness)
+        return Recognition(self._hypotheses(rescored), timed, lattice.complete)
 
     def recognise_lattice(self, lattice: Lattice) -> Recognition:
         first_pass = self._hypotheses(lattice)
         if self.rescorer is None:
             return Recognition(first_pass, None, lattice.complete, lattice)
-        rescored = self.rescorer.rescore(lattice, self.settings.rescore_beam)
-        return Recognition(self._hypotheses(rescored), None, lattice.complete, lattice, first_pass)
+        return Recognition(self._hypotheses(self._rescored(lattice)), None, lattice.complete, lattice, first_pass)
+
+    def _rescored(self, lattice: Lattice) -> Lattice:
+        return self.rescorer.rescore(lattice, self.settings.rescore_beam) if self.rescorer else lattice
 
     def _hypotheses(self, lattice: Lattice) -> Hypotheses:
         hypotheses: Hypotheses = {}

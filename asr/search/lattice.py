@@ -38,11 +38,6 @@ class Lattice(NamedTuple):
         """Return a lattice whose links have no times. Each link must come after all those that enter its source."""
         return cls(links, np.array([0, 0, len(links)]), final, complete)
 
-    @property
-    def has_frames(self) -> bool:
-        """Whether the links have times. In a lattice of one frame they may not need any."""
-        return len(self.bounds) > 3
-
     def best_path(self, acoustic_scale: float = 1.0, word_penalty: float = 0.0) -> NDArray:
         """Return the links of the cheapest path under these weights, in order."""
         return self.links[_best_path(self.links, self.bounds, self.final, acoustic_scale, word_penalty)]

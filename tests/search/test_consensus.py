@@ -57,8 +57,12 @@ def test_labels_of_one_kind_pool_their_votes():
     assert labels_of(sentences, KINDS.clip(max=2))[0] >= 2
 
 
-def test_a_voted_word_takes_the_time_of_its_slot():
-    best = [Word("a", 1, 2, 1.0), Word("b", 3, 4, 1.0)]
-    timed = time_votes([Vote(slot, 1, 0.5) for slot in range(5)], ["", "x"], best)
-    assert [(word.start, word.end) for word in timed] == [(1, 1), (1, 2), (2, 3), (3, 4), (4, 4)]
-    assert time_votes([Vote(0, 1, 0.5)], ["", "x"], []) == [Word("x", 0, 0, 0.5)]
+def test_a_voted_word_takes_the_time_of_its_slot_and_an_inserted_one_has_a_length():
+    def spans(slots, best):
+        timed = time_votes([Vote(slot, 1, 0.5) for slot in slots], ["", "x"], best, 9)
+        return [(word.start, word.end) for word in timed]
+
+    touching = [Word("a", 0, 4, 1.0), Word("b", 4, 8, 1.0)]
+    assert spans([1, 3], touching) == [(0, 4), (4, 8)]
+    assert spans(range(5), touching) == [(0, 1), (1, 3), (3, 5), (5, 7), (7, 8)]
+    assert spans([0], []) == [(0, 9)]
