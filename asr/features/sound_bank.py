@@ -19,6 +19,7 @@ _LONGEST_RESPONSE_FILE_SECONDS = 30
 _ONSET_SHARE = 0.25  # the direct sound is the first to reach this share of the peak
 _LEAD_SECONDS = 0.001  # is kept before the direct sound, whose rise has begun by then
 _EARLY_SHARE = 0.5  # of its energy arrives within a second, even in a room that takes 20 s to fall by 60 dB
+_FIRST_HALF_SHARE = 0.7  # of its energy is in its first half if it falls by 7.4 dB in all. A steady sound has 0.5
 
 Clips = Callable[[Recording, int], Iterator[NDArray]]
 
@@ -53,10 +54,16 @@ def impulse_response(recording: Recording, sample_rate: int) -> Iterator[NDArray
     response /= np.abs(response).max()
     onset = int(np.argmax(np.abs(response) >= _ONSET_SHARE))
     response = response[max(0, onset - round(_LEAD_SECONDS * sample_rate)) :]
-    energy = np.square(response)
-    if energy[:sample_rate].sum() < _EARLY_SHARE * energy.sum():
+    if not _dies_away(response, sample_rate):
         raise BadAudio(f"{recording.name}: is no impulse response, as it does not die away")
     yield response[: _RESPONSE_SECONDS * sample_rate]
+
+
+def _dies_away(response: NDArray, sample_rate: int) -> bool:
+    energy = np.square(response)
+    first_second = energy[:sample_rate].sum() / energy.sum()
+    first_half = energy[: len(energy) // 2 + 1].sum() / energy.sum()
+    return bool(first_second >= _EARLY_SHARE and first_half >= _FIRST_HALF_SHARE)
 
 
 def write_bank(folder: Path, clips: Iterable[NDArray]) -> None:

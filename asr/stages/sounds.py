@@ -25,7 +25,7 @@ from asr.settings import Settings
 from asr.settings.keys import NOISE, REVERB
 from asr.stages.context import Context, once
 
-VERSION = 1
+VERSION = 2
 _CLIPS: dict[str, Clips] = {NOISE: noise_clips, REVERB: impulse_response}
 
 
@@ -107,6 +107,11 @@ def _build(context: Context, key: str, folder: Path) -> dict[str, Any]:
     usable = sorted(by_digest.keys() - faults.keys())
     if not usable:
         raise UserError(f"{key} has no usable recording: {some(_faults(files, faults))}. Name another folder.")
+    if key == REVERB and len(faults) > len(usable):  # then the others are likely to be noises that happen to fade
+        raise UserError(
+            f"{key}: {len(faults)} of its {len(by_digest)} recordings are unusable: {some(_faults(files, faults))}. "
+            f"Name a folder of impulse responses. One of noise belongs in {NOISE}."
+        )
     return {"content": fingerprint(usable), "faults": faults}
 
 

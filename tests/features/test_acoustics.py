@@ -105,8 +105,9 @@ def test_noise_loses_its_zeros_its_offset_and_its_level():
 def test_an_impulse_response_loses_its_delay_and_a_steady_sound_is_none():
     (response,) = impulse_response(of_array(np.pad(-0.3 * room(5000), (700, 0)), RATE), RATE)
     assert response == pytest.approx(np.append(0, -room(5000))[: 2 * RATE], abs=1e-6)
-    with pytest.raises(BadAudio, match="does not die away"):
-        list(impulse_response(of_array(hiss(5 * RATE), RATE), RATE))
+    for samples in RATE // 2, 5 * RATE:
+        with pytest.raises(BadAudio, match="does not die away"):
+            list(impulse_response(of_array(hiss(samples), RATE), RATE))
 
 
 @pytest.mark.parametrize("train_from", ["cache", "audio"])

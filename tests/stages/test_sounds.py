@@ -77,6 +77,13 @@ def test_a_folder_without_usable_audio_is_refused(tmp_path):
             sounds.run(context_of(tmp_path, f"augment.reverb={tmp_path / name}"))
 
 
+def test_a_folder_of_noise_is_refused_as_rooms_though_one_clip_fades(tmp_path):
+    write_sounds(tmp_path)
+    shutil.copy(tmp_path / "reverb/0.wav", tmp_path / "noise/bark.wav")
+    with pytest.raises(UserError, match=r"3 of its 4 recordings are unusable.* belongs in augment\.noise"):
+        sounds.run(context_of(tmp_path, f"augment.reverb={tmp_path / 'noise'}"))
+
+
 def test_a_damaged_clip_is_noticed_and_made_again(tmp_path):
     overrides = write_sounds(tmp_path)[:1]
     context = context_of(tmp_path, *overrides)
