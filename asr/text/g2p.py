@@ -83,7 +83,12 @@ class G2p:
         return kneser_ney.estimate_numbered(kneser_ney.NumberedText(vocabulary, self.aligned), _ORDER)
 
     def guess(self, word: str) -> Phones:
-        """Return the likeliest pronunciation. It is empty for a word that is too long, or has an unknown letter."""
+        """Return the likeliest pronunciation. It is empty for a word that is too long, or has an unknown letter.
+
+        It is empty for a word with a digit too, since 13 is not said as a 1 and a 3.
+        """
+        if any(map(str.isdigit, word)):
+            return ()
         letters = _letters(word)
         firsts = np.searchsorted(self.letters, letters, "left")
         stops = np.searchsorted(self.letters, letters, "right")

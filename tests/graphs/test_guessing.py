@@ -62,6 +62,12 @@ def test_tags_unknown_letters_and_endless_words_get_no_guess(word):
     assert pronouncer.variants("ba" * 15) and not pronouncer.variants(word)
 
 
+def test_a_number_gets_no_guess_though_the_lexicon_has_its_digits():
+    lexicon = {word: [by_rule(word)] for word in made_up_words(300)} | {"ba1": [by_rule("baba")]}
+    pronouncer = with_guessing(Pronouncer.of_lexicon(Lexicon(lexicon))).pronouncer
+    assert pronouncer.variants("ba1") and not pronouncer.variants("11")
+
+
 def test_a_small_lexicon_or_one_that_spelling_does_not_predict_gives_no_guesses():
     small = with_guessing(pronouncer_of(made_up_words(299)))
     assert small.pronouncer.g2p is None and "at least 300 words" in small.verdict
