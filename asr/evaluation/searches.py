@@ -25,6 +25,7 @@ from asr.settings.overrides import MOST_SWEPT_VALUES, Override, swept_values
 
 _LM_WEIGHTS = "decode.lm_weights"
 _PENALTIES = "decode.penalties"
+_GRAPH_NGRAMS = "lm.graph_ngrams"
 _SILENCE = "features.digital_silence"
 _CHUNK = "encoder.chunk"
 # These keys of `decode` leave the transcripts as they are, or are recorded by what they lead to.
@@ -98,6 +99,8 @@ class Search:
         if identity.get("decode.hotwords"):
             hotwords = hotword_list.find(self.run.settings.decode, self.run.folder)
             identity["decode.hotwords"] = file_sha256(hotwords)[:16]
+        if _GRAPH_NGRAMS in self._keys and _GRAPH_NGRAMS not in idle:
+            identity[_GRAPH_NGRAMS] = self.run.settings.lm.graph_ngrams
         if _SILENCE in self._keys:
             identity[_SILENCE] = self.run.settings.features.digital_silence
         if self.chunk is not None:
@@ -185,6 +188,7 @@ def _changes_transcripts(key: str) -> bool:
     return (is_under(key, "decode") and key != "decode.batch_seconds") or key in (
         "lm.arpa",
         "lm.rescore_arpa",
+        _GRAPH_NGRAMS,
         _SILENCE,
         _CHUNK,
     )
@@ -196,7 +200,7 @@ def _alternatives(override: Override, multirun: bool) -> list[Override]:
     if len(values) > 1 and not _changes_transcripts(override.key):
         raise UserError(
             f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and lm.rescore_arpa, "
-            f"{_CHUNK} and {_SILENCE}."
+            f"{_GRAPH_NGRAMS}, {_CHUNK} and {_SILENCE}."
         )
     if len(values) > 1 and not multirun:
         raise UserError(f"{override} gives several values. For a decoding with each, add -m.")

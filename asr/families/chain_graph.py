@@ -154,6 +154,10 @@ class CachedGraph:
         wanted = [
             word for word in model.words if word in listed or word in spoken or counts[word] >= self._lm.min_count
         ]
+        if rare := len(set(model.words) - {*wanted, UNKNOWN_WORD}):
+            note(f"the graph leaves out {rare:,} words of lm.corpus, as rarer than lm.min_count={self._lm.min_count}")
+        if unwritten := len(set(listed) - counts.keys()):
+            note(f"the graph leaves out {unwritten:,} words of the lexicon that lm.corpus and the transcripts lack")
         usable = set(hclg.usable_words(self._lang, wanted))
         return model.restricted(usable), Counter({word: counts[word] for word in wanted if word not in usable})
 

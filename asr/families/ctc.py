@@ -54,6 +54,7 @@ class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a CTC model")
         if self.uses_lm():
+            idle["decode.blank_penalty"] = "on decode=graph, which takes decode.graph_blank_penalty"
             return idle | self.idle_lm_settings()
         return idle | dict.fromkeys(_GRAPH_KEYS, "without decode=graph")
 
@@ -107,7 +108,7 @@ class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):
             return self._greedy_decoder(lang)
         if not other_lm and not KeptLm(folder).key() and not folder.decoded("dev").read_record().get("graph"):
             raise UserError(
-                f"{folder.path} has not been decoded with a graph, so it holds none. Repeat the run's `asr run` "
+                f"{folder.path} was last decoded without a graph, so it holds none. Repeat the run's `asr run` "
                 "command with --stage decode decode=graph, or give decode=greedy or any lm.arpa=FILE."
             )
         return super().stored_decoder(lang, folder, other_lm)
@@ -125,6 +126,9 @@ class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):
     def keep_lm(self, lang: Lang, corpus: PreparedCorpus, folder: RunFolder) -> None:
         if self.uses_lm():
             super().keep_lm(lang, corpus, folder)
+        else:  # the run's settings no longer say what an earlier graph was built from
+            KeptLm(folder).discard()
+            KeptLm.for_rescoring(folder).discard()
 
     def shared_rows(self, lang: Lang, source_lang: Lang) -> SharedRows:
         rows = rows_by_name(lang.units.symbols, source_lang.units.symbols)

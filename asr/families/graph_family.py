@@ -48,12 +48,15 @@ class GraphFamily(Family[LangT, ModelT]):
         return CachedGraph(self.settings, corpus, self.graph_lang(lang))
 
     def idle_lm_settings(self) -> dict[str, str]:
-        """Return the keys of the section `lm` that have no effect on this run, as `idle_settings` does."""
+        """Return the language models' keys that have no effect on this run, as `idle_settings` does."""
+        lm = self.settings.lm
         idle = {}
-        if self.settings.lm.arpa:
+        if lm.arpa:
             idle["lm.order"] = "with lm.arpa"
-        if not self.settings.lm.corpus:
+        if not lm.corpus:
             idle["lm.min_count"] = "without lm.corpus"
+        if not (lm.arpa or lm.corpus or lm.rescore_arpa) and lm.graph_ngrams is None:
+            idle["decode.rescore_beam"] = "unless the graph's model is pruned, or lm.rescore_arpa is set"
         return idle
 
     def uses_lm(self) -> bool:

@@ -25,8 +25,8 @@ from asr.text.lm_settings import displaced_keys
 from asr.training.checkpoints import DamagedCheckpoint
 
 _CHANGEABLE = re.compile(
-    r"(decode|kernels)(\.\w+)?|lm\.(arpa|rescore_arpa|max_ngrams)|features\.digital_silence|encoder\.chunk"
-    r"|device|cache_dir"
+    r"(decode|kernels)(\.\w+)?|lm\.(arpa|rescore_arpa|graph_ngrams|max_ngrams)|features\.digital_silence"
+    r"|encoder\.chunk|device|cache_dir"
 )
 
 
@@ -137,6 +137,11 @@ def _overridden(tree: dict[str, Any], changes: Sequence[Override]) -> dict[str, 
         else:
             raise UserError(f"~{change.key}: the run does not set that key, so there is nothing to remove")
     given = [change.key.removeprefix("lm.") for change in changes]
+    if "graph_ngrams" in given and "arpa" not in given:
+        raise UserError(
+            "lm.graph_ngrams needs lm.arpa=FILE here, since the run's own graph is built already. To prune the run's "
+            "model anew, run the recipe with --stage decode."
+        )
     tree["lm"] |= dict.fromkeys(displaced_keys(given))
     if "arpa" in given:  # so that lm.arpa=null turns off any n-gram
         tree["lm"]["letter_order"] = None
@@ -156,6 +161,6 @@ def _check_changeable(change: Override) -> None:
             likely.append(f"decode.{name}")
         raise UserError(
             f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
-            "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, features.digital_silence, encoder.chunk and "
-            "device. For another lm.corpus, lm.text or lm.order, run the recipe with --stage decode."
+            "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, lm.graph_ngrams, features.digital_silence, "
+            "encoder.chunk and device. For another lm.corpus, lm.text or lm.order, run the recipe with --stage decode."
         )

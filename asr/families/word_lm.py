@@ -20,7 +20,7 @@ from asr.runs.named_files import named_file
 from asr.settings import ModelSettings
 from asr.text.arpa import check_size, read_arpa
 from asr.text.kneser_ney import NumberedText, estimate_numbered
-from asr.text.ngrams import END, START, UNKNOWN_WORD, NgramModel
+from asr.text.ngrams import END, START, UNKNOWN_WORD, NgramModel, sentence_words
 from asr.text.pruning import prune
 from asr.text.sentences import normaliser_like, read_sentences
 
@@ -112,7 +112,7 @@ def of_corpus(settings: ModelSettings, corpus: PreparedCorpus, splitter: Splitte
         "normalisation": dict(corpus.normalisation),
         "splitter": splitter.fingerprint if splitter else None,
     }
-    build = partial(_estimate, path, corpus, splitter.split if splitter else _split_at_spaces, settings.lm.order)
+    build = partial(_estimate, path, corpus, splitter.split if splitter else sentence_words, settings.lm.order)
     return CachedLm(_entry(settings.cache_path, inputs), str(path), build, sources)
 
 
@@ -153,11 +153,6 @@ def _save(model: NgramModel, folder: Path) -> dict[str, Any]:
 def _read(settings: ModelSettings, path: Path) -> NgramModel:
     with bar("language model", check_size(path, settings.lm.max_ngrams), "n-gram", unit_scale=True) as progress:
         return read_arpa(path, None, progress.update)
-
-
-def _split_at_spaces(text: str) -> list[str]:
-    words = text.split()
-    return [word for word in words if word not in (START, END)] if START in text or END in text else words
 
 
 def _estimate(

@@ -14,6 +14,7 @@ from asr.graphs.lexicon_fst import lexicon_fst
 from asr.graphs.pronouncer import NO_PHONE, NOISE, Phones
 from asr.graphs.tree import UNSEEN
 from asr.text.lexicon_file import Weights
+from asr.text.ngrams import sentence_words
 
 
 class GraphLang(ABC):
@@ -33,7 +34,7 @@ class GraphLang(ABC):
 
     @abstractmethod
     def lexicon_words(self) -> Collection[str]:
-        """Return the words that the lang lists, which are in the graph however rare they are."""
+        """Return the words that the lang lists, to which `lm.min_count` does not apply."""
 
     @property
     def splits_words(self) -> bool:
@@ -41,8 +42,8 @@ class GraphLang(ABC):
         return False
 
     def split(self, text: str) -> list[str]:
-        """Split a transcript into its words."""
-        return text.split()
+        """Split a transcript into its words, leaving out <s> and </s>."""
+        return sentence_words(text)
 
     @abstractmethod
     def usable(self, words: Iterable[str]) -> list[str]:

@@ -22,12 +22,15 @@ from asr.errors import UserError, explaining_full_disk
 from asr.files import atomic, check_room
 from asr.graphs.graph_lang import GraphLang
 from asr.integrity import DamagedFile
+from asr.progress import warn
 from asr.text.arpa import write_arpa
 from asr.text.ngrams import END, START, NgramModel
 from asr.text.symbols import read_symbols, write_symbols
 
 ARPA_FILE = "lm.arpa"
 _BACKOFF = "#0"
+_MANY_NGRAMS = 4_000_000
+_GIB_PER_NGRAM = 2.4e-6  # as measured for 2 million
 _RESERVED_SYMBOLS = (START, END, _BACKOFF, "<eps>")
 # Without it, a second thread could save the silenced descriptor, and put that back for good.
 _STDERR_LOCK = threading.Lock()
@@ -114,6 +117,7 @@ def build(lang: GraphLang, lm: NgramModel, folder: Path) -> None:
     words = usable_words(lang, sorted(lm.words))
     if not words:
         raise UserError(lang.no_usable_word)
+    _warn_if_large(sum(lm.sizes[1:]))
     write_symbols(folder / "words.txt", ["<eps>", *words, _BACKOFF, START, END])
     write_arpa(lm.restricted(set(words)), folder / ARPA_FILE)
     lexicon, topology = lang.transducers(words)
@@ -127,6 +131,14 @@ def build(lang: GraphLang, lm: NgramModel, folder: Path) -> None:
     with atomic(folder / "HCLG.fst") as scratch, _silence_stderr():
         if not kaldifst.StdConstFst(graph).write(str(scratch)):
             _explain_failed_write(scratch, folder / "HCLG.fst")
+
+
+def _warn_if_large(ngrams: int) -> None:
+    if ngrams > _MANY_NGRAMS:
+        warn(
+            f"building a graph of {ngrams:,} n-grams may take about {ngrams * _GIB_PER_NGRAM:.0f} GiB of memory. "
+            "With lm.graph_ngrams=2000000, the model is pruned for the graph, and lattices are rescored with all of it."
+        )
 
 
 def _explain_failed_write(scratch: Path, path: Path) -> NoReturn:

@@ -9,7 +9,7 @@ from functools import cached_property
 from asr.text.g2p import G2p
 from asr.text.lexicon import Lexicon
 from asr.text.lexicon_file import NO_WEIGHTS, Weights
-from asr.text.ngrams import END, START
+from asr.text.ngrams import sentence_words
 
 NO_PHONE = 0  # the left context at the start of an utterance
 SILENCE = 1
@@ -134,7 +134,7 @@ class Pronouncer:
 
     def split(self, text: str) -> list[str]:
         """Split a transcript into its words, leaving out <s> and </s>."""
-        words = [word for word in text.split() if word not in (START, END)]
+        words = sentence_words(text)
         return [part for word in words for part in self._parts(word)] if self.splits else words
 
     def _parts(self, word: str) -> Iterable[str]:

@@ -39,7 +39,7 @@ class Fusion:
     before it, and that estimate is corrected when the word ends.
 
     `expects_new_words` is for a model that has every word of its text, and so has never seen <unk>. New words together
-    are then taken to be as likely as the words that it has seen after only one other.
+    are then taken to be as likely as all of the text's rarest words together.
     """
 
     def __init__(

@@ -86,7 +86,7 @@ def _read_header(path: Path) -> tuple[dict[int, int], int]:
     if not any(line == "\\data\\" for _, line in lines):
         raise UserError(
             f"{path} has no line \\data\\ in its first {_HEADER_BYTES // 2**20} MiB, so it is no ARPA file. "
-            "Give the text form of the model, in UTF-8."
+            "Give the text form of the model, in UTF-8. Plain sentences belong in lm.corpus."
         )
     promised: dict[int, int] = {}
     for number, line in lines:

@@ -17,11 +17,11 @@ class LmSettings:
     """The word language model that decoding uses. A trained run can be decoded again with another one.
 
     Attributes:
-        arpa: The path or the address of an ARPA file, plain or gzipped. Without it or `corpus`, a chain model's n-gram
+        arpa: The path or the address of an ARPA file, plain or gzipped. Without it or `corpus`, a graph's n-gram
             is estimated from the training transcripts, and a transducer uses no word n-gram.
         corpus: The path or the address of plain text, a sentence a line, plain or gzipped. The n-gram is estimated
             from it and the training transcripts.
-        text: The path of a Kaldi text file from which a chain model's n-gram is estimated, in place of the training
+        text: The path of a Kaldi text file from which a graph's n-gram is estimated, in place of the training
             transcripts.
         order: The order of the estimated n-gram, from 1 to 6.
         letter_order: If no other model is named, an n-gram of this order is estimated over the letters of the

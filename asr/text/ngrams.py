@@ -28,6 +28,12 @@ _FORMAT = 1
 _ALIGNMENT = 64
 
 
+def sentence_words(text: str) -> list[str]:
+    """Return the words of a sentence, without the <s> and </s> that some transcripts are written with."""
+    words = text.split()
+    return [word for word in words if word not in (START, END)] if START in text or END in text else words
+
+
 class Level(NamedTuple):
     """The n-grams of one order, sorted by their history and then by their last word.
 

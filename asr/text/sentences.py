@@ -22,16 +22,23 @@ def read_sentences(path: Path) -> list[str]:
     lines = [line for line in all_lines(path, _MOST_BYTES, cure) if line.strip()]
     if not lines:
         raise UserError(f"lm.corpus: {path} has no words. Give plain text, with a sentence on each line.")
-    first_words = [line.split(maxsplit=1)[0] for line in lines[:_LINES_LOOKED_AT]]
+    _check_is_plain(path, lines[:_LINES_LOOKED_AT])
+    return lines
+
+
+def _check_is_plain(path: Path, lines: list[str]) -> None:
+    """Refuse an ARPA file, a manifest or a table, whose other fields would become words of the model."""
+    first_words = [line.split(maxsplit=1)[0] for line in lines]
     if "\\data\\" in first_words:
         raise UserError(f"lm.corpus: {path} is an ARPA file, and not plain text. Name it in lm.arpa.")
-    ids = {word for word in first_words if any(map(str.isdigit, word))}
-    if len(ids) == len(first_words) >= _FEWEST_LINES_WITH_IDS:
+    if all(word.startswith('{"') for word in first_words):
+        raise UserError(f"lm.corpus: {path} has JSON lines. Give only their sentences, as `jq -r .text` prints them.")
+    ids = dict.fromkeys(word for word in first_words if any(map(str.isdigit, word)))
+    if len(ids) >= max(len(lines) - 1, _FEWEST_LINES_WITH_IDS):  # a table's header has no id
         raise UserError(
-            f"lm.corpus: the lines of {path} start with ids, such as {first_words[0]}. "
-            "Remove them, as `cut -d' ' -f2-` does, or name the file in lm.text."
+            f"lm.corpus: the lines of {path} start with ids, such as {next(iter(ids))}. "
+            "Give only the sentences, or name a Kaldi text file in lm.text."
         )
-    return lines
 
 
 def normaliser_like(transcripts: Iterable[str]) -> Callable[[str], str]:

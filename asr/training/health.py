@@ -13,9 +13,9 @@ _ABSURD_WEIGHT_NORM = 1e12
 _ABSURD_LOSS_PER_FRAME = 1e4  # guessing costs the logarithm of the number of tokens
 
 ONLY_BLANKS = (
-    "the model emits only blanks: no dev utterance got a word. Likely causes: too few steps so far (raise "
-    "train.epochs or train.max_steps), a learning rate that is too high or too low (see change/total, and try another "
-    "optim.lr), transcripts that do not match their audio, or more labels than frames (see train/unalignable)."
+    "the model emits only blanks or silence: no dev utterance got a word. Likely causes: too few steps so far "
+    "(raise train.epochs or train.max_steps), a learning rate that is too high or too low (see change/total, and try "
+    "another optim.lr), transcripts that do not match their audio, or more labels than frames (see train/unalignable)."
 )
 
 

@@ -74,17 +74,34 @@ def test_eval_repeats_the_runs_result_and_compares_the_searches(home, tmp_path, 
 
 @pytest.mark.slow
 def test_a_run_is_decoded_again_greedily_and_then_with_outside_text_and_rescoring(home, tmp_path, asr_command):
-    run = shutil.copytree(home / "run", tmp_path / "run", ignore=shutil.ignore_patterns("lm"))
+    run = shutil.copytree(home / "run", tmp_path / "run")
     again = *tone_ctc_recipe(home, *QUICK), f"exp_dir={run}", "--stage", "decode"
     status, _, err = asr_command(*again, "decode=greedy")
     assert status == 0 and results(run)["decode"]["method"] == "greedy", err
-    with pytest.raises(UserError, match="has not been decoded with a graph"):
+    with pytest.raises(UserError, match="was last decoded without a graph"):
         Recognizer(run, ["decode=graph"])
     (tmp_path / "text").write_text("ONE GO GO\nTWO STOP\n" * 5)
     status, _, err = asr_command(*again, "decode=graph", f"lm.corpus={tmp_path / 'text'}", "lm.graph_ngrams=3")
     assert status == 0 and "STOP" in err, err
     assert RunFolder(run).decoded("dev").read_record()["rescoring"]
     assert Recognizer(run).transcribe(tones(SAID)[0], 16000).text.split() == SAID
+
+
+@pytest.mark.slow
+def test_the_marks_of_a_sentences_ends_do_not_change_the_graphs_model(home, tmp_path, asr_command):
+    for name, line in ("plain", "GO ONE"), ("marked", "<s> GO ONE </s>"):
+        (tmp_path / name).write_text(f"u1 {line}\nu2 {line}\n")
+        places = f"exp_dir={tmp_path / 'run'}", f"cache_dir={tmp_path / 'cache'}"
+        status, _, err = asr_command(*tone_ctc_recipe(home), *places, f"lm.text={tmp_path / name}", "--stop-stage=lang")
+        assert status == 0, err
+    plain, marked = (path.read_text() for path in tmp_path.glob("cache/graph/*/lm.arpa"))
+    assert plain == marked and "<s> GO" in marked
+
+
+@pytest.mark.parametrize("override", ["decode.blank_penalty=1", "decode.rescore_beam=1"])
+def test_a_key_that_this_graph_search_does_not_read_gets_a_warning(override, capsys):
+    compose("an4/ctc", [override])
+    assert f"{override.partition('=')[0]} has no effect" in capsys.readouterr().err
 
 
 @pytest.mark.slow

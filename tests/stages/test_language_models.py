@@ -24,6 +24,7 @@ from asr.text.sentences import normaliser_like, read_sentences
 TEXT = "Go, one!\nOne two; go now.\n\nNow go <s> two\nNo, now: two one\n"
 EVEN = "\\data\\\nngram 1=5\n\\1-grams:\n-99 <s>\n-0.6 </s>\n-0.6 GO\n-0.6 ONE\n-0.6 TWO\n\\end\\\n"
 ONLY_GO = EVEN.replace("-0.6 ONE\n-0.6 TWO", "-90 ONE\n-90 TWO")
+WITH_BIGRAM = EVEN.replace("1=5", "1=5\nngram 2=1").replace("\\end", "\\2-grams:\n-0.3 GO ONE\n\\end")
 
 
 @pytest.fixture
@@ -58,7 +59,8 @@ def served(tmp_path, monkeypatch):
 
 def test_plain_text_gives_one_model_for_every_family_and_a_pruned_one_for_the_graph(run, tmp_path):
     lm = f"lm.corpus={tmp_path / 'text.gz'}", "lm.order=4", "--stop-stage=lang"
-    run(*lm, "lang.lexicon=letters", "lm.graph_ngrams=5")
+    said = run(*lm, "lang.lexicon=letters", "lm.graph_ngrams=5")
+    assert "leaves out 1 words of lm.corpus, as rarer than lm.min_count=3" in said
     [graph] = tmp_path.glob("cache/graph/*/lm.arpa")
     pruned = read_arpa(graph)
     assert pruned.words == ["GO", "NOW", "ONE", "TWO"] and 0 < sum(pruned.sizes[1:]) <= 5  # NO is too rare
@@ -88,6 +90,12 @@ def test_lattices_are_kept_and_rescored_by_the_stage_by_eval_and_in_transcribing
     [evaluated] = folder.glob("eval/*/decode/test/hyp.txt")
     assert words(evaluated) <= {"GO"}
 
+    (tmp_path / "bigram").write_text(WITH_BIGRAM)
+    status, out, err = asr_command("eval", folder, "test", f"lm.arpa={tmp_path / 'bigram'}", "lm.graph_ngrams=0")
+    assert status == 0 and "test, before rescoring" in out, err
+    status, _, err = asr_command("eval", folder, "test", "lm.graph_ngrams=0")
+    assert status == 2 and "lm.graph_ngrams needs lm.arpa" in err
+
     said = run(*settings, f"lm.arpa={tmp_path / 'even'}", f"lm.rescore_arpa={tmp_path / 'go'}", "--stage=decode")
     assert said.count("using the lattices") == 2 and "before rescoring, with the graph's own LM" in said
     rescored = json.loads((folder / "results.json").read_text())["test"]
@@ -108,9 +116,16 @@ def test_lattices_are_kept_and_rescored_by_the_stage_by_eval_and_in_transcribing
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "more"), [(tone_chain_recipe, "lm.graph_ngrams=3"), (tone_recipe, "decode=beam")])
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [
+        (tone_chain_recipe, "lm.graph_ngrams=3"),
+        (tone_chain_recipe, "lm.graph_ngrams=3 decode.consensus=true decode.graph_beam=40 decode.lattice_beam=20"),
+        (tone_recipe, "decode=beam"),
+    ],
+)
 def test_a_run_with_a_corpus_transcribes_as_it_decoded_without_the_text_or_the_cache(run, tmp_path, recipe, more):
-    run(f"lm.corpus={tmp_path / 'text.gz'}", more, recipe=recipe)
+    run(f"lm.corpus={tmp_path / 'text.gz'}", *more.split(), recipe=recipe)
     assert (tmp_path / "run/decode/test/first_pass").exists() == (recipe is tone_chain_recipe)
     shutil.rmtree(tmp_path / "cache")
     (tmp_path / "text.gz").unlink()
@@ -191,7 +206,14 @@ def test_a_language_model_on_the_command_line_replaces_all_of_the_recipes(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [(" \n", "has no words"), (EVEN, "is an ARPA file"), ("u1 a\nu2 b\nu3 a\n", "start with ids")]
+    ("text", "message"),
+    [
+        (" \n", "has no words"),
+        (EVEN, "is an ARPA file"),
+        ("u1 a\nu2 b\nu3 a\n", "start with ids"),
+        ("path,text\n1.wav,a b\n2.wav,b\n3.wav,a\n", "start with ids, such as 1.wav"),
+        ('{"audio_filepath": "1.wav", "text": "a"}\n', "has JSON lines"),
+    ],
 )
 def test_a_file_that_is_no_plain_text_is_refused(tmp_path, text, message):
     (tmp_path / "text").write_text(text)
