@@ -93,10 +93,25 @@ def test_attention_follows_its_definition_whole_in_spans_and_in_bf16(kind, reach
             attended[i, head] = scores.softmax(0) @ values[seen, head]
     expected = layer.merge(attended.flatten(1))
     monkeypatch.setattr("asr.models.conformer.attention._QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr("asr.models.conformer.attention._FEWEST_TRAINING_QUERIES", 3)
     for training, bf16 in (True, False), (False, False), (True, True):
         with torch.autocast("cpu", enabled=bf16):
             found = layer.train(training)(x, mask, layer.positions(x))
         assert_close(found[0, :8], expected, 0.05 if bf16 else 1e-5)
+
+
+@pytest.mark.parametrize("kind", [RotaryAttention, TransformerXlAttention])
+@pytest.mark.parametrize("chunk", [0, 7])
+def test_training_in_spans_gives_the_gradients_of_one_span(kind, chunk):
+    torch.manual_seed(0)
+    layer = kind(8, 2, 5, 0.0, True).double()
+    x = torch.randn(2, 150, 8, dtype=torch.float64, requires_grad=True)
+    mask = (torch.arange(150) < torch.tensor([[150], [70]]))[..., None].double()
+    results = []
+    for training in True, False:  # outside training, so few frames make one span
+        output = layer.train(training)(x, mask, layer.positions(x), chunk) * mask
+        results.append([output, *torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*results)
 
 
 def test_in_bf16_the_layer_norms_still_sum_their_gradients_in_float32():

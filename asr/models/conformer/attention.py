@@ -10,6 +10,7 @@ from asr.models.streaming import after_past
 
 _LONGEST_WAVE = 10000.0  # the sinusoids' frequencies fall from 1 to about 1 / this, in radians for each frame
 _QUERIES_AT_ONCE = 512  # outside training; so the memory for a long recording grows only in proportion to its length
+_FEWEST_TRAINING_QUERIES = 64  # in a span; with fewer, the slices' gradients take more time than is saved
 
 
 def _angles(positions: Tensor, width: int) -> Tensor:
@@ -93,17 +94,30 @@ class SelfAttention(nn.Module):
         return x.reshape(x.shape[0], x.shape[1], self.heads, self.head_width).transpose(1, 2)
 
     def _spans(self, mask: Tensor, chunk: int, dtype: torch.dtype) -> Iterator[_Span]:
-        for queries, keys in self._groups(mask.shape[1], chunk):
+        for queries, keys in self._groups(mask, chunk):
             yield queries, keys, self._hiding(mask, queries, keys, chunk, dtype)
 
-    def _groups(self, frames: int, chunk: int) -> list[tuple[slice, slice]]:
+    def _group_size(self, on_cpu: bool) -> int | None:
+        """Return the number of queries in a span, or None if one span holds them all."""
+        if torch.jit.is_tracing():
+            return None
+        if not self.training:
+            return _QUERIES_AT_ONCE
+        if self.reach is None or not on_cpu or torch.compiler.is_compiling():
+            return None
+        # Most pairs of frames are out of each other's reach. Leaving them out saves a CPU more than the slices cost.
+        return max(_FEWEST_TRAINING_QUERIES, 2 * self.reach)
+
+    def _groups(self, mask: Tensor, chunk: int) -> list[tuple[slice, slice]]:
         """Return the frames of each span's queries and keys."""
-        if self.training or torch.jit.is_tracing() or frames <= _QUERIES_AT_ONCE:
+        frames = mask.shape[1]
+        size = self._group_size(mask.is_cpu)
+        if size is None or frames <= size:
             return [(slice(0, frames), slice(0, frames))]
         reach = frames if self.reach is None else self.reach + chunk
         spans = []
-        for start in range(0, frames, _QUERIES_AT_ONCE):
-            stop = min(start + _QUERIES_AT_ONCE, frames)
+        for start in range(0, frames, size):
+            stop = min(start + size, frames)
             spans.append((slice(start, stop), slice(max(0, start - reach), min(stop + reach, frames))))
         return spans
 
