@@ -24,6 +24,7 @@ tuned:
   adam: 3e-3  # the peak learning rate of optim=adam
   lamb: 1e-2  # the peak learning rate of optim=lamb
   muon: 5e-3  # the peak learning rate of optim=muon
+  muon_weight_decay: 0.05  # its weight decay
   scaled_adam: 0.045  # the peak learning rate of optim=scaled_adam
   natural_gradient: 2e-3  # the peak learning rate of optim=natural_gradient, whose loss is a sum
   natural_gradient_rank_in: 20  # its optim.rank_in; this value is Kaldi's

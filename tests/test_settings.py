@@ -41,6 +41,11 @@ def test_every_recipe_has_a_learning_rate_for_each_optimizer_and_defaults_to_ada
         assert compose(recipe).optim.optimizer_class.__name__ == "Adam"
 
 
+def test_a_weight_decay_that_suits_muon_does_not_reach_sgd():
+    assert compose("mini_librispeech/chain").optim.arguments["weight_decay"] == 0.3
+    assert compose("mini_librispeech/chain", ["optim=max_change"]).optim.arguments["weight_decay"] == 1e-3
+
+
 def test_mlperfs_values_for_lamb_hold_with_lamb_alone():
     default, chosen = (compose("librispeech/rnnt", choice).optim for choice in ([], ["optim=lamb"]))
     assert default == chosen and (default.arguments["eps"], default.arguments["max_grad_norm"]) == (1e-9, 1.0)

@@ -26,9 +26,6 @@ encoder:
 loss:
   intermediate_weight: 0.3
 
-optim:
-  weight_decay: 0.1
-
 train:
   epochs: 60
   global_batch: 8
@@ -42,3 +39,4 @@ decode:
 
 tuned:
   muon: 2.5e-3
+  muon_weight_decay: 0.1

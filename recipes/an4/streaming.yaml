@@ -28,9 +28,6 @@ loss:
   ctc_units: phones
   intermediate_weight: 0.3
 
-optim:
-  weight_decay: 0.1
-
 train:
   epochs: 60
   global_batch: 8
@@ -41,3 +38,4 @@ decode:
 
 tuned:
   muon: 2.5e-3
+  muon_weight_decay: 0.1

@@ -53,8 +53,6 @@ decode:
   copies: 3
   phone_penalty: 0.4
 
-optim:
-  weight_decay: 0.3
-
 tuned:
   muon: 2.5e-3
+  muon_weight_decay: 0.3
