@@ -11,6 +11,7 @@ TRANSDUCER = ["model.joint_width=16", "loss.ctc_units=tokens", "loss.ramp=0.4"]
 LEARN_STREAMING = [
     "encoder.width=32", "encoder.bottleneck=16", "encoder.channels=4", "encoder.dilations=[1,2]", "encoder.dropout=0",
     "encoder.look_ahead=3", "model.joint_width=16", "augment=none", "optim=adam", "optim.lr=0.01",
+    "optim.weight_decay=0.1",
     "loss.ctc_units=tokens", "loss.ramp=0.4", "train.epochs=16", "train.validate_epochs=16",
 ]  # fmt: skip
 
