@@ -20,8 +20,11 @@ units:
   pieces: 64
 
 augment:
+  frequency_warp: 0.12
   frequency_mask_share: 0.2
-  time_masks: 8
+  time_masks: 24
+  time_mask_share: 0.012
+  time_mask_frames: 15
 
 model:
   embedding: 64
@@ -37,15 +40,20 @@ lm:
   order: 4  # for lm.corpus
 
 train:
-  epochs: 50
+  epochs: 26
   global_batch: 8
   buckets: 20
-  validate_epochs: 5
+  validate_epochs: 13
   ema_decay: 0.998
 
 decode:
-  beam: 8
+  beam: 32
+  copies: 3
+  fusion_weight: 0.7
+  fusion_bonus: -1.0
+  blank_penalty: 2.5  # offsets the n-gram's charge for each token, so set it to 0 for a search without one
 
 tuned:
   adam: 1.5e-3
   muon: 3e-3
+  muon_weight_decay: 0.15
