@@ -12,7 +12,7 @@ from typing import Any
 
 from asr.errors import UserError
 from asr.families import Lang, hotword_list
-from asr.families.trained import TrainedRun
+from asr.families.trained import TRANSCRIPT_KEYS, TrainedRun
 from asr.families.word_lm import lm_file
 from asr.inference.decoding import Decoder, Weights
 from asr.integrity import file_sha256
@@ -185,23 +185,15 @@ def by_checkpoint(searches: Sequence[Search]) -> list[list[Search]]:
 
 
 def _changes_transcripts(key: str) -> bool:
-    return (is_under(key, "decode") and key != "decode.batch_seconds") or key in (
-        "lm.arpa",
-        "lm.rescore_arpa",
-        _GRAPH_NGRAMS,
-        _SILENCE,
-        _CHUNK,
-    )
+    return (is_under(key, "decode") and key != "decode.batch_seconds") or key in TRANSCRIPT_KEYS
 
 
 def _alternatives(override: Override, multirun: bool) -> list[Override]:
     """Return the values that an override lists. Several weights make one list, since one search serves them all."""
     values = list(dict.fromkeys(swept_values(override, lambda group: Catalogue().groups.get(group, []))))
     if len(values) > 1 and not _changes_transcripts(override.key):
-        raise UserError(
-            f"{override} gives several values. Only decode, its keys and lm.arpa can be swept, and lm.rescore_arpa, "
-            f"{_GRAPH_NGRAMS}, {_CHUNK} and {_SILENCE}."
-        )
+        sweepable = ", ".join(TRANSCRIPT_KEYS)
+        raise UserError(f"{override} gives several values. Only these can be swept: decode, its keys, {sweepable}.")
     if len(values) > 1 and not multirun:
         raise UserError(f"{override} gives several values. For a decoding with each, add -m.")
     if override.key in (_LM_WEIGHTS, _PENALTIES) and override.text is not None:

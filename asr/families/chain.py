@@ -37,7 +37,7 @@ from asr.settings import ModelSettings
 _UNUSED_KEYS = (
     "units", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.blank_penalty",
     "decode.fusion_weight", "decode.fusion_bonus", "decode.graph_blank_penalty", "decode.hotwords",
-    "decode.hotword_bonus", "decode.letter_bonus",
+    "decode.hotword_bonus", "decode.letter_bonus", "decode.fusion_blank_penalty",
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ The graph has a cache entry of its own, so that another word language model need
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asr.errors import UserError, some
 from asr.families import word_lm
@@ -30,6 +30,14 @@ from asr.text.pruning import prune
 VERSION = 1
 STAGE = "graph"
 _SYMBOLS_THAT_ARE_NO_WORDS = 4  # in the graph's words.txt
+
+
+class _WordModel(NamedTuple):
+    """The graph's n-gram, the counts of the words that lack a pronunciation, and notes on other words left out."""
+
+    model: NgramModel
+    lost: Counter[str]
+    notes: tuple[str, ...] = ()
 
 
 class CachedGraph:
@@ -117,7 +125,7 @@ class CachedGraph:
         return word_lm.of_corpus(self._settings, self._corpus, splitter)
 
     def _build(self, folder: Path) -> dict[str, Any]:
-        model, lost = self._word_model()
+        model, lost, notes = self._word_model()
         with bar("decoding graph", 1, "step") as progress:
             hclg.build(self._lang, model, folder)
             progress.update()
@@ -131,22 +139,22 @@ class CachedGraph:
         graph = DecodingGraph.load(folder)
         words = len(graph.words) - _SYMBOLS_THAT_ARE_NO_WORDS
         sizes = f"{words} words, {len(graph.states)} states and {len(graph.arcs)} arcs"
-        return {"summary": f"the decoding graph, from a {model.order}-gram, has {sizes}", "warnings": warnings}
+        summary = f"the decoding graph, from a {model.order}-gram, has {sizes}"
+        return {"summary": summary, "notes": list(notes), "warnings": warnings}
 
-    def _word_model(self) -> tuple[NgramModel, Counter[str]]:
-        """Return the graph's n-gram, and the counts of the words that it must leave out for lack of a pronunciation."""
+    def _word_model(self) -> _WordModel:
         if self._lm.corpus:
             return self._model_of_corpus()
         if self._lm.arpa:
             return self._model_of_arpa()
         model, lost = self._model_of_transcripts()
-        return model if self._pruned_size is None else prune(model, self._pruned_size), lost
+        return _WordModel(model if self._pruned_size is None else prune(model, self._pruned_size), lost)
 
     def _pruned(self) -> NgramModel:
         size = self._pruned_size
         return (self._whole if size is None else self._whole.pruned(size)).load()
 
-    def _model_of_corpus(self) -> tuple[NgramModel, Counter[str]]:
+    def _model_of_corpus(self) -> _WordModel:
         model = self._pruned()
         counts = dict(zip(model.vocabulary, self._whole.counts().tolist(), strict=True))
         listed = self._lang.lexicon_words()
@@ -154,21 +162,26 @@ class CachedGraph:
         wanted = [
             word for word in model.words if word in listed or word in spoken or counts[word] >= self._lm.min_count
         ]
+        notes = []
         if rare := len(set(model.words) - {*wanted, UNKNOWN_WORD}):
-            note(f"the graph leaves out {rare:,} words of lm.corpus, as rarer than lm.min_count={self._lm.min_count}")
+            limit = f"lm.min_count={self._lm.min_count}"
+            notes.append(f"the graph leaves out {rare:,} words of lm.corpus, as rarer than {limit}")
         if unwritten := len(set(listed) - counts.keys()):
-            note(f"the graph leaves out {unwritten:,} words of the lexicon that lm.corpus and the transcripts lack")
+            notes.append(
+                f"the graph leaves out {unwritten:,} words of the lexicon that lm.corpus and the transcripts lack"
+            )
         usable = set(hclg.usable_words(self._lang, wanted))
-        return model.restricted(usable), Counter({word: counts[word] for word in wanted if word not in usable})
+        lost = Counter({word: counts[word] for word in wanted if word not in usable})
+        return _WordModel(model.restricted(usable), lost, tuple(notes))
 
-    def _model_of_arpa(self) -> tuple[NgramModel, Counter[str]]:
+    def _model_of_arpa(self) -> _WordModel:
         if self._pruned_size is None:
             model = read_arpa(lm_file(self._settings, "arpa"), self._lm.max_ngrams)
         else:
             model = self._pruned()
         counts = self._training_counts()
         usable = set(hclg.usable_words(self._lang, model.words))
-        return model, Counter({word: counts[word] for word in model.words if word not in usable})
+        return _WordModel(model, Counter({word: counts[word] for word in model.words if word not in usable}))
 
     def _model_of_transcripts(self) -> tuple[NgramModel, Counter[str]]:
         """Estimate the n-gram of `lm.text` or of the training transcripts, over all the words of the lexicon."""

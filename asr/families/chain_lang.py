@@ -50,9 +50,11 @@ def list_words(path: Path, counts: Counter[str]) -> str:
 
 
 def report(entry: Entry) -> None:
-    """Print the summary and the warnings that were stored when a cache entry was filled."""
+    """Print the summary, notes and warnings that were stored when a cache entry was filled."""
     result = entry.result()
     note(result["summary"])
+    for message in result.get("notes", ()):
+        note(message)
     for message in result["warnings"]:
         warn(f"{message} in {entry.folder}")
 

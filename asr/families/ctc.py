@@ -27,7 +27,7 @@ from asr.text.transducer_lang import Lang
 _UNUSED_KEYS = (
     "decode.copies", "decode.copy_warp", "decode.phone_penalty", "decode.xent_share", "lm.letter_order",
     "lang", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.fusion_weight", "decode.fusion_bonus",
-    "decode.consensus", "decode.letter_bonus", "decode.hotwords", "decode.hotword_bonus",
+    "decode.consensus", "decode.letter_bonus", "decode.hotwords", "decode.hotword_bonus", "decode.fusion_blank_penalty",
 )  # fmt: skip
 _GRAPH_KEYS = (
     "lm", "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
@@ -54,7 +54,9 @@ class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a CTC model")
         if self.uses_lm():
-            idle["decode.blank_penalty"] = "on decode=graph, which takes decode.graph_blank_penalty"
+            idle["decode.blank_penalty"] = (
+                "on the graph search, which takes decode.graph_blank_penalty. It reaches only validation and an export"
+            )
             return idle | self.idle_lm_settings()
         return idle | dict.fromkeys(_GRAPH_KEYS, "without decode=graph")
 

@@ -24,10 +24,10 @@ from asr.settings.overrides import Override, parse_overrides
 from asr.text.lm_settings import displaced_keys
 from asr.training.checkpoints import DamagedCheckpoint
 
-_CHANGEABLE = re.compile(
-    r"(decode|kernels)(\.\w+)?|lm\.(arpa|rescore_arpa|graph_ngrams|max_ngrams)|features\.digital_silence"
-    r"|encoder\.chunk|device|cache_dir"
-)
+# Besides the section `decode`, these are the keys that may change a trained model's transcripts.
+TRANSCRIPT_KEYS = ("lm.arpa", "lm.rescore_arpa", "lm.graph_ngrams", "encoder.chunk", "features.digital_silence")
+_CHANGEABLE_KEYS = (*TRANSCRIPT_KEYS, "lm.max_ngrams", "device", "cache_dir")
+_CHANGEABLE_SECTIONS = re.compile(r"(decode|kernels)(\.\w+)?")
 
 
 class LoadedModel(NamedTuple):
@@ -154,13 +154,13 @@ def _check_changeable(change: Override) -> None:
             "lm.letter_order cannot be set for a trained model. To change it, run the recipe with --stage decode. "
             "With lm.arpa=null, a transducer decodes without any n-gram."
         )
-    if not _CHANGEABLE.fullmatch(change.key):
+    if change.key not in _CHANGEABLE_KEYS and not _CHANGEABLE_SECTIONS.fullmatch(change.key):
         likely = ["decode", "kernels", "lm.arpa", "device"]
         name = change.key.rpartition(".")[2]
         if name in {field.name for field in fields(DecodeSettings)}:
             likely.append(f"decode.{name}")
         raise UserError(
             f"{change.key} cannot be set for a trained model.{suggestion(change.key, likely)} You can set decode, "
-            "decode.*, kernels, kernels.*, lm.arpa, lm.rescore_arpa, lm.graph_ngrams, features.digital_silence, "
-            "encoder.chunk and device. For another lm.corpus, lm.text or lm.order, run the recipe with --stage decode."
+            f"decode.*, kernels, kernels.*, {', '.join(_CHANGEABLE_KEYS)}. For another lm.corpus, lm.text or "
+            "lm.order, run the recipe with --stage decode."
         )

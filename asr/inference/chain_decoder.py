@@ -17,8 +17,8 @@ from asr.graphs.pronouncer import SILENCE
 from asr.graphs.tree import UNSEEN
 from asr.inference.chain_words import ChainWordTimer, join_timed_letters, time_votes
 from asr.inference.copies import averaged_over_copies
-from asr.inference.decoding import Recognition
-from asr.inference.graph_decoder import GraphDecoder
+from asr.inference.decoding import Hypotheses, Recognition
+from asr.inference.graph_decoder import EVEN_WEIGHT, GraphDecoder
 from asr.inference.pauses import LOUDNESS_FRAME_SECONDS
 from asr.inference.transcript import Word
 from asr.models.chain import ChainModel
@@ -83,17 +83,23 @@ class ChainDecoder(GraphDecoder[ChainModel]):
             return super().choose_labels(lattice, acoustic_scale, penalty)
         return [vote.label for vote in consensus(lattice, acoustic_scale, penalty, self._kinds)]
 
-    def recognise_with_times(
-        self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray
-    ) -> Recognition:
+    def recognise_with_times(self, lattice: Lattice, loudness: NDArray) -> Recognition:
         if not self.settings.consensus:
-            return super().recognise_with_times(lattice, acoustic_scale, penalty, loudness)
+            return super().recognise_with_times(lattice, loudness)
         # The paths are drawn from the very lattice that the decode stage draws from, so that both give the same words.
         without_frames = self._rescored(compact(lattice))
-        votes = consensus(without_frames, acoustic_scale, penalty, self._kinds)
-        best = self.timer.timed_words(self._rescored(lattice), self.graph.words, acoustic_scale, penalty, loudness)
-        timed = time_votes(votes, self.graph.words, best, len(loudness) * LOUDNESS_FRAME_SECONDS)
-        return Recognition(self._hypotheses(without_frames), self._joined(timed), lattice.complete)
+        votes = {
+            (lm_weight, penalty): consensus(without_frames, EVEN_WEIGHT / lm_weight, penalty, self._kinds)
+            for lm_weight, penalty in self.swept_weights
+        }
+        hypotheses: Hypotheses = {
+            weights: self.words_of([vote.label for vote in voted]) for weights, voted in votes.items()
+        }
+        lm_weight, penalty = self.swept_weights[0]
+        words = self.graph.words
+        best = self.timer.timed_words(self._rescored(lattice), words, EVEN_WEIGHT / lm_weight, penalty, loudness)
+        timed = time_votes(votes[lm_weight, penalty], words, best, len(loudness) * LOUDNESS_FRAME_SECONDS)
+        return Recognition(hypotheses, self._joined(timed), lattice.complete)
 
     @cached_property
     def _kinds(self) -> NDArray:

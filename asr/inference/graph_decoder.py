@@ -66,14 +66,13 @@ class GraphDecoder(Decoder[ModelT]):
         lattice = self._search(outputs, settings.graph_beam, settings.max_active, settings.lattice_beam)
         if loudness is None:
             return self.recognise_lattice(compact(lattice))
-        return self.recognise_with_times(lattice, EVEN_WEIGHT / settings.lm_weights[0], settings.penalties[0], loudness)
+        return self.recognise_with_times(lattice, loudness)
 
-    def recognise_with_times(
-        self, lattice: Lattice, acoustic_scale: float, penalty: float, loudness: NDArray
-    ) -> Recognition:
-        """Return what a lattice with frames holds, and the times of the words that these weights choose."""
+    def recognise_with_times(self, lattice: Lattice, loudness: NDArray) -> Recognition:
+        """Return what a lattice with frames holds, and the times of the words that the first swept weights choose."""
+        lm_weight, penalty = self.swept_weights[0]
         rescored = self._rescored(lattice)
-        timed = self.timed_words(rescored, acoustic_scale, penalty, loudness)
+        timed = self.timed_words(rescored, EVEN_WEIGHT / lm_weight, penalty, loudness)
         return Recognition(self._hypotheses(rescored), timed, lattice.complete)
 
     def recognise_lattice(self, lattice: Lattice) -> Recognition:

@@ -41,6 +41,13 @@ class TransducerDecoder(Decoder[Transducer]):
             return SummedScorers(self.fusion, self.hotwords)
         return self.fusion or self.hotwords
 
+    @property
+    def _search_settings(self) -> DecodeSettings:
+        if not self.fusion:
+            return self.settings
+        penalty = self.settings.blank_penalty + self.settings.fusion_blank_penalty
+        return replace(self.settings, blank_penalty=penalty, fusion_blank_penalty=0.0)
+
     def with_hotwords(self, phrases: Iterable[str]) -> Self:
         listed = dict.fromkeys(checked_phrases(phrases))
         if not listed:
@@ -61,7 +68,7 @@ class TransducerDecoder(Decoder[Transducer]):
     def stream(self, model: Transducer) -> SearchStream:
         """Return a search of its own for one stream of encoder frames."""
         device = model.joint.output.weight.device
-        return SearchStream(partial(start_search, model, 1, device, self.settings, self._scorer))
+        return SearchStream(partial(start_search, model, 1, device, self._search_settings, self._scorer))
 
     def run_network(self, model: Transducer, features: Padded) -> tuple[Tensor, Tensor]:
         def encode(copy: Padded) -> tuple[Tensor, Tensor]:
@@ -80,7 +87,7 @@ class TransducerDecoder(Decoder[Transducer]):
         self, model: Transducer, outputs: Tensor, frames: Tensor, loudness: Sequence[NDArray] | None
     ) -> list[Recognition]:
         recognitions = []
-        for row, tokens in enumerate(search(model, outputs, frames, self.settings, self._scorer)):
+        for row, tokens in enumerate(search(model, outputs, frames, self._search_settings, self._scorer)):
             timed = None
             if loudness is not None:
                 timed = timed_words(model, self.units, outputs[row, : int(frames[row])], tokens, loudness[row])

@@ -29,6 +29,8 @@ class DecodeSettings:
         blank_penalty: This is subtracted from blank's logit. A larger value gives fewer deletions.
         fusion_weight: The weight of the natural log-probabilities of the n-gram in beam search.
         fusion_bonus: With a word n-gram, beam search adds this to a hypothesis's score for each word.
+        fusion_blank_penalty: With an n-gram, beam search adds this to `blank_penalty`. That offsets the n-gram's charge
+            for each token, which would otherwise favour deletions.
         letter_bonus: With an n-gram over letters, beam search adds this for each letter and each start of a word.
         hotwords: A file with a phrase on each line, which a transducer's beam search favours, in any case.
         hotword_bonus: Beam search adds this to a hypothesis's score for each letter of a hotword that it holds.
@@ -82,6 +84,7 @@ class DecodeSettings:
     xent_share: float = 0.0
     letter_bonus: float = 1.0
     consensus: bool = False
+    fusion_blank_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, "greedy", "beam", "graph")
@@ -101,6 +104,7 @@ class DecodeSettings:
         check_fields(self, "beam max_symbols", 1, 1024)
         check_range("max_tokens", self.max_tokens, 1)
         check_fields(self, "blank_penalty graph_blank_penalty phone_penalty", -100, 100)
+        check_range("fusion_blank_penalty", self.fusion_blank_penalty, 0, 100 - self.blank_penalty)
         check_range("copies", self.copies, 1, 99)
         check_range("copy_warp", self.copy_warp, 0, 0.5)
         check_range("xent_share", self.xent_share, 0, 1)

@@ -51,7 +51,7 @@ decode:
   copies: 3
   fusion_weight: 0.7
   fusion_bonus: -1.0
-  blank_penalty: 2.5  # offsets the n-gram's charge for each token, so set it to 0 for a search without one
+  fusion_blank_penalty: 2.5
 
 tuned:
   adam: 1.5e-3

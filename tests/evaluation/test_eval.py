@@ -255,7 +255,7 @@ def test_a_set_that_is_held_out_of_changed_data_is_refused(stored, evaluate, tmp
         ("tset", "Did you mean 'test'"),
         (f"test {TEST}", "would share the name 'test'"),
         ("test decode.beam=2,4", "add -m"),
-        ("test -m device=cpu,auto", "Only decode, its keys and lm.arpa can be swept"),
+        ("test -m device=cpu,auto", "Only these can be swept: decode, its keys, lm.arpa"),
         ("test -m decode.beam=2,0", "at least 1"),
         ("test -m decode.checkpoint=final,worst", "Choose from best, final"),
         ("test optim.lr=1", "cannot be set for a trained model"),

@@ -171,3 +171,13 @@ def test_two_threads_that_silence_standard_error_give_it_back(capfd):
     thread.join()
     os.write(2, b"heard")
     assert capfd.readouterr().err == "heard"
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_model_too_large_for_a_graph_gets_a_warning_that_names_the_cure(
+    system, excess, tmp_path, monkeypatch, capsys
+):
+    lang, lm, _, _ = system
+    monkeypatch.setattr(hclg, "_MANY_NGRAMS", sum(lm.sizes[1:]) - excess)
+    hclg.build(ChainGraphLang(lang, LangSettings()), lm, tmp_path)
+    assert ("lm.graph_ngrams" in capsys.readouterr().err) == bool(excess)

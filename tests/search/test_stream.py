@@ -83,3 +83,20 @@ def test_a_beam_holds_no_more_as_the_stream_goes_on(head):
         held.append(len(pickle.dumps((stream._search._open_tokens, contexts))))
         assert all(each.frame >= stream.frames - 2 * beam._HORIZON for each in stream.pending)
     assert given_out > 40 and max(held) < 2000
+
+
+@pytest.mark.parametrize(("fusion", "penalty", "other_penalty"), [(FUSION, 10, -10), (None, -10, 10)])
+def test_the_blank_penalty_of_fusion_applies_only_with_an_ngram(fusion, penalty, other_penalty):
+    torch.manual_seed(0)
+    model = random_head(len(UNITS), **HEADS["monotonic"], spread=0.3)
+    enc, frames = torch.randn(1, 4, WIDTH), torch.tensor([4])
+    [expected], [other] = (
+        search(model, enc, frames, DecodeSettings("beam", blank_penalty=each), fusion)
+        for each in (penalty, other_penalty)
+    )
+    assert UNITS.decode(expected) != UNITS.decode(other)
+    decoder = TransducerDecoder(UNITS, DecodeSettings("beam", blank_penalty=-10, fusion_blank_penalty=20), fusion)
+    [recognition] = decoder.search(model, enc, frames, None)
+    assert recognition.hypotheses[None] == UNITS.decode(token for token in expected if token != UNKNOWN)
+    stream = decoder.stream(model)
+    assert [each.token for each in stream.accept(enc[0]) + stream.pending] == expected

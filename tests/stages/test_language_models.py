@@ -60,7 +60,10 @@ def served(tmp_path, monkeypatch):
 def test_plain_text_gives_one_model_for_every_family_and_a_pruned_one_for_the_graph(run, tmp_path):
     lm = f"lm.corpus={tmp_path / 'text.gz'}", "lm.order=4", "--stop-stage=lang"
     said = run(*lm, "lang.lexicon=letters", "lm.graph_ngrams=5")
-    assert "leaves out 1 words of lm.corpus, as rarer than lm.min_count=3" in said
+    said_on_reuse = run(*lm, "lang.lexicon=letters", "lm.graph_ngrams=5", exp="other")
+    assert all(
+        "leaves out 1 words of lm.corpus, as rarer than lm.min_count=3" in each for each in (said, said_on_reuse)
+    )
     [graph] = tmp_path.glob("cache/graph/*/lm.arpa")
     pruned = read_arpa(graph)
     assert pruned.words == ["GO", "NOW", "ONE", "TWO"] and 0 < sum(pruned.sizes[1:]) <= 5  # NO is too rare
