@@ -16,6 +16,7 @@ from asr.ops.lfmmi.bundles import Bundles, bundles_of
 from asr.ops.lfmmi.graph import Graph
 
 LANES = 4
+_TURNS = 4
 _NEGLIGIBLE = 1e-250  # a state's share of a frame; below it, the backward pass could overflow
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 
@@ -23,13 +24,20 @@ _kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 def _generate_add_product(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
     vector = ir.VectorType(ir.DoubleType(), LANES)
 
-    def address_of_row(place: int) -> Any:
+    def address_of_row(place: int, row_type: ir.Type) -> Any:
         table = context.make_array(signature.args[place])(context, builder, arguments[place])
         index = context.cast(builder, arguments[place + 1], signature.args[place + 1], numba.intp)
-        return builder.gep(builder.bitcast(table.data, vector.as_pointer()), [index])
+        return builder.gep(builder.bitcast(table.data, row_type.as_pointer()), [index])
 
-    out, left, right = map(address_of_row, (0, 2, 4))
-    product = builder.fmul(builder.load(left, align=8), builder.load(right, align=8))
+    def load_row(place: int) -> Any:
+        if signature.args[place].ndim == 2:
+            return builder.load(address_of_row(place, vector), align=8)
+        value = builder.load(address_of_row(place, vector.element))
+        in_first_lane = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
+        return builder.shuffle_vector(in_first_lane, in_first_lane, ir.VectorType(ir.IntType(32), LANES)([0] * LANES))
+
+    out = address_of_row(0, vector)
+    product = builder.fmul(load_row(2), load_row(4))
     builder.store(builder.fadd(builder.load(out, align=8), product), out, align=8)
 
 
@@ -38,6 +46,7 @@ def _type_add_product(typing_context: Any, out: Any, i: Any, left: Any, j: Any, 
 
 
 # out[i] += left[j] * right[k], on contiguous float64 tables of LANES columns. numba does not vectorise so short a loop.
+# A factor's table may have one dimension instead. All lanes then share its value, which saves room in the CPU's cache.
 _add_product: Any = intrinsic(_type_add_product)
 
 
@@ -128,9 +137,20 @@ def _interleave(outputs: NDArray, peaks: NDArray, utterances: NDArray, lengths: 
                     out[t, pdf, lane] = row[pdf] - peak
 
 
+def _taking_turns(bundles: Bundles) -> Bundles:
+    """Reorder the arcs so that neighbours leave different states, and an addition need not wait for the one before."""
+    arcs = np.arange(len(bundles.arc_source))
+    order = np.argsort(arcs % max(1, len(arcs) // _TURNS), kind="stable")
+    return bundles._replace(
+        arc_source=bundles.arc_source[order],
+        arc_bundle=bundles.arc_bundle[order],
+        arc_probability=bundles.arc_probability[order],
+    )
+
+
 def denominator(outputs: Tensor, frames: Tensor, graph: Graph, leak: float) -> tuple[Tensor, Tensor]:
-    bundles = bundles_of(graph)
-    probability = bundles.arc_probability[:, None].repeat(LANES, 1)
+    bundles = _taking_turns(bundles_of(graph))
+    probability = bundles.arc_probability
     initial, final = (np.exp(weights, dtype=np.float64) for weights in (graph.initial, graph.final))
     restart = leak * graph.occupancy()
     peaks = outputs.amax(2).numpy()
