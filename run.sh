@@ -133,5 +133,9 @@ else
   done
 fi
 set_up ''
+# By default, glibc gives a step's memory back to the system, and the next step waits for the pages anew. With these
+# values, it keeps up to 1 GiB of free blocks that are each under 32 MiB.
+export MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-1073741824}
+export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-33554432}
 # -P: a folder named asr in the working folder must not hide the package.
 exec "$venv/bin/python" -P -m asr "$command" "$@"
