@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from asr.errors import SettingError, check_choice, check_fields, check_range
 from asr.models.deltas import Deltas
 from asr.models.encoders.base import Encoder, EncoderSettings, build_encoder, check_encoder_settings
-from asr.models.layers import MaskedBatchNorm, frame_mask, remove_mean
+from asr.models.layers import MaskedBatchNorm, frame_mask, masked_linear, remove_mean
 from asr.models.tdnnf import Subsampler, TdnnfLayer
 
 
@@ -35,8 +35,8 @@ class Head(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        wide = self.wide_norm(self.affine(x), mask, relu=True)
-        narrow = self.narrow_norm(self.linear(wide), mask)
+        wide = self.wide_norm(masked_linear(self.affine, x, mask), mask, relu=True)
+        narrow = self.narrow_norm(masked_linear(self.linear, wide, mask), mask)
         return self.output(narrow)
 
 
@@ -68,7 +68,7 @@ class ChainModel(nn.Module, ABC):
             The log-likelihoods (B, T', pdfs), their lengths and, in training only, the cross-entropy head's logits.
         """
         x, frames, mask = self._encode(features, lengths, progress)
-        x = self.linear(x)
+        x = masked_linear(self.linear, x, mask)
         log_likelihoods = self.chain(x, mask)
         xent_logits = self.xent(x, mask) if self.xent is not None and self.training else None
         return log_likelihoods, frames, xent_logits

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from asr.ops.norm_block import NormSettings, norm_block
 from asr.ops.transfer import to_device
+from asr.ops.unpadded_linear import unpadded_linear
 
 BYPASS_SCALE = 0.66  # Kaldi's
 
@@ -55,19 +56,31 @@ class _AddShifted(torch.autograd.Function):
         return splice(grad, -ctx.dilation), None
 
 
-def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int) -> Tensor:
+def masked_linear(layer: nn.Linear, x: Tensor, mask: Tensor) -> Tensor:
+    """Return `layer(x)` on the real frames, for a caller that ignores the padding of the result.
+
+    A layer with hooks, such as those of tensor parallelism or of natural gradient, is called as usual.
+    """
+    if not layer.training or layer._forward_pre_hooks or layer._forward_hooks:
+        return layer(x)
+    return unpadded_linear(x, layer.weight, layer.bias, mask)
+
+
+def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int, mask: Tensor | None = None) -> Tensor:
     """Return `layer(splice(x, dilation))`, for a layer without a bias that has fewer outputs than inputs.
 
     In training it multiplies first and shifts the narrow result, which saves copying the wide input three times.
     A layer with hooks, such as those of tensor parallelism, is called as usual, unless they only watch it. Such a hook,
     like natural gradient's, has a method `watch` that takes the input before splicing.
+    With a `mask`, x must be 0 on padding, which then need not be multiplied.
     """
     hooks = list(layer._forward_hooks.values())
     watchers = [hook.watch for hook in hooks if hasattr(hook, "watch")]
     if not layer.training or layer._forward_pre_hooks or len(watchers) < len(hooks):
         return layer(splice(x, dilation))
     weight_by_offset = layer.weight.unflatten(1, (3, -1)).transpose(0, 1).flatten(0, 1)
-    output = _AddShifted.apply(F.linear(x, weight_by_offset), dilation)
+    by_offset = F.linear(x, weight_by_offset) if mask is None else unpadded_linear(x, weight_by_offset, None, mask)
+    output = _AddShifted.apply(by_offset, dilation)
     for watch in watchers:
         output = watch(x, output, dilation)
     return output

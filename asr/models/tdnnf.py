@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.layers import MaskedBatchNorm, spliced_linear
+from asr.models.layers import MaskedBatchNorm, masked_linear, spliced_linear
 
 
 class TdnnfLayer(nn.Module):
@@ -42,14 +42,15 @@ class TdnnfLayer(nn.Module):
         """Transform x (B, T, width), which must be 0 on padding. A given `dropout` replaces the layer's own."""
         if dropout is None:
             dropout = self.dropout if self.training else 0.0
-        return self.norm(self.affine(self._bottleneck(x)), mask, relu=True, dropout=dropout, bypass=x)
+        wide = masked_linear(self.affine, self._bottleneck(x, mask), mask)
+        return self.norm(wide, mask, relu=True, dropout=dropout, bypass=x)
 
-    def _bottleneck(self, x: Tensor) -> Tensor:
+    def _bottleneck(self, x: Tensor, mask: Tensor) -> Tensor:
         if not self.dilation:
-            return self.linear(x)
+            return masked_linear(self.linear, x, mask)
         delay = self.dilation - self.ahead
         if not delay:
-            return spliced_linear(self.linear, x, self.dilation)
+            return spliced_linear(self.linear, x, self.dilation, mask)
         return spliced_linear(self.linear, F.pad(x, (0, 0, delay, 0)), self.dilation)[:, :-delay].contiguous()
 
     def within(self, x: Tensor, mask: Tensor) -> Tensor:
