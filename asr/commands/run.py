@@ -1,5 +1,6 @@
 """`asr run`: runs the stages of a recipe, once or as a sweep."""
 
+import os
 import textwrap
 from argparse import Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Collection, Sequence
@@ -19,6 +20,7 @@ STAGES = ("download", "prepare", "features", "lang", "train", "decode", "score")
 _STAGES_AFTER_TRAINING = ("5", "decode", "6", "score")
 _TOPICS_OF_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _HELP_WIDTH = 100
+_CACHED_CPU_KERNELS = 64
 
 
 class _AddFolder(Action):
@@ -140,6 +142,7 @@ def _sweep(shared: "SweepConfig", overrides: list[str], options: Namespace) -> i
         runs = planned_runs(shared, overrides, options.config_dir)
         print("---\n".join(flags.as_yaml(of_hydra | run.values, options.package) for run in runs), end="")
         return 0
+    _limit_cached_cpu_kernels()
     return sweep(shared, overrides, options.config_dir, options.stage, options.stop_stage)
 
 
@@ -208,5 +211,16 @@ def _run_stages(merged: "Merged", options: Namespace) -> None:
     from asr.stages.launch import flushing_subnormals
 
     settings = checked_settings(merged)
+    _limit_cached_cpu_kernels()
     with flushing_subnormals():
         run_stages(settings, options.stage, options.stop_stage)
+
+
+def _limit_cached_cpu_kernels() -> None:
+    """Make oneDNN, and torch's layer over it, keep few of the kernels that they prepare for each shape.
+
+    Nearly every batch has a new length. The 1,024 kernels that each would keep lie between the tensors and split up
+    the free memory, so that a long training takes over twice as much of it, and slows down.
+    """
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, str(_CACHED_CPU_KERNELS))

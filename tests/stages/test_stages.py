@@ -23,6 +23,13 @@ def entries(tmp_path):
     return [len(list((tmp_path / "cache" / stage).glob("*/done.json"))) for stage in ("prepare", "features", "lang")]
 
 
+def test_a_run_limits_the_cached_cpu_kernels_unless_the_user_has(run, monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "500")
+    assert run("--stop-stage=download")[0] == 0
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("64", "500")
+
+
 def test_a_run_leaves_the_promised_folder(run, tmp_path):
     status, out, _ = run("decode.blank_penalty=20")
     folder = tmp_path / "run"
