@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from asr.ops.norm_block import NormSettings, norm_block
 from asr.ops.transfer import to_device
-from asr.ops.unpadded_linear import unpadded_linear
+from asr.ops.unpadded_linear import skips_padding, unpadded_linear
 
 BYPASS_SCALE = 0.66  # Kaldi's
 
@@ -56,12 +56,18 @@ class _AddShifted(torch.autograd.Function):
         return splice(grad, -ctx.dilation), None
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    """Return whether the layer's weight may stand in for a call of it, as long as it has no forward hooks."""
+    has_hooks = layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return layer.training and type(layer) is nn.Linear and not has_hooks
+
+
 def masked_linear(layer: nn.Linear, x: Tensor, mask: Tensor) -> Tensor:
     """Return `layer(x)` on the real frames, for a caller that ignores the padding of the result.
 
-    A layer with hooks, such as those of tensor parallelism or of natural gradient, is called as usual.
+    A layer of another class, or with hooks such as those of tensor parallelism or natural gradient, is called as usual.
     """
-    if not layer.training or layer._forward_pre_hooks or layer._forward_hooks:
+    if not _is_plain(layer) or layer._forward_hooks or not skips_padding(x, layer.weight):
         return layer(x)
     return unpadded_linear(x, layer.weight, layer.bias, mask)
 
@@ -76,7 +82,7 @@ def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int, mask: Tensor | No
     """
     hooks = list(layer._forward_hooks.values())
     watchers = [hook.watch for hook in hooks if hasattr(hook, "watch")]
-    if not layer.training or layer._forward_pre_hooks or len(watchers) < len(hooks):
+    if not _is_plain(layer) or len(watchers) < len(hooks):
         return layer(splice(x, dilation))
     weight_by_offset = layer.weight.unflatten(1, (3, -1)).transpose(0, 1).flatten(0, 1)
     by_offset = F.linear(x, weight_by_offset) if mask is None else unpadded_linear(x, weight_by_offset, None, mask)

@@ -19,14 +19,15 @@ def unpadded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor
 
     `mask` (B, T, 1) is 1 on the real frames, which come first in each utterance, and 0 on the padding.
     """
-    if not _repays_a_loop(x, weight):
+    if not skips_padding(x, weight):
         return F.linear(x, weight, bias)
     lengths = mask.count_nonzero((1, 2)).tolist()
     result: Tensor = _LinearByUtterance.apply(x, weight, bias, lengths)
     return result
 
 
-def _repays_a_loop(x: Tensor, weight: Tensor) -> bool:
+def skips_padding(x: Tensor, weight: Tensor) -> bool:
+    """Return whether `unpadded_linear` would take these one utterance at a time, since that saves time."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     is_large = weight.numel() >= _FEWEST_WEIGHTS and x.shape[1] >= _FEWEST_FRAMES_A_THREAD * torch.get_num_threads()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import assert_close
 
 from asr.models.chain import TdnnfChain
-from asr.models.layers import frame_mask, masked_linear
+from asr.models.layers import frame_mask, masked_linear, splice, spliced_linear
 from asr.ops import unpadded_linear as op
 
 
@@ -49,6 +49,26 @@ def test_a_chain_model_trains_as_it_does_with_the_padding_multiplied(front, monk
     found = outcome()
     monkeypatch.setattr(op, "_FEWEST_WEIGHTS", 10**9)
     assert_close(found, outcome())
+
+
+def test_a_layer_of_a_users_class_is_called():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer = Doubling(3, 2, bias=False)
+    x = torch.randn(2, 4, 3)
+    mask = torch.ones(2, 4, 1)
+    assert_close(masked_linear(layer, x, mask), layer(x))
+    assert_close(spliced_linear(layer, x[..., :1], 1, mask), layer(splice(x[..., :1], 1)))
+
+
+def test_a_backward_hook_fires():
+    layer = torch.nn.Linear(3, 2)
+    calls = []
+    layer.register_full_backward_hook(lambda *arguments: calls.append(arguments))
+    masked_linear(layer, torch.randn(2, 4, 3, requires_grad=True), torch.ones(2, 4, 1)).sum().backward()
+    assert len(calls) == 1
 
 
 def test_a_layer_with_a_hook_is_called():
