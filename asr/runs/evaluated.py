@@ -8,7 +8,7 @@ from asr.errors import UserError, some
 from asr.files import check_format, read_json, write_json, write_text
 from asr.runs.decoded import DecodedSet, as_stored
 from asr.runs.folder import RunFolder
-from asr.runs.migrations import Record
+from asr.runs.migrations import Record, upgrade_decoding
 
 FORMAT = 1
 RESERVED_NAME = "format"  # in results.json, every other key is the name of a set
@@ -65,7 +65,9 @@ class EvaluationFolder:
             taken = [path.name for path in (run.info, self.results, self.decodings) if path.exists()]
             return f"{taken[0]}, which `asr eval` did not write" if taken else None
         record = self.read_record()
-        differences = _differences(record["decoding"], decoding)
+        # A key that is newer than the folder had its default there.
+        decode = {f"decode.{key}": value for key, value in upgrade_decoding(record["settings"])["decode"].items()}
+        differences = _differences(decode | record["decoding"], decoding)
         if differences:
             return f"the results of another decoding ({differences})"
         for name, source in sets.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from asr.errors import UserError
 from asr.runs import RunFolder
+from asr.runs.migrations import upgrade_decoding
 from asr.settings import flatten
 from asr.settings.sections import FIXED_SECTIONS, section_fields
 from asr.studies.curves import SAMPLES, SECONDS, read_curves
@@ -96,6 +97,8 @@ def _flat(tree: dict[str, Any]) -> dict[str, Any]:
 
 def _read_results(run: Run, folder: RunFolder, references: References | None, names: Sequence[str]) -> None:
     results = folder.read_results()
+    if "decode" in results:
+        results = upgrade_decoding(results)
     # The stored settings are those of the last command, which may have stopped before it decoded.
     decoded_with = _flat({name: results[name] for name in ("decode", "lm") if name in results})
     run.settings |= {key: value for key, value in decoded_with.items() if key in run.settings}

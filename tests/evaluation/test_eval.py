@@ -152,6 +152,19 @@ def test_a_transducers_lm_weights_are_swept_and_a_single_best_row_is_named(store
 
 
 @pytest.mark.slow
+def test_a_folder_that_is_older_than_a_key_holds_that_keys_default(stored, evaluate, tmp_path):
+    run = stored("transducer")
+    evaluate(run, TEST, "--out", tmp_path / "out")
+    path = tmp_path / "out/eval.json"
+    record = json.loads(path.read_text())
+    del record["decoding"]["decode.copies"]
+    record["settings"]["decode"].pop("copies", None)
+    path.write_text(json.dumps(record))
+    _, err = evaluate(run, TEST, "decode.copies=3", "--out", tmp_path / "out", status=2)
+    assert "decode.copies is 1 there and 3 now" in err
+    evaluate(run, TEST, "--out", tmp_path / "out")
+
+
 def test_no_results_replace_those_of_other_weights_or_of_another_set(stored, evaluate, tmp_path):
     run = stored("transducer")
     first, second = (write_table(tmp_path / folder / "calls.csv", ["two", folder]) for folder in ("one", "go"))
