@@ -17,11 +17,10 @@ import torch
 
 # Every release has these names, since the other installation runs this file too.
 import asr.ops
-from asr.board.events import EventFile
 from asr.compose import compose
 from asr.devices import choose_device, device_name
 from asr.stages import prepared_trainer
-from asr.training.step_log import StepLog
+from asr.training.step_log import EventFile, StepLog  # releases define EventFile in different modules
 
 WARM_UP_STEPS = 3
 
