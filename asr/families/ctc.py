@@ -55,7 +55,7 @@ class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):
         idle = super().idle_settings() | dict.fromkeys(_UNUSED_KEYS, "on a CTC model")
         if self.uses_lm():
             idle["decode.blank_penalty"] = (
-                "on the graph search, which takes decode.graph_blank_penalty. It reaches only validation and an export"
+                "beyond validation and an export, since the graph search takes decode.graph_blank_penalty"
             )
             return idle | self.idle_lm_settings()
         return idle | dict.fromkeys(_GRAPH_KEYS, "without decode=graph")

@@ -44,7 +44,7 @@ def idle_settings(settings: ModelSettings) -> dict[str, str]:
     if not settings.lm.corpus:
         idle["lm.order"] = "without lm.corpus"
     if not is_used(settings):
-        reason = "without decode=beam and lm.arpa or lm.corpus"
+        reason = "without decode=beam and an n-gram, such as that of lm.arpa or lm.corpus"
         idle |= dict.fromkeys(("decode.fusion_weight", "decode.fusion_bonus", "decode.fusion_blank_penalty"), reason)
     if _is_over_letters(settings):
         idle["decode.fusion_bonus"] = "with lm.letter_order, which takes decode.letter_bonus"

@@ -30,7 +30,7 @@ class DecodeSettings:
         fusion_weight: The weight of the natural log-probabilities of the n-gram in beam search.
         fusion_bonus: With a word n-gram, beam search adds this to a hypothesis's score for each word.
         fusion_blank_penalty: With an n-gram, beam search adds this to `blank_penalty`. That offsets the n-gram's charge
-            for each token, which would otherwise favour deletions.
+            for each token, which would otherwise favour deletions. It cannot be negative.
         letter_bonus: With an n-gram over letters, beam search adds this for each letter and each start of a word.
         hotwords: A file with a phrase on each line, which a transducer's beam search favours, in any case.
         hotword_bonus: Beam search adds this to a hypothesis's score for each letter of a hotword that it holds.
