@@ -43,10 +43,10 @@ lm:
   graph_ngrams: 2000000
 
 train:
-  epochs: 30
+  epochs: 28
   global_batch: 8
   buckets: 20
-  validate_epochs: 15
+  validate_epochs: 14
   ema_decay: 0.999
 
 decode:
