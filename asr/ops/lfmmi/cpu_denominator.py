@@ -51,16 +51,14 @@ _add_product: Any = intrinsic(_type_add_product)
 
 
 @_kernel
-def _flow_into_bundles(shares: NDArray, bundles: Bundles, probability: NDArray, flow: NDArray) -> None:
+def _flow_into_bundles(shares: NDArray, bundles: Bundles, flow: NDArray) -> None:
     flow[:] = 0
-    for arc in range(len(probability)):
-        _add_product(flow, bundles.arc_bundle[arc], shares, bundles.arc_source[arc], probability, arc)
+    for arc in range(len(bundles.arc_source)):
+        _add_product(flow, bundles.arc_bundle[arc], shares, bundles.arc_source[arc], bundles.arc_probability, arc)
 
 
 @_kernel
-def _forward(
-    likelihoods: NDArray, bundles: Bundles, probability: NDArray, restart: NDArray, alpha: NDArray, sums: NDArray
-) -> None:
+def _forward(likelihoods: NDArray, bundles: Bundles, restart: NDArray, alpha: NDArray, sums: NDArray) -> None:
     """Fill `alpha` from its first row with each state's share after the leak, and `sums` with what it is a share of."""
     flow = np.empty((len(bundles.pdf), LANES))
     for t in range(len(alpha)):
@@ -75,7 +73,7 @@ def _forward(
                 share = shares[state, lane] * scale
                 shares[state, lane] = restart[state] + (0.0 if share < _NEGLIGIBLE else share)
         if t < len(likelihoods):
-            _flow_into_bundles(shares, bundles, probability, flow)
+            _flow_into_bundles(shares, bundles, flow)
             arrived = alpha[t + 1]
             arrived[:] = 0
             emitted = likelihoods[t]
@@ -85,7 +83,7 @@ def _forward(
 
 @_kernel
 def _backward(
-    likelihoods: NDArray, bundles: Bundles, probability: NDArray, restart: NDArray, alpha: NDArray, sums: NDArray,
+    likelihoods: NDArray, bundles: Bundles, restart: NDArray, alpha: NDArray, sums: NDArray,
     lengths: NDArray, last_beta: NDArray, utterances: NDArray, posteriors: NDArray,
 ) -> None:  # fmt: skip
     """Fill in the posteriors of `utterances`. A lane's beta is 0 until the frame at which its utterance ends."""
@@ -106,7 +104,7 @@ def _backward(
             for state in range(len(beta)):
                 beta[state, lane] = (beta[state, lane] + leaked) * scale
 
-        _flow_into_bundles(alpha[t], bundles, probability, flow)
+        _flow_into_bundles(alpha[t], bundles, flow)
         onward[:] = 0
         by_pdf[:] = 0
         emitted = likelihoods[t]
@@ -120,8 +118,8 @@ def _backward(
                     row[pdf] = by_pdf[pdf, lane]
 
         beta[:] = 0
-        for arc in range(len(probability)):
-            _add_product(beta, bundles.arc_source[arc], onward, bundles.arc_bundle[arc], probability, arc)
+        for arc in range(len(bundles.arc_source)):
+            _add_product(beta, bundles.arc_source[arc], onward, bundles.arc_bundle[arc], bundles.arc_probability, arc)
 
 
 @_kernel
@@ -149,8 +147,9 @@ def _taking_turns(bundles: Bundles) -> Bundles:
 
 
 def denominator(outputs: Tensor, frames: Tensor, graph: Graph, leak: float) -> tuple[Tensor, Tensor]:
-    bundles = _taking_turns(bundles_of(graph))
-    probability = bundles.arc_probability
+    if "bundles_in_turns" not in graph._derived:
+        graph._derived["bundles_in_turns"] = _taking_turns(bundles_of(graph))
+    bundles: Bundles = graph._derived["bundles_in_turns"]
     initial, final = (np.exp(weights, dtype=np.float64) for weights in (graph.initial, graph.final))
     restart = leak * graph.occupancy()
     peaks = outputs.amax(2).numpy()
@@ -165,7 +164,7 @@ def denominator(outputs: Tensor, frames: Tensor, graph: Graph, leak: float) -> t
         alpha = np.empty((len(likelihoods) + 1, graph.states, LANES))
         alpha[0] = initial[:, None]
         sums = np.empty((len(alpha), LANES))
-        _forward(likelihoods, bundles, probability, restart, alpha, sums)
+        _forward(likelihoods, bundles, restart, alpha, sums)
 
         last_beta = np.zeros((graph.states, LANES))
         for lane, (utterance, length) in enumerate(zip(utterances, lengths, strict=True)):
@@ -175,8 +174,7 @@ def denominator(outputs: Tensor, frames: Tensor, graph: Graph, leak: float) -> t
                 peak_sum = peaks[utterance, :length].sum(dtype=np.float64)
                 totals[utterance] = np.log(scales).sum() + math.log(ending) + peak_sum
                 last_beta[:, lane] = final / ending
-        tables = bundles, probability, restart
-        _backward(likelihoods, *tables, alpha, sums, lengths, last_beta, utterances, posteriors.numpy())
+        _backward(likelihoods, bundles, restart, alpha, sums, lengths, last_beta, utterances, posteriors.numpy())
 
     longest_first = np.argsort(-frames.numpy(), kind="stable")
     run_in_threads(sum_group, [longest_first[first : first + LANES] for first in range(0, len(outputs), LANES)])
