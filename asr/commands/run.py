@@ -90,6 +90,7 @@ def main(options: Namespace) -> int:
     overrides = [word for word in options.words if "=" in word or word.startswith("~")]
     recipe = _recipe([word for word in options.words if word not in overrides], options.config_name)
     shared = _sweep_config(recipe, overrides, options)
+    _limit_cached_cpu_kernels()
     return _sweep(shared, overrides, options) if shared else _run_once(recipe, overrides, options)
 
 
@@ -142,7 +143,6 @@ def _sweep(shared: "SweepConfig", overrides: list[str], options: Namespace) -> i
         runs = planned_runs(shared, overrides, options.config_dir)
         print("---\n".join(flags.as_yaml(of_hydra | run.values, options.package) for run in runs), end="")
         return 0
-    _limit_cached_cpu_kernels()
     return sweep(shared, overrides, options.config_dir, options.stage, options.stop_stage)
 
 
@@ -211,7 +211,6 @@ def _run_stages(merged: "Merged", options: Namespace) -> None:
     from asr.stages.launch import flushing_subnormals
 
     settings = checked_settings(merged)
-    _limit_cached_cpu_kernels()
     with flushing_subnormals():
         run_stages(settings, options.stage, options.stop_stage)
 

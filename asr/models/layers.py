@@ -85,7 +85,10 @@ def spliced_linear(layer: nn.Linear, x: Tensor, dilation: int, mask: Tensor | No
     if not _is_plain(layer) or len(watchers) < len(hooks):
         return layer(splice(x, dilation))
     weight_by_offset = layer.weight.unflatten(1, (3, -1)).transpose(0, 1).flatten(0, 1)
-    by_offset = F.linear(x, weight_by_offset) if mask is None else unpadded_linear(x, weight_by_offset, None, mask)
+    if mask is not None and skips_padding(x, weight_by_offset):
+        by_offset = unpadded_linear(x, weight_by_offset, None, mask)
+    else:
+        by_offset = F.linear(x, weight_by_offset)
     output = _AddShifted.apply(by_offset, dilation)
     for watch in watchers:
         output = watch(x, output, dilation)

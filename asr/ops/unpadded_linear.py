@@ -6,7 +6,6 @@ Speed perturbation makes about a seventh of a batch padding, even where its utte
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # With less work than this for an utterance, the loop over the utterances costs more than the padding does.
@@ -19,15 +18,13 @@ def unpadded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor
 
     `mask` (B, T, 1) is 1 on the real frames, which come first in each utterance, and 0 on the padding.
     """
-    if not skips_padding(x, weight):
-        return F.linear(x, weight, bias)
     lengths = mask.count_nonzero((1, 2)).tolist()
     result: Tensor = _LinearByUtterance.apply(x, weight, bias, lengths)
     return result
 
 
 def skips_padding(x: Tensor, weight: Tensor) -> bool:
-    """Return whether `unpadded_linear` would take these one utterance at a time, since that saves time."""
+    """Return whether `unpadded_linear` suits this input and weight, and is faster than `F.linear` for them."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     is_large = weight.numel() >= _FEWEST_WEIGHTS and x.shape[1] >= _FEWEST_FRAMES_A_THREAD * torch.get_num_threads()
