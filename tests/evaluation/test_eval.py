@@ -165,6 +165,7 @@ def test_a_folder_that_is_older_than_a_key_holds_that_keys_default(stored, evalu
     evaluate(run, TEST, "--out", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_no_results_replace_those_of_other_weights_or_of_another_set(stored, evaluate, tmp_path):
     run = stored("transducer")
     first, second = (write_table(tmp_path / folder / "calls.csv", ["two", folder]) for folder in ("one", "go"))
