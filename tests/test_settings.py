@@ -138,6 +138,20 @@ def test_an_override_without_effect_gets_a_warning(capsys):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "read", "unread"),
+    [
+        ("an4/rnnt", "decode.blank_penalty=1", "decode.graph_beam=9"),
+        ("an4/tdnn", "decode.phone_penalty=1", "decode.blank_penalty=1"),
+        ("an4/ctc", "decode.graph_beam=9", "decode.phone_penalty=1"),
+    ],
+)
+def test_only_the_decode_key_of_another_family_gets_a_warning(recipe, read, unread, capsys):
+    compose(recipe, [read, unread])
+    [warning] = capsys.readouterr().err.splitlines()
+    assert warning.startswith(f"warning: {unread.partition('=')[0]} has no effect on a ")
+
+
+@pytest.mark.parametrize(
     ("recipe", "more", "head"),
     [
         ("demo", [], "transducer"),

@@ -13,7 +13,7 @@ from torch import Tensor
 from asr.criteria.lfmmi import K2LfmmiCriterion, LfmmiCriterion, LfmmiLoss
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
-from asr.families import chain_lang
+from asr.families import chain_lang, decode_keys
 from asr.families.base import PreparedCorpus, SourceRun, Spelling
 from asr.families.chain_graph import CachedGraph
 from asr.families.graph_family import GraphFamily
@@ -34,11 +34,7 @@ from asr.progress import note
 from asr.search import DecodeSettings
 from asr.settings import ModelSettings
 
-_UNUSED_KEYS = (
-    "units", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.blank_penalty",
-    "decode.fusion_weight", "decode.fusion_bonus", "decode.graph_blank_penalty", "decode.hotwords",
-    "decode.hotword_bonus", "decode.letter_bonus", "decode.fusion_blank_penalty",
-)  # fmt: skip
+_UNUSED_KEYS = ("units", *decode_keys.all_but(decode_keys.CHAIN))
 
 
 class ChainFamily(GraphFamily[ChainLang, ChainModel]):

@@ -9,6 +9,7 @@ from asr.criteria.ctc import CtcLoss, ctc_losses
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
 from asr.errors import UserError
+from asr.families import decode_keys
 from asr.families.base import PreparedCorpus, SourceRun
 from asr.families.graph_family import GraphFamily
 from asr.families.token_family import TokenFamily
@@ -24,15 +25,8 @@ from asr.search import DecodeSettings
 from asr.settings import ModelSettings
 from asr.text.transducer_lang import Lang
 
-_UNUSED_KEYS = (
-    "decode.copies", "decode.copy_warp", "decode.phone_penalty", "decode.xent_share", "lm.letter_order",
-    "lang", "decode.beam", "decode.max_symbols", "decode.max_tokens", "decode.fusion_weight", "decode.fusion_bonus",
-    "decode.consensus", "decode.letter_bonus", "decode.hotwords", "decode.hotword_bonus", "decode.fusion_blank_penalty",
-)  # fmt: skip
-_GRAPH_KEYS = (
-    "lm", "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
-    "decode.rescore_beam", "decode.graph_blank_penalty",
-)  # fmt: skip
+_UNUSED_KEYS = ("lang", "lm.letter_order", *decode_keys.all_but(decode_keys.CTC))
+_GRAPH_KEYS = ("lm", *(f"decode.{name}" for name in decode_keys.CTC_GRAPH))
 
 
 class CtcFamily(TokenFamily[CtcModel], GraphFamily[Lang, CtcModel]):

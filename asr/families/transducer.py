@@ -10,7 +10,7 @@ from asr.criteria.transducer import AdditiveJoint, K2TransducerLoss, TransducerL
 from asr.data.batch import Batch, SpeechDataset
 from asr.data.utterance import Utterance
 from asr.errors import UserError
-from asr.families import fused_lm, hotword_list
+from asr.families import decode_keys, fused_lm, hotword_list
 from asr.families.base import PreparedCorpus, SourceRun
 from asr.families.profile import TELEPHONE_SAMPLE_RATE, Profile
 from asr.families.token_family import TokenFamily
@@ -29,12 +29,8 @@ from asr.text.transducer_lang import Lang
 from asr.text.units import BLANK
 
 _TOKEN_LAYERS = ("predictor.embedding", "joint.output", "additive_joint.from_encoder", "additive_joint.from_predictor")
-_UNUSED_KEYS = (
-    "decode.phone_penalty", "decode.xent_share", "decode.consensus",
-    "lang", "lm.text", "lm.min_count", "lm.graph_ngrams", "lm.rescore_arpa",
-    "decode.graph_beam", "decode.max_active", "decode.lattice_beam", "decode.lm_weights", "decode.penalties",
-    "decode.rescore_beam", "decode.graph_blank_penalty",
-)  # fmt: skip
+_GRAPH_LM_KEYS = ("lm.text", "lm.min_count", "lm.graph_ngrams", "lm.rescore_arpa")
+_UNUSED_KEYS = ("lang", *_GRAPH_LM_KEYS, *decode_keys.all_but(decode_keys.TRANSDUCER))
 _TELEPHONE_TOP_HZ = TELEPHONE_SAMPLE_RATE / 2 - 300  # above this, upsampled telephone audio holds only residue
 
 

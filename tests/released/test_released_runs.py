@@ -12,6 +12,7 @@ from released import stored_runs
 from released.stored_runs import STEPS, STOP_STEP
 
 from asr.compose import compose
+from asr.studies.runs import read_run
 
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
 each_stored_run = pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -109,3 +110,10 @@ def test_a_run_that_is_fine_tuned_from_a_released_one_cuts_digital_silence():
 def test_stored_runs_can_be_compared(asr_command):
     status, out, err = asr_command("compare", *(path / "finished" for path in STORED if path.name.startswith("chain")))
     assert status == 0 and "WER" in out, err
+
+
+def test_a_comparison_has_the_settings_that_a_released_run_was_decoded_with(asr_command):
+    shutil.copytree(Path(__file__).parent / "22267bf/chain/finished", "run")
+    status, _, err = asr_command(*stored_runs.command("chain"), "decode.copies=3", "--stop-stage=train")
+    assert status == 0 and "copies: 3" in Path("run/config.yaml").read_text(), err
+    assert read_run(Path("run")).settings["decode.copies"] == 1
