@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
@@ -59,6 +60,9 @@ class ParallelModel:
         self._root: Any = None
         self._replicated: list[nn.Parameter] = []  # the parameters that tensor parallelism does not split
         if self.layout == "ddp":
+            # DDP also compares the strides of dimensions of size 1, which do not change the order in memory.
+            # Those of a channels-last convolution's gradient differ if it has one input channel.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             options: dict[str, Any] = {_SYNC_BUFFERS: False}  # the trainer averages batch norm's, once a step
             self._root = DistributedDataParallel(_Root(model), gradient_as_bucket_view=True, **options)
         elif self.layout != "single":

@@ -4,7 +4,7 @@ import jobs
 import pytest
 import torch
 from processes import on_ranks
-from support import scalars, tone_recipe, write_tone_corpus
+from support import scalars, tone_chain_recipe, tone_recipe, write_tone_corpus
 
 from asr.training import checkpoints
 
@@ -34,3 +34,11 @@ def test_two_ranks_take_the_steps_of_one_process_and_fsdp_those_without_checkpoi
 
 def test_rank_zero_alone_measures_and_decides_the_precision():
     assert on_ranks(2, jobs.precision_where_only_rank_zero_gains)[0] == [("bf16", 1), ("bf16", 0)]
+
+
+@pytest.mark.slow
+def test_a_convolution_with_one_input_channel_draws_no_warning_from_ddp(tmp_path):
+    write_tone_corpus(tmp_path / "corpus")
+    words = "model.channels=32", "parallel=ddp", "train.max_steps=2", "--stop-stage", "train"
+    statuses, err = on_ranks(2, jobs.command, tone_chain_recipe(tmp_path, *words))
+    assert statuses == [0, 0] and "UserWarning" not in err, err
