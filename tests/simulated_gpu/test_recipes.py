@@ -15,10 +15,12 @@ from simulated_gpu import call_on_simulated_gpu, recording, small_corpora
 pytestmark = pytest.mark.slow
 
 STEPS = 2
+PIECES = 28  # more than the letters of either kind of small corpus, and no more than its text can fill
 TDNNF = "model.width=16 model.bottleneck=8 model.channels=2 model.dilations=[1]"
+# The fused and the stock LSTM draw different masks, so their losses compare only without their dropout.
 LSTM = (
     "model.stacking=8 model.width=16 model.lower_layers=1 model.upper_layers=2 model.predictor_width=16 "
-    "model.predictor_layers=1 model.joint_width=16"
+    "model.predictor_layers=1 model.joint_width=16 model.dropout=0 model.predictor_dropout=0"
 )
 JOINT = {"_arc_scores", "_logit_gradient", "_weight_gradient", "_hidden_gradient"}
 NORM = {"_apply_norm", "_apply_norm_gradient"}
@@ -42,7 +44,7 @@ RECIPES = {
     ),
     "librispeech/rnnt": (
         small_corpora.write_librispeech,
-        f"{LSTM} units.pieces=32 train.precision=bf16 train.pass_utterances=2 decode.max_symbols=2",
+        f"{LSTM} units.pieces={PIECES} train.precision=bf16 train.pass_utterances=2 decode.max_symbols=2",
         {"forward_steps", "backward_steps", "_resample", *JOINT},
     ),
 }
@@ -89,7 +91,7 @@ def test_a_recipe_takes_speech_through_every_stage_with_either_kernels(recipe, t
     assert any("Trainer.step" in site.callers for site in fused.copies_to_device)  # so that name is the right one
     assert {site.what for site in fused.unordered_sums} <= {"convolution_backward"}  # train.deterministic orders these
     curves = {name: scalars(tmp_path / name) for name in ("fused", "torch")}
-    tolerance = 2e-2 if "bf16" in shrinking else 1e-4  # the two LSTMs also draw different dropout masks
+    tolerance = 2e-2 if "bf16" in shrinking else 1e-4
     for tag, step in ("train/loss", 1), ("grad/norm", 1), ("train/loss", STEPS):
         assert dict(curves["fused"][tag])[step] == pytest.approx(dict(curves["torch"][tag])[step], rel=tolerance)
     for name in "fused", "torch":
@@ -97,7 +99,8 @@ def test_a_recipe_takes_speech_through_every_stage_with_either_kernels(recipe, t
 
 
 def test_espnets_conformer_takes_steps_and_decodes_at_full_size_as_on_the_cpu(tmp_path):
-    common = ["run", "librispeech/conformer", *small_corpora.write_librispeech(tmp_path / "corpus"), "units.pieces=32"]
+    common = ["run", "librispeech/conformer", *small_corpora.write_librispeech(tmp_path / "corpus")]
+    common += [f"units.pieces={PIECES}"]
     common += [f"train.max_steps={STEPS}", "train.global_batch=2", "train.workers=0", "train.precision=float32"]
     # The two devices would draw different masks for dropout.
     common += ["train.rank_invariant=true", "decode.beam=2", "kernels=torch"]
