@@ -76,6 +76,20 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def forking_workers() -> Iterator[None]:
+    """Keep the processes that are forked inside the block from collecting the garbage that they inherit.
+
+    Garbage may own threads, as FFmpeg's resampler does. A forked process has none of them, and would wait for ever for
+    them to end.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def _end_after(wait: Callable[[], object]) -> None:
     """End this process as soon as `wait`, which runs in a background thread, returns.
 
@@ -180,6 +194,8 @@ def _results(
         return
     pool = ProcessPoolExecutor(workers, initializer=_serve_parent_on_one_core, initargs=(is_noisy,))
     try:
-        yield from bar(label, len(items), "file", iterable=pool.map(function, items, chunksize=chunk), delay=2)
+        with forking_workers():
+            results = pool.map(function, items, chunksize=chunk)
+        yield from bar(label, len(items), "file", iterable=results, delay=2)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from asr.data.batch import Batch, Padded, SpeechDataset
 from asr.errors import UserError
-from asr.processes import serve_parent
+from asr.processes import forking_workers, serve_parent
 from asr.progress import warn
 
 _BATCHES_AHEAD = 4  # of all workers together, and at least one for each
@@ -38,8 +38,10 @@ def load_in_workers(
         worker_init_fn=serve_parent,
         generator=torch.Generator(),  # or the loader would draw its workers' seeds from the global generator
     )
+    with forking_workers():
+        parcels = iter(loader)
     warned = False
-    for parcel in loader:
+    for parcel in parcels:
         if isinstance(parcel, Exception):
             raise parcel
         if parcel.lacked_shared_memory and not warned:
