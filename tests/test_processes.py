@@ -1,6 +1,7 @@
-"""A forked worker leaves its parent's garbage alone, since freeing what owns threads would hang it."""
+"""A forked worker ends with its work, and leaves its parent's garbage alone, since freeing that could hang it."""
 
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -53,3 +54,9 @@ def test_only_the_parent_frees_its_garbage(collect_in_a_worker, tmp_path):
         assert collect_in_a_worker() != os.getpid()
     gc.collect()
     assert record.read_text().split() == [str(os.getpid())]
+
+
+def test_a_loaders_error_ends_its_worker_without_the_garbage_collector():
+    with without_garbage_collection():
+        worker = collect_in_a_loader()
+        assert worker not in [child.pid for child in multiprocessing.active_children()]

@@ -4,7 +4,7 @@ import copyreg
 import io
 import math
 import pickle
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,10 +38,9 @@ def load_in_workers(
         worker_init_fn=serve_parent,
         generator=torch.Generator(),  # or the loader would draw its workers' seeds from the global generator
     )
-    with forking_workers():
-        parcels = iter(loader)
     warned = False
-    for parcel in parcels:
+    # The iterator has no name here, or an error's traceback would keep it and its workers alive.
+    for parcel in _start_workers(loader):
         if isinstance(parcel, Exception):
             raise parcel
         if parcel.lacked_shared_memory and not warned:
@@ -51,6 +50,11 @@ def load_in_workers(
                 "pipe, which is slower. Enlarge /dev/shm (in Docker, with --shm-size), or lower train.workers."
             )
         yield parcel.open()
+
+
+def _start_workers(loader: "DataLoader[_Parcel | Exception]") -> "Iterator[_Parcel | Exception]":
+    with forking_workers():
+        return iter(loader)
 
 
 @dataclass(frozen=True)
